@@ -1,0 +1,1 @@
+"""Definitions that every other layer shares."""

@@ -1,0 +1,176 @@
+"""Control flow, variables and work distribution for a kernel under construction.
+
+A `for` over one of the builder's loops runs its Python body once, and emits a run-time loop.
+A `for` over a Python range unrolls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from voxboost.jit import frame
+from voxboost.jit.machine import InstructionSet
+from voxboost.jit.values import INT, Code, Index, Operand, Pointer, Type, Value
+
+ENTRY_POINT = "kernel"
+
+
+class Variable:
+    """A value that changes as loops run. LLVM keeps it in a register."""
+
+    def __init__(self, code: Code, slot: str, type: Type) -> None:
+        self._code, self._slot, self._type = code, slot, type
+
+    @property
+    def value(self) -> Value:
+        return self._code.value(self._type, f"load {self._type}, ptr {self._slot}")
+
+    @value.setter
+    def value(self, new: Operand) -> None:
+        self._code.lines.append(f"store {self._code.coerce(new, self._type)}, ptr {self._slot}")
+
+
+class Builder:
+    """Builds `void kernel(int64 *frame)`, which every thread of a launch runs."""
+
+    def __init__(self, isa: InstructionSet) -> None:
+        self.isa, self.lanes = isa, isa.lanes
+        self._code = Code(isa.lanes)
+        self._variables: list[str] = []
+        self._frame = Pointer(self._code, "%frame", torch.int64)
+        self._thread = self._claim(self._frame + frame.NEXT_THREAD)
+
+    def integer(self, number: Index) -> Value:
+        return self._code.coerce(number, INT)
+
+    def vector(self, number: Operand, element: str = "float") -> Value:
+        return self._code.coerce(number, Type(element, self.lanes))
+
+    def variable(self, initial: Index) -> Variable:
+        initial = initial if isinstance(initial, Value) else self.integer(initial)
+        slot = self._code.fresh("%slot")
+        self._variables.append(f"{slot} = alloca {initial.type}")
+        variable = Variable(self._code, slot, initial.type)
+        variable.value = initial
+        return variable
+
+    def constants(self, numbers: Sequence[float], dtype: torch.dtype) -> Pointer:
+        """A read-only array, for constants that a run-time index selects."""
+        type = Type({torch.float32: "float", torch.int32: "i32", torch.int64: "i64"}[dtype])
+        name = self._code.fresh("@table")
+        items = ", ".join(str(self._code.coerce(number, type)) for number in numbers)
+        self._code.globals[f"{name} = private constant [{len(numbers)} x {type}] [{items}]"] = None
+        return Pointer(self._code, name, dtype)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        body, done = self._code.fresh("then"), self._code.fresh("done")
+        self._code.lines += [f"br {condition}, label %{body}, label %{done}", f"{body}:"]
+        yield
+        self._code.lines += [f"br label %{done}", f"{done}:"]
+
+    def until(self, position: Variable, stop: Index) -> Iterator[Value]:
+        """Loops while `position` is below `stop`. The body advances it."""
+        head = self._code.fresh("loop")
+        self._code.lines += [f"br label %{head}", f"{head}:"]
+        current = position.value
+        with self.when(current < stop):
+            yield current
+            self._code.lines += [f"br label %{head}", f"{self._code.fresh('unreached')}:"]
+
+    def range(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
+        if stop is None:
+            start, stop = 0, start
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and stop <= start + step:
+            yield from map(self.integer, range(start, stop, step))
+            return
+        position = self.variable(start)
+        for current in self.until(position, stop):
+            yield current
+            position.value = current + step
+
+    def unrolled(self, count: int, limit: int = 8) -> Iterator[Value]:
+        """Like `range`, but straight-line code when there are at most `limit` steps."""
+        yield from map(self.integer, range(count)) if count <= limit else self.range(count)
+
+    def blocks(self, total: int, size: int) -> Iterator[tuple[Value, int]]:
+        """Start and length of each block. A shorter last block gets its own copy of the body."""
+        whole = total - total % size
+        for start in self.range(0, whole, size):
+            yield start, size
+        if whole < total:
+            yield self.integer(whole), total - whole
+
+    def block_at(self, start: Value, total: int, size: int) -> Iterator[int]:
+        """The length of the one block that begins at `start`, as a compile-time number."""
+        whole = total - total % size
+        if whole in (0, total):
+            yield min(size, total)
+            return
+        with self.when(start < whole):
+            yield size
+        with self.when(start >= whole):
+            yield total - whole
+
+    def vectors(self, count: Index) -> Iterator[tuple[Value, int]]:
+        """Start and lane count of each vector that covers `count` elements."""
+        if isinstance(count, int):
+            yield from self.blocks(count, self.lanes)
+            return
+        whole = count - count % self.lanes
+        for start in self.range(0, whole, self.lanes):
+            yield start, self.lanes
+        for start in self.range(whole, count):
+            yield start, 1
+
+    def tasks(self) -> Iterator[Value]:
+        """Each task of the launch, on exactly one thread.
+
+        A thread works through its own run of neighbouring tasks, then helps with the others' runs.
+        Threads thus stay on separate pages, and two of them never clear the same huge page.
+        """
+        count, threads = self._frame[frame.TASKS], self._frame[frame.THREADS]
+        counters = self._address(self._frame[frame.COUNTERS], torch.int64)
+        for helped in self.range(threads):
+            owner = (self._thread + helped) % threads
+            first, stop = count * owner // threads, count * (owner + 1) // threads
+            counter = counters + owner * frame.COUNTER_STRIDE
+            task = self.variable(first + self._claim(counter))
+            for current in self.until(task, stop):
+                yield current
+                task.value = first + self._claim(counter)
+
+    def scratch(self) -> Pointer:
+        """This thread's private memory, aligned to a cache line. It holds rubbish at first."""
+        start = self._frame[frame.SCRATCH] + self._thread * self._frame[frame.SCRATCH_BYTES]
+        return self._address(start, torch.float32)
+
+    def argument(self, index: int, kind: str) -> Value | Pointer:
+        word = self._frame[frame.HEADER + index]
+        if kind in ("Pointer", "Table"):
+            return self._address(word, torch.int64 if kind == "Table" else torch.float32)
+        return word.reinterpret("double").to("float") if kind == "Real" else word
+
+    def finish(self) -> str:
+        # Without these attributes LLVM turns loops into calls to memset, and halves 512-bit vectors.
+        attributes = 'nounwind "no-builtins" "prefer-vector-width"="512" "min-legal-vector-width"="512"'
+        header = f"define void @{ENTRY_POINT}(ptr %frame) {attributes} {{"
+        return "\n".join([*self._code.globals, header, *self._variables, *self._code.lines, "ret void", "}"])
+
+    def _address(self, word: Value, dtype: torch.dtype) -> Pointer:
+        return Pointer(self._code, self._code.assign(f"inttoptr {word} to ptr"), dtype)
+
+    def _claim(self, counter: Pointer) -> Value:
+        return self._code.value(INT, f"atomicrmw add ptr {counter.name}, i64 1 monotonic")
+
+
+def unravel(index: Value, *inner_sizes: Index) -> list[Value]:
+    """Row-major coordinates of `index`, given the size of every axis but the first."""
+    coordinates = []
+    for size in reversed(inner_sizes):
+        coordinates.append(index % size)
+        index = index // size
+    return [index, *reversed(coordinates)]

@@ -1,0 +1,73 @@
+"""Turns LLVM IR into an object file, and an object file into a function that can be called."""
+
+import ctypes
+import functools
+from typing import Any
+
+from voxboost.jit import symbols
+from voxboost.jit.builder import ENTRY_POINT
+from voxboost.jit.machine import KernelUnavailable, Machine
+
+
+@functools.cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+def version() -> str:
+    return ".".join(map(str, _llvm().llvm_version_info))
+
+
+def _target_machine(machine: Machine) -> Any:
+    triple, features = machine.triple, machine.features
+    if "windows" in triple:
+        triple += "-elf"  # the JIT loads no COFF
+    if triple.startswith("aarch64"):
+        features = ",".join(filter(None, [features, "-outline-atomics"]))  # those live in libgcc
+    return (
+        _llvm()
+        .Target.from_triple(triple)
+        .create_target_machine(cpu=machine.cpu, features=features, opt=2, codemodel="jitdefault", jit=True)
+    )
+
+
+def compile_object(ir: str, machine: Machine) -> bytes:
+    llvm = _llvm()
+    try:
+        target = _target_machine(machine)
+        module = llvm.parse_assembly(ir)
+        module.triple, module.data_layout = target.triple, str(target.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        # Kernels arrive vectorised and unrolled as their authors want.
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        passes = llvm.create_pass_builder(target, options)
+        passes.getModulePassManager().run(module, passes)
+        image: bytes = target.emit_object(module)
+    except RuntimeError as error:
+        raise KernelUnavailable(f"LLVM rejected a kernel: {error}") from error
+    if missing := symbols.unresolved(image):
+        raise KernelUnavailable(f"a kernel needs {', '.join(missing)}, which the JIT cannot provide")
+    return image
+
+
+class Function:
+    """Loaded machine code, which lives as long as this object."""
+
+    def __init__(self, image: bytes, machine: Machine) -> None:
+        llvm = _llvm()
+        try:
+            llvm.check_jit_execution()
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(machine))
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(image))
+            self._engine.finalize_object()
+        except (OSError, RuntimeError) as error:
+            raise KernelUnavailable(f"compiled code cannot be loaded: {error}") from error
+        self.address: int = self._engine.get_function_address(ENTRY_POINT)
+        if not self.address:
+            raise KernelUnavailable("compiled code was loaded without its entry point")
+        self.call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)

@@ -1,0 +1,98 @@
+"""The `@Kernel` decorator: from a Python description to a cached, threaded launch."""
+
+import functools
+import hashlib
+import inspect
+import os
+import struct
+import threading
+from array import array
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from voxboost.core import disk_cache
+from voxboost.core.arithmetic import round_up
+from voxboost.jit import buffers, compiler, frame, machine, threads
+from voxboost.jit.builder import Builder
+from voxboost.jit.machine import CACHE_LINE, Machine
+
+_SMALLEST_SHARED_WORK = 1 << 14  # elements; below it, waking a thread costs more than it saves
+_compiling = threading.Lock()
+
+if hasattr(os, "register_at_fork"):
+    # A child forked during another thread's compilation would inherit LLVM's locks held.
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
+
+
+class Kernel:
+    """Wraps `describe(builder, spec, *arguments)`.
+
+    `spec` is compiled in, and its repr must identify it. The arguments are passed at run time, and
+    their annotations give their kinds: Pointer (a tensor or None), Table (an int64 array), Real or Value.
+    """
+
+    def __init__(self, describe: Callable[..., None]) -> None:
+        self._describe = describe
+        self.name = f"{describe.__module__}.{describe.__name__}"
+        parameters = list(inspect.signature(describe, eval_str=True).parameters.values())[2:]
+        self._kinds = {parameter.name: parameter.annotation.__name__ for parameter in parameters}
+        codes = "".join("d" if kind == "Real" else "q" for kind in self._kinds.values())
+        self._frame = struct.Struct("q" * frame.HEADER + codes)
+        self._functions: dict[Hashable, compiler.Function] = {}
+
+    def __call__(
+        self, spec: Hashable, tasks: int, work: int, scratch_floats: int = 0, /, **arguments: Any
+    ) -> None:
+        """Runs `tasks` tasks, which touch about `work` elements in all."""
+        function = self._functions.get(spec) or self._load(spec)
+        count = max(1, min(threads.count(), tasks, work // _SMALLEST_SHARED_WORK))
+        scratch_bytes = round_up(4 * scratch_floats, CACHE_LINE)
+        scratch = buffers.scratch("threads", count * scratch_bytes) if scratch_bytes else None
+        words = array("q", bytes(self._frame.size + 8 * frame.COUNTER_STRIDE * (count + 1)))
+        address = words.buffer_info()[0]
+        counters = address + self._frame.size + CACHE_LINE
+        values = [_word(arguments[name]) for name in self._kinds]
+        self._frame.pack_into(words, 0, 0, count, tasks, counters, _word(scratch), scratch_bytes, *values)
+        threads.run(function, address, count)
+
+    def compile(self, spec: Hashable, target: Machine) -> bytes:
+        builder = Builder(target.isa)
+        arguments = [builder.argument(index, kind) for index, kind in enumerate(self._kinds.values())]
+        self._describe(builder, spec, *arguments)
+        return compiler.compile_object(builder.finish(), target)
+
+    def _load(self, spec: Hashable) -> compiler.Function:
+        with _compiling:
+            if spec not in self._functions:
+                host = machine.host()
+                key = repr((self.name, spec, host, compiler.version(), _source_digest()))
+                image = disk_cache.read(key)
+                if image is None:
+                    image = self.compile(spec, host)
+                    disk_cache.write(key, image)
+                self._functions[spec] = compiler.Function(image, host)
+            return self._functions[spec]
+
+
+def _word(argument: Any) -> int | float:
+    kind = type(argument)
+    if kind is int or kind is float:
+        return argument
+    if kind is array:
+        return argument.buffer_info()[0]
+    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument or 0
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Changes whenever the code that writes kernels does, so an upgrade never meets a stale one."""
+    package = Path(__file__).parent.parent
+    files = sorted(file for layer in ("core", "jit", "cpu") for file in (package / layer).rglob("*.py"))
+    if not files:  # a frozen application ships no sources to tell its versions apart
+        return os.urandom(16).hex()
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,0 +1,74 @@
+"""The machine table: what kernels need to know about a processor. Porting means adding a row."""
+
+import functools
+import os
+from dataclasses import dataclass, replace
+
+CACHE_LINE = 64
+
+
+class KernelUnavailable(RuntimeError):
+    """A kernel cannot be built or loaded here, so the caller should use the stock operator."""
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    lanes: int  # float32 values in a vector
+    tile_rows: int  # the microkernel's register tile is tile_rows × tile_vectors
+    tile_vectors: int
+    block_bytes: int  # what a thread may stream through its share of the last-level cache
+    level2_bytes: int
+    required: tuple[str, ...]  # processor features
+    baseline_cpu: str  # what to compile for when this set is forced on a wider processor
+
+
+_MIB = 1 << 20
+AVX512 = InstructionSet(
+    "avx512", 16, 12, 2, 3 * _MIB, _MIB, ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "skylake-avx512"
+)
+AVX2 = InstructionSet("avx2", 8, 6, 2, 3 * _MIB, _MIB // 2, ("avx2", "fma", "f16c"), "haswell")
+SSE = InstructionSet("sse", 4, 6, 2, 2 * _MIB, _MIB // 4, ("sse4.2",), "nehalem")
+NEON = InstructionSet("neon", 4, 6, 4, 3 * _MIB, _MIB, (), "generic")
+_WIDEST_FIRST = {"x86_64": (AVX512, AVX2, SSE), "aarch64": (NEON,), "arm64": (NEON,)}
+
+
+@dataclass(frozen=True)
+class Machine:
+    isa: InstructionSet
+    triple: str
+    cpu: str
+    features: str = ""
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.isa.name != "sse"
+
+    @property
+    def has_matrix_unit(self) -> bool:
+        return "+amx-bf16" in self.features
+
+
+@functools.cache
+def host() -> Machine:
+    """This processor, narrowed to the instruction set in VOXBOOST_ISA if that is set."""
+    try:
+        import llvmlite.binding as llvm
+
+        features = llvm.get_host_cpu_features()
+    except (ImportError, OSError) as error:
+        raise KernelUnavailable(f"llvmlite does not load: {error}") from error
+    except RuntimeError:  # LLVM cannot list features on some Arm systems, where NEON is a given
+        features = llvm.FeatureMap()
+    triple = llvm.get_process_triple()
+    candidates = _WIDEST_FIRST.get(triple.split("-")[0], ())
+    usable = {isa.name: isa for isa in candidates if all(features.get(name) for name in isa.required)}
+    if not usable:
+        raise KernelUnavailable(f"no kernels for this processor ({triple})")
+    widest = Machine(next(iter(usable.values())), triple, llvm.get_host_cpu_name(), features.flatten())
+    forced = os.environ.get("VOXBOOST_ISA", "").strip().lower() or widest.isa.name
+    if forced not in usable:
+        raise ValueError(f"VOXBOOST_ISA is {forced!r}, but this processor runs only: {', '.join(usable)}")
+    if forced == widest.isa.name:
+        return widest
+    return replace(widest, isa=usable[forced], cpu=usable[forced].baseline_cpu, features="")
