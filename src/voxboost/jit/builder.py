@@ -115,16 +115,17 @@ class Builder:
         with self.when(start >= whole):
             yield total - whole
 
+    def pieces(self, total: Value, size: int) -> Iterator[tuple[Value, int]]:
+        """Like `blocks` for a run-time total: whole blocks, then what is left in pieces of one."""
+        whole = total - total % size
+        for start in self.range(0, whole, size):
+            yield start, size
+        for start in self.range(whole, total):
+            yield start, 1
+
     def vectors(self, count: Index) -> Iterator[tuple[Value, int]]:
         """Start and lane count of each vector that covers `count` elements."""
-        if isinstance(count, int):
-            yield from self.blocks(count, self.lanes)
-            return
-        whole = count - count % self.lanes
-        for start in self.range(0, whole, self.lanes):
-            yield start, self.lanes
-        for start in self.range(whole, count):
-            yield start, 1
+        return self.blocks(count, self.lanes) if isinstance(count, int) else self.pieces(count, self.lanes)
 
     def tasks(self) -> Iterator[Value]:
         """Each task of the launch, on exactly one thread.

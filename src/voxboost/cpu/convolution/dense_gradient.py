@@ -1,0 +1,141 @@
+"""The weight gradient of a dense convolution.
+
+Inputs and output gradients go to the same points as in the forward pass. There the gradient is a
+matrix product summed over tiles, and the weights' transform, transposed, brings it back to taps.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from voxboost.core.arithmetic import round_up
+from voxboost.cpu import microkernel
+from voxboost.cpu.convolution import transforms, weights
+from voxboost.cpu.convolution.algorithms import identity, transposed
+from voxboost.cpu.convolution.blocking import Blocking
+from voxboost.cpu.convolution.tiling import Grid
+from voxboost.cpu.convolution.transforms import Slots
+from voxboost.cpu.microkernel import LINE_FLOATS, Accumulator, Matrix
+from voxboost.jit.builder import Builder, unravel
+from voxboost.jit.kernel import Kernel
+from voxboost.jit.machine import InstructionSet
+from voxboost.jit.values import Pointer, Table, Value
+
+
+class Spec(NamedTuple):
+    blocking: Blocking
+    input_dtype: torch.dtype
+    gradient_dtype: torch.dtype
+
+
+class Workspace:
+    """The layout of a thread's scratch, in floats."""
+
+    def __init__(self, blocking: Blocking, isa: InstructionSet) -> None:
+        methods, block = blocking.methods, blocking.block(isa)
+        self.spectra = Slots.of(methods, transforms.pitch_for(blocking.inputs, isa.lanes))
+        self.gradients = Slots.of(methods, block.outputs, single=blocking.is_direct)
+        self.per_tile = self.spectra.tile_stride + self.gradients.tile_stride
+        self.margins = transforms.margin_floats(max(blocking.inputs, block.outputs), 0)
+        self.plane = weights.Transform.plane_floats(methods, block)
+        self.row = methods[2].points * block.size
+        self.group_floats = blocking.input_blocks * blocking.output_blocks * blocking.taps * block.size
+
+    def floats(self, tiles: int) -> int:
+        return self.margins + self.plane + self.row + tiles * self.per_tile + 2 * LINE_FLOATS
+
+
+@Kernel
+def accumulate(
+    k: Builder,
+    spec: Spec,
+    x: Pointer,
+    gradient: Pointer,
+    partials: Pointer,
+    reads: Table,
+    writes: Table,
+    tiles: Value,
+    block_tiles: Value,
+    slices: Value,
+    groups: Value,
+    shares: Value,
+) -> None:
+    """A task sums one slice of the tiles, in order, into its own part of `partials`."""
+    blocking, methods, block = spec.blocking, spec.blocking.methods, spec.blocking.block(k.isa)
+    space = Workspace(blocking, k.isa)
+    zeros, _ = transforms.margins(k, max(blocking.inputs, block.outputs))
+    inputs = Grid(k, reads, [method.inputs for method in methods], zeros)
+    outputs = Grid(k, writes, [method.outputs for method in methods], zeros)
+    to_points = [method.to_points for method in methods]
+    from_outputs = [identity(1) if blocking.is_direct else transposed(method.to_outputs) for method in methods]
+    plane = k.scratch() + space.margins
+    row = plane + space.plane
+    gradients = Matrix(row + space.row, space.gradients.tile_stride)
+    spectra = Matrix(gradients.at(block_tiles, 0), space.spectra.tile_stride)
+
+    def prefetch(left: Matrix, right: Matrix, first: Value, length: int) -> None:
+        for tile in range(length):
+            left.at(space.spectra.pitch, first + tile).prefetch()
+            right.at(first + tile, space.gradients.pitch).prefetch()
+
+    def multiply(left: Pointer, right: Pointer, sums: Pointer, shape: tuple[int, int, Value], add: Value | None) -> None:
+        rows, columns, count = shape
+        for column, width in k.blocks(round_up(columns, k.lanes), block.panel):
+            for first, height in k.blocks(rows, microkernel.tile_heights(k.isa, block.panel)[0]):
+                factors = Matrix(left + first, 1, spectra.row_stride), Matrix(right + column, gradients.row_stride)
+                accumulator = Accumulator(k, height, width)
+                accumulator.add_product(*factors, count, functools.partial(prefetch, *factors))
+                accumulator.store(Matrix(sums + block.offset(first, column), block.panel), add)
+
+    for task in k.tasks():
+        number, group, share = unravel(task, groups, shares)
+        start, stop = tiles * number // slices, tiles * (number + 1) // slices
+        for first in k.range(start, stop, block_tiles):
+            count = (stop - first).minimum(block_tiles)
+            for i, tile in inputs.tiles(x.cast(spec.input_dtype) + group * blocking.inputs, first, count):
+                transforms.gather(k, tile, to_points, blocking.inputs, space.spectra, spectra.at(i, 0))
+            for output, columns in blocking.output_share(k, share, shares):
+                volume = gradient.cast(spec.gradient_dtype) + group * blocking.outputs + output
+                for i, tile in outputs.tiles(volume, first, count):
+                    transforms.gather(k, tile, from_outputs, columns, space.gradients, gradients.at(i, 0))
+                for input, rows in k.blocks(blocking.inputs, blocking.input_block):
+                    place = blocking.block_number(number * groups + group, input, output)
+                    taps, shape = partials + place * (blocking.taps * block.size), (rows, columns, count)
+                    if blocking.is_direct:
+                        for tap in k.range(blocking.taps):
+                            left = spectra.start + tap * space.spectra.pitch + input
+                            multiply(left, gradients.start, taps + tap * block.size, shape, first > start)
+                        continue
+                    transform = weights.Transform(k, methods, block, rows, columns)
+                    for d, h in transform.from_points(row, plane, taps, first > start):
+                        for w in k.range(methods[2].points):
+                            left = spectra.start + space.spectra.offset(d, h, w) + input
+                            right = gradients.start + space.gradients.offset(d, h, w)
+                            multiply(left, right, row + w * block.size, shape, None)
+
+
+@Kernel
+def collect(
+    k: Builder, blocking: Blocking, partials: Pointer, slices: Value, slice_floats: Value, weight: Pointer, non_finite: Table
+) -> None:
+    """Adds the slices in order, and writes the sum in the layout of a weight tensor."""
+    block = blocking.block(k.isa)
+    poison = k.variable(k.vector(0.0))
+    for task in k.tasks():
+        group, column, row = unravel(task, blocking.output_blocks, blocking.input_blocks)
+        input, output = row * blocking.input_block, column * blocking.output_block
+        taps = partials + task * (blocking.taps * block.size)
+        for outputs in k.block_at(output, blocking.outputs, blocking.output_block):
+            for inputs in k.block_at(input, blocking.inputs, blocking.input_block):
+                for tap in k.range(blocking.taps):
+                    for element in weights.elements(k, block, inputs, outputs):
+                        cell = taps + tap * block.size + block.offset(*element)
+                        total = k.variable(cell.load())
+                        for number in k.range(1, slices):
+                            total.value += (cell + number * slice_floats).load()
+                        cell.store(total.value)
+                        poison.value += total.value * 0.0
+                weights.store_taps(k, blocking.part(weight, group, input, inputs, output, outputs), block, taps)
+    with k.when(poison.value.either_nan(0.0).any()):
+        non_finite[0] = 1

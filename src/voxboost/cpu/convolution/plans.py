@@ -1,0 +1,158 @@
+"""Turns a dense convolution's geometry into cached launches.
+
+A plan's compiled part never depends on the thread count, so neither do a forward pass's results.
+"""
+
+import functools
+import math
+from array import array
+
+import torch
+
+from voxboost.core.arithmetic import ceil_div, even_block, round_up
+from voxboost.core.fusion import Epilogue
+from voxboost.core.geometry import Convolution, channels_first_strides
+from voxboost.cpu import microkernel
+from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
+from voxboost.cpu.convolution import costs, dense, dense_gradient, packing, tiling
+from voxboost.cpu.convolution.algorithms import Scheme, algorithm
+from voxboost.cpu.convolution.blocking import Blocking
+from voxboost.jit import buffers, machine
+
+_PACKED_CACHE_SHARES = 6  # packed weights, which all threads share, may take this many threads' cache
+_UNPACKED_CACHE_SHARES = 4  # a block of tiles may take this many, when each block transforms the weights
+_TASKS_PER_THREAD = 4
+
+Strides = tuple[int, ...]
+
+
+def _blocking(
+    geometry: Convolution, schemes: tuple[Scheme, ...], inputs: int, outputs: int, dtype: torch.dtype
+) -> Blocking:
+    """Cuts the channels into blocks of about these sizes at most."""
+    panel = microkernel.panel_width(machine.host().isa)
+    input_block = min(even_block(geometry.inputs, inputs, packing.PIECE), geometry.inputs)
+    output_block = min(even_block(geometry.outputs, outputs, panel), geometry.outputs)
+    return Blocking(schemes, geometry.inputs, geometry.outputs, input_block, output_block, dtype)
+
+
+@functools.lru_cache(512)
+class Forward:
+    def __init__(
+        self, geometry: Convolution, strides: tuple[Strides, Strides], dtype: torch.dtype, winograd: bool, threads: int
+    ) -> None:
+        isa, groups = machine.host().isa, geometry.groups
+        schemes = costs.best_schemes(geometry, isa, winograd)
+        self.tables = tiling.tables(geometry, schemes, *strides)
+        tiles, points = self.tables.tiles, math.prod(algorithm(scheme).points for scheme in schemes)
+        weight_floats = groups * points * geometry.inputs * round_up(geometry.outputs, isa.lanes)
+        self.work = tiles * weight_floats // isa.lanes
+        # Packing pays when the result stays in cache and several blocks of tiles use it.
+        packed = 4 * weight_floats <= _PACKED_CACHE_SHARES * isa.block_bytes and (
+            tiles > 8 * isa.tile_rows or 4 * weight_floats <= 2 * isa.level2_bytes
+        )
+        panel = microkernel.panel_width(isa)
+        blocking = _blocking(geometry, schemes, *((256, 128) if packed else (128, panel)), dtype)
+        space = dense.Workspace(blocking, packed, isa)
+        self.blocking, self.packer = blocking, packing.Packer(blocking, groups) if packed else None
+
+        tall, _ = microkernel.tile_heights(isa, space.block.panel)
+        tile_bytes = 4 * space.per_tile
+        if not packed:
+            limit = min(_UNPACKED_CACHE_SHARES * isa.block_bytes // tile_bytes, 192)
+        elif 4 * weight_floats <= groups * isa.level2_bytes // 2:  # the weights stay near: so should the tiles
+            limit = min(isa.level2_bytes // 4 // tile_bytes, 96)
+        else:
+            limit = min(isa.block_bytes // tile_bytes, 24 if space.in_place else 48)
+        blocks = ceil_div(tiles, max(limit // tall, 1 if packed else 3) * tall)
+        if packed:
+            blocks = max(blocks, min(ceil_div(threads, groups), ceil_div(tiles, tall)))
+        self.block_tiles = min(round_up(ceil_div(tiles, blocks), tall // 3), tiles)
+        blocks = ceil_div(tiles, self.block_tiles)
+        self.shares = _shares(blocks * groups, threads, blocking)
+        self.tasks = blocks * groups * self.shares
+        self.block_rows = microkernel.covered_rows(isa, space.block.panel, self.block_tiles)
+        self.scratch, self.groups = space.floats(self.block_rows), groups
+
+    def __call__(self, x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, epilogue: Epilogue) -> bool:
+        """Whether the result stands. Winograd's does not, if it has spread a NaN or an infinity."""
+        non_finite = array("q", [0])
+        dense.convolve(
+            dense.Spec(self.blocking, self.packer is not None, x.dtype, y.dtype, EpilogueSpec.of(epilogue)),
+            self.tasks,
+            self.work,
+            self.scratch,
+            x=x,
+            weight=self.packer(weight) if self.packer else weight,
+            y=y,
+            block_tiles=self.block_tiles,
+            block_rows=self.block_rows,
+            groups=self.groups,
+            shares=self.shares,
+            non_finite=non_finite,
+            **self.tables._asdict(),
+            **epilogue_arguments(epilogue, y.shape[1]),
+        )
+        return not non_finite[0]
+
+
+def _shares(tasks: int, threads: int, blocking: Blocking) -> int:
+    """Into how many parts to cut the output channels, so that few tasks still divide among the threads."""
+    if tasks >= _TASKS_PER_THREAD * threads:
+        return 1
+    return min(threads // math.gcd(tasks, threads), blocking.output_blocks)
+
+
+@functools.lru_cache(512)
+class WeightGradient:
+    def __init__(
+        self, geometry: Convolution, strides: tuple[Strides, Strides], dtype: torch.dtype, winograd: bool, threads: int
+    ) -> None:
+        isa, groups = machine.host().isa, geometry.groups
+        schemes = costs.best_schemes(geometry, isa, winograd)
+        self.tables = tiling.tables(geometry, schemes, *strides)
+        self.blocking = blocking = _blocking(geometry, schemes, 64, 64 if geometry.inputs < 128 else 32, dtype)
+        space = dense_gradient.Workspace(blocking, isa)
+        tiles, self.slice_floats = self.tables.tiles, groups * space.group_floats
+        self.work = tiles * groups * blocking.points * geometry.inputs * ceil_div(geometry.outputs, isa.lanes)
+
+        limit = max(min(2 * isa.block_bytes // (4 * space.per_tile), 96), 32)
+        affordable = _PACKED_CACHE_SHARES * isa.block_bytes // (4 * self.slice_floats)
+        slices = min(ceil_div(tiles, limit), ceil_div(_TASKS_PER_THREAD * threads, groups), max(affordable, 1))
+        self.slices = slices - slices % threads if slices > threads else slices
+        self.block_tiles = even_block(ceil_div(tiles, self.slices), limit)
+        self.groups, self.shares = groups, _shares(self.slices * groups, threads, blocking)
+        self.scratch = space.floats(self.block_tiles)
+        self.shape = groups * geometry.outputs, geometry.inputs, *(axis.kernel for axis in geometry.axes)
+
+    def __call__(self, x: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor | None:
+        """None if Winograd has spread a NaN or an infinity."""
+        blocking, floats = self.blocking, self.slices * self.slice_floats
+        partials = buffers.scratch("weights", 4 * floats)
+        dense_gradient.accumulate(
+            dense_gradient.Spec(blocking, x.dtype, gradient.dtype),
+            self.slices * self.groups * self.shares,
+            self.work,
+            self.scratch,
+            x=x,
+            gradient=gradient,
+            partials=partials,
+            block_tiles=self.block_tiles,
+            slices=self.slices,
+            groups=self.groups,
+            shares=self.shares,
+            **self.tables._asdict(),
+        )
+        result = buffers.allocate(self.shape, channels_first_strides(self.shape), blocking.weight_dtype)
+        non_finite = array("q", [0])
+        dense_gradient.collect(
+            blocking,
+            self.groups * blocking.input_blocks * blocking.output_blocks,
+            floats,
+            partials=partials,
+            slices=self.slices,
+            slice_floats=self.slice_floats,
+            weight=result,
+            non_finite=non_finite,
+        )
+        return None if non_finite[0] and not blocking.is_direct else result

@@ -1,0 +1,130 @@
+"""Where each tile reads and writes.
+
+Tables of offsets carry all of a convolution's geometry, so that its kernel knows nothing of sizes,
+padding, dilation or strides, and serves every scan.
+"""
+
+import math
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from voxboost.core.arithmetic import ceil_div
+from voxboost.core.geometry import Axis, Convolution, padded_position
+from voxboost.cpu.convolution.algorithms import Scheme, footprint
+from voxboost.jit.builder import Builder, unravel
+from voxboost.jit.values import Index, Pointer, Table, Value
+
+ABSENT = -(1 << 60)  # any sum of offsets that includes it is negative
+_HEADER = 5  # the tile count of each axis, the batch stride, and how far ahead to prefetch
+_PREFETCHED_VOXELS = 4
+
+Positions = list[list[int | None]]  # for each tile, the voxels along one axis; None is outside the volume
+
+
+def tile_count(axis: Axis, scheme: Scheme) -> int:
+    """Tiles along an axis; an estimate for convolutions that are transposed, strided and dilated at once."""
+    interleaved = axis.dilation // math.gcd(axis.stride, axis.dilation)
+    whole, rest = divmod(axis.output, footprint(scheme)[1] * interleaved)
+    return whole * interleaved + min(rest, interleaved)
+
+
+def _positions(axis: Axis, scheme: Scheme, padding_mode: str) -> tuple[Positions, Positions]:
+    """The inputs and the outputs of each tile. A dilated convolution's tiles lie on interleaved grids."""
+    window, written_count = footprint(scheme)
+    interleaved = axis.dilation // math.gcd(axis.stride, axis.dilation)
+    period = scheme.tile * interleaved
+    if scheme.transposed:
+        start = axis.padding // axis.stride
+        periods = range(-2, ceil_div(axis.output, period * axis.stride) + 1)
+        reads = [position * interleaved for position in window]
+        steps = (divmod(i, scheme.gaps + 1) for i in range(written_count))
+        writes = [(scheme.first_output + step) * axis.dilation + gap - axis.padding for step, gap in steps]
+        read_stride, write_stride = 1, axis.stride
+    else:
+        start, periods = 0, range(ceil_div(axis.output, period))
+        reads = [position * axis.dilation - axis.padding for position in window]
+        writes = [i * interleaved for i in range(written_count)]
+        read_stride, write_stride = axis.stride, 1
+    inputs, outputs = [], []
+    for origin in (start + index * period + grid for index in periods for grid in range(interleaved)):
+        written = [padded_position(origin * write_stride + i, axis.output, "zeros") for i in writes]
+        if any(position is not None for position in written):
+            outputs.append(written)
+            inputs.append([padded_position(origin * read_stride + i, axis.input, padding_mode) for i in reads])
+    return inputs, outputs
+
+
+def _offsets(tiles: Positions, stride: int) -> Iterator[int]:
+    return (ABSENT if position is None else position * stride for tile in tiles for position in tile)
+
+
+class Tables(NamedTuple):
+    tiles: int
+    reads: array
+    writes: array
+
+
+def tables(
+    geometry: Convolution, schemes: Sequence[Scheme], input_strides: Sequence[int], output_strides: Sequence[int]
+) -> Tables:
+    by_axis = [_positions(*pair, geometry.padding_mode) for pair in zip(geometry.axes, schemes, strict=True)]
+    counts = [len(inputs) for inputs, _ in by_axis]
+
+    def table(side: int, strides: Sequence[int]) -> array:
+        axis, tile = geometry.axes[2], schemes[2].tile
+        step = tile * axis.stride if bool(side) == geometry.transposed else tile
+        ahead = max(step if axis.dilation == 1 else 1, _PREFETCHED_VOXELS) * strides[4]
+        words = array("q", [*counts, strides[0], ahead])
+        for sides, stride in zip(by_axis, strides[2:], strict=True):
+            words.extend(_offsets(sides[side], stride))
+        return words
+
+    return Tables(geometry.batch * math.prod(counts), table(0, input_strides), table(1, output_strides))
+
+
+class Tile(NamedTuple):
+    """One tile's voxels, inside a kernel."""
+
+    sample: Pointer
+    depth: Pointer  # this tile's offsets along each axis
+    height: Pointer
+    width: Pointer
+    outside: Pointer  # stands in for voxels that do not exist
+    ahead: Value  # from a voxel to its counterpart in a later tile, for prefetching
+
+    def row(self, depth: Index, height: Index, length: int) -> list[Pointer]:
+        start = self.depth[depth] + self.height[height]
+        offsets = [start + self.width[i] for i in range(length)]
+        return [(self.sample + offset).where(offset >= 0, self.outside) for offset in offsets]
+
+
+class Grid:
+    """Walks one side's table inside a kernel. `lengths` gives a tile's voxels along each axis."""
+
+    def __init__(self, k: Builder, table: Table, lengths: Sequence[int], outside: Pointer) -> None:
+        self.k, self.lengths, self.outside = k, lengths, outside
+        self.counts = [table[axis] for axis in range(3)]
+        self.batch_stride, self.ahead = table[3], table[4]
+        self.starts = [table + _HEADER]
+        for count, length in zip(self.counts[:2], lengths, strict=False):
+            self.starts.append(self.starts[-1] + count * length)
+
+    def tile(self, volume: Pointer, number: Value) -> Tile:
+        sample, *corner = unravel(number, *self.counts)
+        depth, height, width = (
+            table + index * length for table, index, length in zip(self.starts, corner, self.lengths, strict=True)
+        )
+        origin = volume + sample * self.batch_stride
+        return Tile(origin, depth, height, width, self.outside.cast(volume.dtype), self.ahead)
+
+    def tiles(self, volume: Pointer, first: Value, count: Value) -> Iterator[tuple[Value, Tile]]:
+        """Numbers `count` consecutive tiles from 0. It divides only once for each row of them."""
+        k = self.k
+        done = k.variable(0)
+        for start in k.until(done, count):
+            leftmost = self.tile(volume, first + start)
+            run = (self.counts[2] - (first + start) % self.counts[2]).minimum(count - start)
+            for i in k.range(run):
+                yield start + i, leftmost._replace(width=leftmost.width + i * self.lengths[2])
+            done.value = start + run
