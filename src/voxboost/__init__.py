@@ -1,1 +1,7 @@
+"""Makes PyTorch's 3D networks several times faster on a CPU: `model = voxboost.accelerate(model)`."""
+
+from voxboost import functional
+from voxboost.accelerate import accelerate, restore
+
+__all__ = ["accelerate", "functional", "restore"]
 __version__ = "0.1.0"

@@ -1,7 +1,5 @@
 """Integer helpers for sizes and blocking."""
 
-Triple = tuple[int, int, int]
-
 
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)

@@ -1,19 +1,27 @@
-"""Shapes and layouts of volumes, and the geometry of a convolution."""
+"""Shapes and layouts of volumes, and the geometry of sliding windows."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from voxboost.core.arithmetic import ceil_div
 
-def channels_last_strides(shape: Sequence[int]) -> tuple[int, ...]:
+
+def dense_strides(shape: Sequence[int], channels_first: bool) -> tuple[int, ...]:
     _, channels, depth, height, width = shape
-    return depth * height * width * channels, 1, height * width * channels, width * channels, channels
+    plane = height * width
+    if channels_first:
+        return channels * depth * plane, depth * plane, plane, width, 1
+    return depth * plane * channels, 1, plane * channels, width * channels, channels
 
 
-def channels_first_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    _, channels, depth, height, width = shape
-    return channels * depth * height * width, depth * height * width, height * width, width, 1
+def is_dense(volume: torch.Tensor, channels_first: bool) -> bool:
+    return (
+        volume.is_contiguous()
+        if channels_first
+        else volume.is_contiguous(memory_format=torch.channels_last_3d)
+    )
 
 
 def has_adjacent_channels(volume: torch.Tensor) -> bool:
@@ -51,6 +59,11 @@ class Convolution(NamedTuple):
         return self.batch, self.groups * self.outputs, *(axis.output for axis in self.axes)
 
     @property
+    def weight_shape(self) -> tuple[int, ...]:
+        first, second = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
+        return self.groups * first, second, *(axis.kernel for axis in self.axes)
+
+    @property
     def is_depthwise(self) -> bool:
         return self.inputs == self.outputs == 1 and self.groups > 1
 
@@ -58,6 +71,32 @@ class Convolution(NamedTuple):
         """The convolution that takes this one's output gradient to its input gradient."""
         axes = tuple(axis._replace(input=axis.output, output=axis.input) for axis in self.axes)
         return Convolution(self.batch, self.groups, self.outputs, self.inputs, axes, not self.transposed)
+
+
+class Windows(NamedTuple):
+    """The windows of a pooling. Adaptive ones follow from the sizes alone."""
+
+    axes: tuple[Axis, ...]
+    adaptive: bool = False
+
+    @property
+    def input_size(self) -> list[int]:
+        return [axis.input for axis in self.axes]
+
+    @property
+    def output_size(self) -> list[int]:
+        return [axis.output for axis in self.axes]
+
+    def along(self, index: int) -> list[Sequence[int]]:
+        """For each output along one axis, the inputs in its window."""
+        size, outputs, kernel, stride, padding, dilation = self.axes[index]
+        if self.adaptive:
+            return [range(i * size // outputs, ceil_div((i + 1) * size, outputs)) for i in range(outputs)]
+        starts = range(-padding, outputs * stride - padding, stride)
+        return [
+            range(max(start, start % dilation), min(start + kernel * dilation - dilation + 1, size), dilation)
+            for start in starts
+        ]
 
 
 def padded_position(position: int, size: int, mode: str) -> int | None:

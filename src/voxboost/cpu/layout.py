@@ -1,12 +1,13 @@
 """Conversion between channels-first and channels-last."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from voxboost.core.arithmetic import ceil_div
-from voxboost.core.geometry import channels_first_strides, channels_last_strides, has_adjacent_channels
+from voxboost.core.geometry import dense_strides, has_adjacent_channels, is_dense
 from voxboost.cpu.microkernel import Matrix
 from voxboost.jit import buffers
 from voxboost.jit.builder import Builder, unravel
@@ -18,7 +19,9 @@ _STRIP_VOXELS = 64  # whole cache lines of each channel, while the strip's voxel
 _SMALLEST_KERNEL_COPY = 1 << 14
 
 
-def transpose_block(k: Builder, source: Matrix, target: Matrix, rows: int, columns: int, pad: bool = False) -> None:
+def transpose_block(
+    k: Builder, source: Matrix, target: Matrix, rows: int, columns: int, pad: bool = False
+) -> None:
     """Transposes at most a vector's worth of rows and columns. With `pad`, missing rows become zeros."""
     lanes = k.lanes
     vectors = [source.at(row, 0).load(columns) if row < rows else k.vector(0.0) for row in range(lanes)]
@@ -59,28 +62,39 @@ def _convert(k: Builder, spec: _Spec, first: Pointer, last: Pointer, voxels: Val
                         transpose_block(k, interleaved, planar, count, channels)
 
 
-def empty_channels_last(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return buffers.allocate(shape, channels_last_strides(shape), dtype)
+def empty(shape: Sequence[int], dtype: torch.dtype, channels_first: bool = False) -> torch.Tensor:
+    return buffers.allocate(shape, dense_strides(shape, channels_first), dtype)
 
 
-def convert(x: torch.Tensor, to_channels_last: bool) -> torch.Tensor:
+def convert(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
     """A dense copy of a batched volume."""
-    strides = channels_last_strides if to_channels_last else channels_first_strides
-    y = buffers.allocate(x.shape, strides(x.shape), x.dtype)
-    first, last = (x, y) if to_channels_last else (y, x)
-    is_transposition = first.is_contiguous() and last.is_contiguous(memory_format=torch.channels_last_3d)
+    y = empty(x.shape, x.dtype, channels_first)
+    first, last = (y, x) if channels_first else (x, y)
+    is_transposition = is_dense(first, True) and is_dense(last, False) and x.is_floating_point()
     if not is_transposition or x.numel() < _SMALLEST_KERNEL_COPY:
         return y.copy_(x.detach())
     voxels = math.prod(x.shape[2:])
-    tasks = len(x) * ceil_div(voxels, _TASK_VOXELS)
-    _convert(_Spec(x.shape[1], x.dtype, to_channels_last), tasks, x.numel(), first=first, last=last, voxels=voxels)
+    spec, tasks = _Spec(x.shape[1], x.dtype, not channels_first), len(x) * ceil_div(voxels, _TASK_VOXELS)
+    _convert(spec, tasks, x.numel(), first=first, last=last, voxels=voxels)
     return y
 
 
-def dense_channels_last(x: torch.Tensor) -> torch.Tensor:
-    return x if x.is_contiguous(memory_format=torch.channels_last_3d) else convert(x, True)
+def dense_as(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
+    return x if is_dense(x, channels_first) else convert(x, channels_first)
+
+
+def dense(x: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """`x` without gaps, in the layout nearest to its own, and whether that is channels-first."""
+    channels_first = not has_adjacent_channels(x)
+    return dense_as(x, channels_first), channels_first
 
 
 def adjacent_channels(x: torch.Tensor) -> torch.Tensor:
     """`x` itself if it is any view of a channels-last volume, or else a channels-last copy."""
-    return x if has_adjacent_channels(x) else convert(x, True)
+    return x if has_adjacent_channels(x) else convert(x, channels_first=False)
+
+
+def as_channels_last(x: torch.Tensor, channels_first: bool) -> tuple[int, int]:
+    """Samples and channels. A channels-first volume is a larger batch of one-channel volumes."""
+    batch, channels = x.shape[:2]
+    return (batch * channels, 1) if channels_first else (batch, channels)

@@ -10,10 +10,15 @@ from voxboost.jit import threads
 
 
 def convolve(
-    x: torch.Tensor, weight: torch.Tensor, geometry: Convolution, epilogue: Epilogue, dtype: torch.dtype, winograd: bool
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    geometry: Convolution,
+    epilogue: Epilogue,
+    dtype: torch.dtype,
+    winograd: bool,
 ) -> torch.Tensor:
     x, weight = layout.adjacent_channels(x), weight.contiguous()
-    y = layout.empty_channels_last(geometry.output_shape, dtype)
+    y = layout.empty(geometry.output_shape, dtype)
     if geometry.is_depthwise:
         depthwise.convolve(x, weight, y, geometry, epilogue)
         return y

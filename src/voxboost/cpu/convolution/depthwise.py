@@ -39,10 +39,14 @@ class _Patch:
     """A padded float32 copy of one tile's voxels, for one block of channels."""
 
     def __init__(self, extents: Sequence[int], channels: int, lanes: int) -> None:
-        self.slots = Slots(tuple(extents), max(transforms.pitch_for(min(channels, _CHANNEL_BLOCK), lanes), lanes))
+        self.slots = Slots(
+            tuple(extents), max(transforms.pitch_for(min(channels, _CHANNEL_BLOCK), lanes), lanes)
+        )
 
     def fill(self, k: Builder, tile: Tile, channels: int, start: Pointer) -> None:
-        transforms.gather(k, tile, [identity(extent) for extent in self.slots.extents], channels, self.slots, start)
+        transforms.gather(
+            k, tile, [identity(extent) for extent in self.slots.extents], channels, self.slots, start
+        )
 
 
 def _patches(schemes: Sequence[Scheme], channels: int, lanes: int) -> tuple[_Patch, _Patch]:
@@ -84,7 +88,9 @@ def _convolve(
     epilogue = spec.epilogue.bind(scale, shift, slopes, alpha)
     along_width = sorted(direct_products(width), key=lambda product: product[2])
 
-    def convolve_row(d: Value, h: Value, voxels: Sequence[Pointer], first_channel: Value, channels: int) -> None:
+    def convolve_row(
+        d: Value, h: Value, voxels: Sequence[Pointer], first_channel: Value, channels: int
+    ) -> None:
         for channel, lanes in k.vectors(channels):
             sums = [k.variable(k.vector(0.0)) for _ in voxels]
             for depth_tap, depth_input in _pairs(k, depth, 0, d):
@@ -170,7 +176,9 @@ def _plan(
     return schemes, tiling.tables(geometry, schemes, input_strides, output_strides), scratch
 
 
-def convolve(x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, geometry: Convolution, epilogue: Epilogue) -> None:
+def convolve(
+    x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, geometry: Convolution, epilogue: Epilogue
+) -> None:
     schemes, tables, scratch = _plan(geometry, x.stride(), y.stride())
     channels = geometry.groups
     _convolve(
@@ -186,7 +194,9 @@ def convolve(x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, geometry: C
     )
 
 
-def weight_gradient(x: torch.Tensor, gradient: torch.Tensor, geometry: Convolution, dtype: torch.dtype) -> torch.Tensor | None:
+def weight_gradient(
+    x: torch.Tensor, gradient: torch.Tensor, geometry: Convolution, dtype: torch.dtype
+) -> torch.Tensor | None:
     """None if the result is not finite: outputs past the edge count as zeros, and zero times ∞ is NaN."""
     schemes, tables, scratch = _plan(geometry, x.stride(), gradient.stride())
     kernel, channels = [axis.kernel for axis in geometry.axes], geometry.groups
@@ -194,6 +204,16 @@ def weight_gradient(x: torch.Tensor, gradient: torch.Tensor, geometry: Convoluti
     partials = buffers.flat(slices * math.prod(kernel) * channels).zero_()
     spec = _Spec(schemes, channels, x.dtype, gradient.dtype, EpilogueSpec.of(Epilogue()))
     work = gradient.numel() * math.prod(kernel)
-    _accumulate(spec, slices, work, scratch, x=x, gradient=gradient, partials=partials, slices=slices, **tables._asdict())
+    _accumulate(
+        spec,
+        slices,
+        work,
+        scratch,
+        x=x,
+        gradient=gradient,
+        partials=partials,
+        slices=slices,
+        **tables._asdict(),
+    )
     total = partials.view(slices, -1, channels).sum(0)
     return total.T.contiguous().view(channels, 1, *kernel).to(dtype) if total.isfinite().all() else None

@@ -1,0 +1,33 @@
+"""Checks, once in a process, that compiled code runs here and gives right answers."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+from voxboost.core.fusion import Epilogue
+from voxboost.core.geometry import Axis, Convolution
+from voxboost.cpu import convolution
+from voxboost.jit.machine import KernelUnavailable
+
+_CHANNELS, _SIZE, _TOLERANCE = 8, 12, 1e-5
+
+
+def _noise(*shape: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)  # the user's random state must not move
+    return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+
+@functools.cache
+def failure() -> str | None:
+    """Why kernels must not be used, or None if they work."""
+    x = _noise(1, _SIZE, _SIZE, _SIZE, _CHANNELS).permute(0, 4, 1, 2, 3)
+    weight = _noise(_CHANNELS, _CHANNELS, 3, 3, 3)
+    geometry = Convolution(1, 1, _CHANNELS, _CHANNELS, (Axis(_SIZE, _SIZE, 3, 1, 1, 1),) * 3)
+    try:
+        y = convolution.convolve(x, weight, geometry, Epilogue(), torch.float32, winograd=True)
+    except KernelUnavailable as error:
+        return str(error)
+    expected = F.conv3d(x.double(), weight.double(), padding=1)
+    difference = float((y - expected).norm() / expected.norm())
+    return None if difference < _TOLERANCE else f"a test convolution was wrong by {difference:.1e}"

@@ -1,0 +1,1 @@
+"""The entrance that swaps a model's module classes in place."""

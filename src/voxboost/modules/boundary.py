@@ -1,0 +1,175 @@
+"""Keeps channels-last tensors away from code that does not expect them.
+
+Each thread tracks who will receive the result now being computed: the model's caller, who gets the
+input's layout; a strict module or a hook, which gets channels-first; or a module that takes either.
+"""
+
+import copy
+import dataclasses
+import enum
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from voxboost.core import torch_versions
+from voxboost.core.geometry import is_channels_last
+from voxboost.ops import layout
+
+_ADVICE = (
+    "voxboost passes channels-last tensors between this model's layers. "
+    "Use reshape in place of view, or call voxboost.accelerate(model, channels_last=False)."
+)
+
+
+class Receiver(enum.Enum):
+    OUTSIDE = enum.auto()
+    STRICT = enum.auto()
+    TOLERANT = enum.auto()
+
+
+class _State(threading.local):
+    receiver = Receiver.OUTSIDE
+
+
+_state = _State()
+
+
+def deliver(y: Any, x: torch.Tensor, channels_last: bool, stock_keeps_layout: bool = True) -> Any:
+    """A layer's result, given its input `x`, in the layout that the receiver needs."""
+    if channels_last and _state.receiver is Receiver.TOLERANT:
+        return y
+    leaving = channels_last and _state.receiver is Receiver.OUTSIDE
+    if is_channels_last(x) and (leaving or stock_keeps_layout):
+        return y
+    return tuple(map(layout.contiguous, y)) if isinstance(y, tuple) else layout.contiguous(y)
+
+
+def cross(function: Callable[..., Any], strict: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls a module's code, converting what goes in and what comes out as far as either side needs."""
+    caller = _state.receiver
+    if caller is Receiver.TOLERANT and not strict:
+        return function(*args, **kwargs)
+    if not any(tensor.is_cpu for tensor in _tensors((args, kwargs))):
+        return function(*args, **kwargs)
+    copies = _Copies()
+    if caller is Receiver.TOLERANT:
+        args, kwargs = _map_tensors(copies.channels_first, (args, kwargs))
+    _state.receiver = Receiver.STRICT if strict else Receiver.TOLERANT
+    try:
+        result = function(*args, **kwargs)
+    except RuntimeError as error:
+        if "view size is not compatible" in str(error) and _ADVICE not in str(error):
+            error.args = (f"{error}\n{_ADVICE}",)
+        raise
+    finally:
+        _state.receiver = caller
+    copies.write_back()
+    if caller is Receiver.TOLERANT:
+        return result
+    volumes = [tensor for tensor in _tensors((args, kwargs)) if tensor.dim() in (4, 5)]
+    if caller is Receiver.OUTSIDE and volumes and _is_interleaved(volumes[0]):
+        return _map_tensors(_channels_last, result)
+    given = {id(tensor) for tensor in _tensors((args, kwargs))}
+    return _map_tensors(lambda tensor: tensor if id(tensor) in given else _channels_first(tensor), result)
+
+
+def call_with_hooks(
+    module: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Hooks are code that we have not read, so they are treated as strict."""
+    if _state.receiver is Receiver.TOLERANT and torch_versions.has_hooks(module):
+        return cross(call, True, args, kwargs)
+    return call(*args, **kwargs)
+
+
+class _Copies:
+    """Channels-first stand-ins for a strict module's arguments."""
+
+    def __init__(self) -> None:
+        self._made: list[tuple[torch.Tensor, torch.Tensor, int]] = []
+
+    def channels_first(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not _is_interleaved(tensor):
+            return tensor
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():  # only a normal tensor counts its changes
+                stand_in = layout.contiguous(tensor)
+        else:
+            stand_in = layout.contiguous(tensor)
+        self._made.append((tensor, stand_in, torch_versions.version_of(stand_in)))
+        return stand_in
+
+    def write_back(self) -> None:
+        """The caller may rely on a change that the module made in place."""
+        for tensor, stand_in, version in self._made:
+            if torch_versions.version_of(stand_in) != version:
+                tensor.copy_(stand_in)
+
+
+def _is_interleaved(tensor: torch.Tensor) -> bool:
+    """True of a channels-last volume, and of what slicing or flattening makes of one."""
+    if tensor.dim() < 2 or not tensor.is_cpu or tensor.is_nested or tensor.layout != torch.strided:
+        return False
+    if tensor.is_contiguous() or 0 in tensor.stride():
+        return False
+    return tensor.stride(1) == 1 or tensor.stride(0) == 1 or tensor.stride(-1) != 1
+
+
+def _channels_first(tensor: torch.Tensor) -> torch.Tensor:
+    return layout.contiguous(tensor) if _is_interleaved(tensor) else tensor
+
+
+def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    is_volume = tensor.dim() == 5 and tensor.is_cpu and tensor.layout == torch.strided
+    return layout.channels_last(tensor) if is_volume and tensor.is_contiguous() else tensor
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def collect(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    _map_tensors(collect, tree)
+    return found
+
+
+def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    """Lists and dictionaries are updated in place, since a module may fill one for its caller."""
+    return _Mapper(function).map(tree)
+
+
+class _Mapper:
+    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._function = function
+        self._done: dict[int, tuple[Any, Any]] = {}  # what appears twice stays one object
+
+    def map(self, node: Any) -> Any:
+        if id(node) not in self._done:
+            self._done[id(node)] = node, node
+            self._done[id(node)] = node, self._map_new(node)
+        return self._done[id(node)][1]
+
+    def _map_new(self, node: Any) -> Any:
+        if isinstance(node, torch.Tensor):
+            return self._function(node)
+        if isinstance(node, tuple):
+            items = [self.map(item) for item in node]
+            if all(new is old for new, old in zip(items, node, strict=True)):
+                return node
+            return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
+        if isinstance(node, (list, dict)):
+            for key, item in list(enumerate(node) if isinstance(node, list) else node.items()):
+                if (new := self.map(item)) is not item:
+                    node[key] = new
+        elif dataclasses.is_dataclass(node) and not isinstance(node, type):
+            for field in dataclasses.fields(node):
+                item = getattr(node, field.name, None)
+                if (new := self.map(item)) is not item:
+                    node = copy.copy(node)
+                    object.__setattr__(node, field.name, new)  # it may be frozen
+        return node

@@ -1,0 +1,248 @@
+"""Plain and transposed convolution.
+
+Each of its two large gradients is a convolution again, so every order of derivative runs on kernels.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from voxboost.core.fusion import IDENTITY, Epilogue
+from voxboost.core.geometry import Axis, Convolution, has_adjacent_channels
+from voxboost.cpu import convolution as kernels
+from voxboost.jit import machine
+from voxboost.ops import dispatch, layout, normalization, recompute, registry, sums
+from voxboost.ops.dispatch import Declined, require, triple
+
+_MOST_TAPS = 4096  # a tile's scratch grows with them
+_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+
+
+@dispatch.operator
+def convolution(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    *,
+    transposed: bool = False,
+    output_padding: Any = 0,
+    padding_mode: str = "zeros",
+    winograd: bool = True,
+    epilogue: Epilogue | None = None,
+) -> torch.Tensor:
+    """A channels-last result. An epilogue has no gradient."""
+    volume = dispatch.batched(x)
+    dispatch.check_tensor(weight)
+    require(type(groups) is int)
+    padding = padding if isinstance(padding, str) else triple(padding, 0)
+    extra = triple(output_padding, 0) if transposed else None
+    geometry = _geometry(
+        volume.shape,
+        weight.shape,
+        triple(stride, 1),
+        padding,
+        triple(dilation, 1),
+        groups,
+        extra,
+        padding_mode,
+    )
+    dispatch.check_per_channel(geometry.groups * geometry.outputs, bias)
+    dtype = _result_dtype(x, weight, bias, geometry)
+    if not dispatch.needs_gradient(x, weight, bias):
+        fused = _with_bias(epilogue, bias, geometry, dtype)
+        return dispatch.batched_like(kernels.convolve(volume, weight, geometry, fused, dtype, winograd), x)
+    require(epilogue is None)
+    if padding_mode != "zeros":
+        volume, geometry = _padded(volume, geometry)
+    return dispatch.batched_like(_run(volume, weight, bias, geometry, dtype, winograd), x)
+
+
+@functools.lru_cache(1024)
+def _geometry(
+    shape: tuple[int, ...],
+    weight_shape: tuple[int, ...],
+    stride: tuple[int, ...],
+    padding: str | tuple[int, ...],
+    dilation: tuple[int, ...],
+    groups: int,
+    output_padding: tuple[int, ...] | None,
+    padding_mode: str,
+) -> Convolution:
+    require(len(weight_shape) == 5 and min(weight_shape) > 0 and padding_mode in _PADDING_MODES)
+    require(groups > 0 and weight_shape[0] % groups == 0)
+    outputs, inputs, *kernel = weight_shape[0] // groups, *weight_shape[1:]
+    if output_padding is not None:
+        inputs, outputs = outputs, inputs
+        require(not isinstance(padding, str))
+    require(shape[1] == groups * inputs)
+    if math.prod(kernel) > _MOST_TAPS or (output_padding is not None and math.prod(stride) > _MOST_TAPS):
+        raise Declined("the kernel or the stride is too large")
+    axes = []
+    for i, size in enumerate(shape[2:]):
+        reach = dilation[i] * (kernel[i] - 1)
+        if isinstance(padding, str):
+            require(padding == "valid" or (padding == "same" and stride[i] == 1))
+            both = reach if padding == "same" else 0
+        else:
+            both = 2 * padding[i]
+        if output_padding is None:
+            output = (size + both - reach - 1) // stride[i] + 1
+        else:
+            require(output_padding[i] < stride[i])
+            output = (size - 1) * stride[i] - both + reach + 1 + output_padding[i]
+        require(0 < output < 2**31)
+        require(both - both // 2 <= {"reflect": size - 1, "circular": size}.get(padding_mode, both))
+        axes.append(Axis(size, output, kernel[i], stride[i], both // 2, dilation[i]))
+    return Convolution(
+        shape[0], groups, inputs, outputs, tuple(axes), output_padding is not None, padding_mode
+    )
+
+
+def _stock_plain(x: torch.Tensor) -> torch.Tensor:
+    return F.conv3d(x, x)
+
+
+def _stock_transposed(x: torch.Tensor) -> torch.Tensor:
+    return F.conv_transpose3d(x, x)
+
+
+def _result_dtype(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, geometry: Convolution
+) -> torch.dtype:
+    """Under autocast the operands are read as they are, which is faster and more accurate than casting."""
+    stock = _stock_transposed if geometry.transposed else _stock_plain
+    dtype, *others = (
+        dispatch.output_dtype(stock, each.dtype) for each in (x, weight, bias) if each is not None
+    )
+    require(all(other == dtype for other in others))
+    if dtype == torch.bfloat16 and machine.host().has_matrix_unit and not geometry.is_depthwise:
+        raise Declined("stock bfloat16 convolution uses this processor's matrix unit")
+    return dtype
+
+
+def _with_bias(
+    epilogue: Epilogue | None, bias: torch.Tensor | None, geometry: Convolution, dtype: torch.dtype
+) -> Epilogue:
+    if epilogue is None:
+        return Epilogue(None, bias, IDENTITY)
+    scale, shift, activation = epilogue
+    channels = geometry.groups * geometry.outputs
+    normalization.check_activation(activation, channels, dtype)
+    if scale is None or shift is None:
+        return Epilogue(None, bias, activation)
+    require(scale.shape == shift.shape == (channels,))
+    return epilogue if bias is None else Epilogue(scale, shift + scale * bias, activation)
+
+
+def _padded(x: torch.Tensor, geometry: Convolution) -> tuple[torch.Tensor, Convolution]:
+    """Pads outright, so that autograd folds the margin's gradient back into the volume."""
+    amounts: list[int] = []
+    axes = []
+    for axis in geometry.axes:
+        needed = (axis.output - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
+        after = max(needed - axis.padding - axis.input, 0)
+        amounts = [axis.padding, after, *amounts]
+        axes.append(axis._replace(input=axis.padding + axis.input + after, padding=0))
+    return F.pad(x, amounts, geometry.padding_mode), geometry._replace(axes=tuple(axes), padding_mode="zeros")
+
+
+def _flatten(geometry: Convolution) -> list[int]:
+    return [*geometry[:4], int(geometry.transposed), *registry.flatten_axes(geometry.axes)]
+
+
+def _unflatten(numbers: list[int]) -> Convolution:
+    batch, groups, inputs, outputs, transposed, *axes = numbers
+    return Convolution(batch, groups, inputs, outputs, registry.unflatten_axes(axes), bool(transposed))
+
+
+def _run(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    geometry: Convolution,
+    dtype: torch.dtype,
+    winograd: bool,
+) -> torch.Tensor:
+    return convolve(x, weight, bias, _flatten(geometry), dtype, winograd)
+
+
+def _convolve(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    geometry: list[int],
+    dtype: torch.dtype,
+    winograd: bool,
+) -> torch.Tensor:
+    return kernels.convolve(x, weight, _unflatten(geometry), Epilogue(shift=bias), dtype, winograd)
+
+
+def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, weight, bias, geometry, _, ctx.winograd = inputs
+    ctx.geometry, ctx.dtype, ctx.channels_first = _unflatten(geometry), x.dtype, not has_adjacent_channels(x)
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    recompute.save(ctx, weight, x)
+
+
+def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    weight, restore_input = recompute.restore(ctx)
+    gradient = layout.gradient_as(gradient, channels_first=False)
+    wanted, for_input, for_weight, for_bias = ctx.needs_input_grad, None, None, None
+    if wanted[1]:  # first, so that a recomputed input is gone before the input's gradient is allocated
+        for_weight = weight_gradient(
+            restore_input(), gradient, _flatten(ctx.geometry), weight.dtype, ctx.winograd
+        )
+    if ctx.bias_dtype is not None and wanted[2]:
+        for_bias = sums.voxel_sums(gradient).sum(0).to(ctx.bias_dtype)
+    if wanted[0]:
+        for_input = _run(gradient, weight, None, ctx.geometry.adjoint(), ctx.dtype, ctx.winograd)
+        for_input = layout.gradient_as(for_input, ctx.channels_first)
+    return for_input, for_weight, for_bias, None, None, None
+
+
+convolve = registry.register(
+    _convolve,
+    lambda x, weight, bias, geometry, dtype, winograd: registry.fake_volume(
+        x, _unflatten(geometry).output_shape, dtype
+    ),
+    _differentiate,
+    _save_operands,
+)
+
+
+def _weight_gradient(
+    x: torch.Tensor, gradient: torch.Tensor, geometry: list[int], dtype: torch.dtype, winograd: bool
+) -> torch.Tensor:
+    return kernels.weight_gradient(x, gradient, _unflatten(geometry), dtype, winograd)
+
+
+def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, gradient, geometry, _, ctx.winograd = inputs
+    ctx.geometry = _unflatten(geometry)
+    ctx.save_for_backward(x, gradient)
+
+
+def _differentiate_weight_gradient(ctx: Any, weight: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    (x, gradient), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    for_input = (
+        _run(gradient, weight, None, ctx.geometry.adjoint(), x.dtype, ctx.winograd) if wanted[0] else None
+    )
+    for_gradient = _run(x, weight, None, ctx.geometry, gradient.dtype, ctx.winograd) if wanted[1] else None
+    return for_input, for_gradient, None, None, None
+
+
+weight_gradient = registry.register(
+    _weight_gradient,
+    lambda x, gradient, geometry, dtype, winograd: x.new_empty(
+        _unflatten(geometry).weight_shape, dtype=dtype
+    ),
+    _differentiate_weight_gradient,
+    _save_factors,
+)

@@ -1,0 +1,153 @@
+"""Decides whether a call may reach a kernel."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch.overrides import handle_torch_function
+
+from voxboost.core import torch_versions, trace
+from voxboost.cpu import self_test
+from voxboost.jit import machine
+from voxboost.jit.machine import KernelUnavailable
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_LARGEST_ARGUMENT = 2**31 - 1
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class Declined(Exception):
+    """The stock operator should take this call. The message says why."""
+
+
+def operator(
+    function: Callable[Concatenate[torch.Tensor, _P], _R],
+) -> Callable[Concatenate[torch.Tensor, _P], _R | None]:
+    """Guards a function of a volume. It sees a plain CPU tensor, and gives None if anything declines."""
+
+    @functools.wraps(function)
+    def guarded(x: torch.Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+        if torch.compiler.is_compiling():
+            return None
+        try:
+            if torch_versions.is_intercepted():
+                raise Declined("a tracer, mode or transform is active")
+            if type(x) not in _PLAIN and _only_carries_metadata(x):
+                return handle_torch_function(unwrapped, (x,), x, *args, **kwargs)
+            _check_volume(x)
+            result = function(x, *args, **kwargs)
+        except (Declined, KernelUnavailable) as reason:
+            if isinstance(reason, KernelUnavailable):
+                _warn_once(str(reason))
+            trace.note(function.__name__, str(reason))
+            return None
+        trace.note(function.__name__)
+        return result
+
+    def unwrapped(x: torch.Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+        return guarded(x.as_subclass(torch.Tensor), *args, **kwargs)
+
+    return guarded
+
+
+def _only_carries_metadata(x: object) -> bool:
+    """Whether `x` is of a tensor subclass that leaves the meaning of operators alone."""
+    kind = type(x)
+    if not issubclass(kind, torch.Tensor) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    owner = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
+    return owner is torch.Tensor or (owner.__module__, owner.__name__) == (
+        "monai.data.meta_tensor",
+        "MetaTensor",
+    )
+
+
+def _check_volume(x: torch.Tensor) -> None:
+    check_tensor(x)
+    if x.dim() not in (4, 5) or x.numel() == 0:
+        raise Declined("the input is empty or not a volume")
+    if failure := self_test.failure():
+        raise KernelUnavailable(failure)
+
+
+def check_tensor(tensor: torch.Tensor) -> None:
+    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
+        raise Declined("not a plain tensor on the CPU")
+    if not torch_versions.owns_memory(tensor):
+        raise Declined("not a strided tensor")
+    if tensor.dtype not in DTYPES:
+        raise Declined(f"no kernels for {tensor.dtype}")
+    if tensor.dtype == torch.float16 and not machine.host().converts_float16:
+        raise Declined("this processor cannot convert float16")
+
+
+def check_per_channel(channels: int, *tensors: torch.Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None:
+            check_tensor(tensor)
+            require(tensor.shape == (channels,))
+
+
+def require(valid: object) -> None:
+    if not valid:
+        raise Declined("arguments that stock may reject")
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"voxboost is using PyTorch's own operators: {reason}", RuntimeWarning, stacklevel=2)
+
+
+def triple(value: Any, least: int, single: bool = True) -> tuple[int, ...]:
+    """An integer for each axis. With `single`, a sequence of one stands for all three."""
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,) * 3
+    if single and len(values) == 1:
+        values *= 3
+    require(len(values) == 3)
+    for number in values:
+        require(type(number) is int and least <= number <= _LARGEST_ARGUMENT)
+    return values
+
+
+def needs_gradient(*arguments: object) -> bool:
+    return torch.is_grad_enabled() and any(
+        getattr(argument, "requires_grad", False) for argument in arguments
+    )
+
+
+def autocast_dtype() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
+def output_dtype(stock: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> torch.dtype:
+    """What `stock` returns for this dtype. Autocast's rules differ between versions, so we ask it."""
+    autocast = autocast_dtype()
+    if autocast is None:
+        return dtype
+    result = _probe(stock, dtype, autocast)
+    if result == torch.float16 and not machine.host().converts_float16:
+        raise Declined("this processor cannot convert float16")
+    return result
+
+
+@functools.cache
+def _probe(
+    stock: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype, autocast: torch.dtype
+) -> torch.dtype:
+    try:
+        return stock(torch.zeros(1, 1, 1, 1, 1, dtype=dtype)).dtype
+    except RuntimeError as error:
+        raise Declined(f"stock has no answer for {dtype} under autocast") from error
+
+
+def batched(x: torch.Tensor) -> torch.Tensor:
+    return x if x.dim() == 5 else x.unsqueeze(0)
+
+
+def batched_like(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return y if x.dim() == 5 else y.squeeze(0)

@@ -1,0 +1,58 @@
+"""Differentiable conversion between channels-first and channels-last."""
+
+from typing import Any
+
+import torch
+
+from voxboost.core.geometry import has_adjacent_channels, is_dense
+from voxboost.cpu import layout
+from voxboost.ops import dispatch, registry
+
+
+def _relayout(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
+    return layout.convert(x, channels_first)
+
+
+def _remember_layout(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.channels_first = not has_adjacent_channels(inputs[0])
+
+
+def gradient_as(gradient: torch.Tensor, channels_first: bool) -> torch.Tensor:
+    """For backward passes, whose tensors need no further checks."""
+    return (
+        gradient if has_adjacent_channels(gradient) != channels_first else relayout(gradient, channels_first)
+    )
+
+
+relayout = registry.register(
+    _relayout,
+    lambda x, channels_first: registry.fake_volume(x, x.shape, x.dtype, channels_first),
+    lambda ctx, gradient: (gradient_as(gradient, ctx.channels_first), None),
+    _remember_layout,
+)
+
+
+@dispatch.operator
+def convert(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
+    run = relayout if dispatch.needs_gradient(x) else _relayout
+    return dispatch.batched_like(run(dispatch.batched(x), channels_first), x)
+
+
+def contiguous(x: torch.Tensor) -> torch.Tensor:
+    if x.is_contiguous():
+        return x
+    converted = convert(x, True) if x.dim() in (4, 5) and x.dtype in dispatch.DTYPES else None
+    return x.contiguous() if converted is None else converted
+
+
+def channels_last(x: torch.Tensor) -> torch.Tensor:
+    """Of a batched volume."""
+    if is_dense(x, channels_first=False):
+        return x
+    converted = convert(x, False) if x.dtype in dispatch.DTYPES else None
+    return x.contiguous(memory_format=torch.channels_last_3d) if converted is None else converted
+
+
+def matching(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """A channels-last result `y`, made channels-first if `x` is so beyond doubt."""
+    return y if has_adjacent_channels(x) else contiguous(y)

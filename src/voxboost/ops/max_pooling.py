@@ -1,0 +1,114 @@
+"""Max pooling, sliding and adaptive. Results keep the input's layout."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from voxboost.core.geometry import Windows, has_adjacent_channels
+from voxboost.cpu import max_pooling as kernels
+from voxboost.ops import dispatch, registry, windows
+from voxboost.ops.dispatch import Declined
+
+Pooled = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+
+_STOCK: dict[tuple[bool, bool], Callable[[torch.Tensor], torch.Tensor]] = {  # by adaptive, then with indices
+    (False, False): lambda x: F.max_pool3d(x, 1),
+    (False, True): lambda x: F.max_pool3d(x, 1, return_indices=True)[0],
+    (True, False): lambda x: F.adaptive_max_pool3d(x, 1),
+    (True, True): lambda x: F.adaptive_max_pool3d(x, 1, return_indices=True)[0],
+}
+
+
+@dispatch.operator
+def max_pool(
+    x: torch.Tensor,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+    return_indices: bool,
+) -> Pooled:
+    return _pool(x, windows.sliding(x, kernel, stride, padding, dilation, ceil_mode), return_indices)
+
+
+@dispatch.operator
+def adaptive_max_pool(x: torch.Tensor, output_size: Any, return_indices: bool) -> Pooled:
+    return _pool(x, windows.adaptive(x, output_size), return_indices)
+
+
+def _pool(x: torch.Tensor, where: Windows, return_indices: bool) -> Pooled:
+    dtype = dispatch.output_dtype(_STOCK[where.adaptive, bool(return_indices)], x.dtype)
+    differentiable = x.requires_grad and torch.is_grad_enabled()
+    index_dtype = torch.int64 if return_indices else torch.int32 if differentiable else None
+    if index_dtype is not None and math.prod(where.input_size) >= 2**31:
+        raise Declined("one channel has too many voxels for 32-bit indices")
+    volume = dispatch.batched(x)
+    if differentiable:
+        y, indices = pool(volume, registry.flatten_axes(where.axes), where.adaptive, dtype, index_dtype)
+    else:
+        y, indices = kernels.pool(volume, where, dtype, index_dtype)
+    y = dispatch.batched_like(y, x)
+    return (y, dispatch.batched_like(indices, x)) if return_indices and indices is not None else y
+
+
+def _max_pool(
+    x: torch.Tensor, axes: list[int], adaptive: bool, dtype: torch.dtype, index_dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    y, indices = kernels.pool(x, Windows(registry.unflatten_axes(axes), adaptive), dtype, index_dtype)
+    assert indices is not None
+    return y, indices
+
+
+def _fake_pool(
+    x: torch.Tensor, axes: list[int], adaptive: bool, *dtypes: torch.dtype
+) -> tuple[torch.Tensor, ...]:
+    shape = (*x.shape[:2], *Windows(registry.unflatten_axes(axes)).output_size)
+    return tuple(registry.fake_volume(x, shape, dtype, not has_adjacent_channels(x)) for dtype in dtypes)
+
+
+def _save_indices(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+    ctx.arguments = inputs[1], inputs[2], inputs[0].dtype
+    ctx.set_materialize_grads(False)  # or else autograd would fill a tensor of zeros for the indices
+    ctx.save_for_backward(output[1])
+
+
+def _differentiate(ctx: Any, gradient: torch.Tensor | None, _: None) -> tuple[torch.Tensor | None, ...]:
+    return (
+        None if gradient is None else unpool(gradient, *ctx.saved_tensors, *ctx.arguments),
+        None,
+        None,
+        None,
+        None,
+    )
+
+
+def _max_unpool(
+    gradient: torch.Tensor, indices: torch.Tensor, axes: list[int], adaptive: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    return kernels.unpool(gradient, indices, Windows(registry.unflatten_axes(axes), adaptive), dtype)
+
+
+def _fake_unpool(
+    gradient: torch.Tensor, indices: torch.Tensor, axes: list[int], adaptive: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    shape = (*indices.shape[:2], *Windows(registry.unflatten_axes(axes)).input_size)
+    return registry.fake_volume(gradient, shape, dtype, not has_adjacent_channels(indices))
+
+
+def _save_unpool_indices(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.dtype = inputs[0].dtype
+    ctx.save_for_backward(inputs[1])
+
+
+def _differentiate_unpool(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    (indices,) = ctx.saved_tensors
+    picked = gradient.flatten(2).gather(2, indices.flatten(2).clamp_min(0).long()).view(indices.shape)
+    return picked.masked_fill(indices == kernels.NO_INDEX, 0).to(ctx.dtype), None, None, None, None
+
+
+pool = registry.register(_max_pool, _fake_pool, _differentiate, _save_indices)
+unpool = registry.register(_max_unpool, _fake_unpool, _differentiate_unpool, _save_unpool_indices)

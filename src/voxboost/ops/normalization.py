@@ -1,0 +1,162 @@
+"""Batch, instance and group norm, each fused with an activation; and an activation alone."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from voxboost.core import torch_versions
+from voxboost.core.fusion import IDENTITY, Activation, Epilogue
+from voxboost.core.geometry import has_adjacent_channels, is_channels_last
+from voxboost.ops import dispatch, layout
+from voxboost.ops.dispatch import Declined, require
+from voxboost.ops.normalize import FROZEN, OVER_BATCH, normalize
+
+Optional = torch.Tensor | None
+
+
+@dispatch.operator
+def batch_norm(
+    x: torch.Tensor,
+    running_mean: Optional,
+    running_var: Optional,
+    weight: Optional,
+    bias: Optional,
+    training: bool,
+    momentum: float,
+    eps: float,
+    activation: Activation = IDENTITY,
+    in_place: bool = False,
+) -> torch.Tensor:
+    """`in_place` allows, but does not demand, that `x` be overwritten."""
+    _check_layout(x)
+    groups = OVER_BATCH if training else FROZEN
+    return _tracked(x, running_mean, running_var, weight, bias, groups, momentum, eps, activation, in_place)
+
+
+@dispatch.operator
+def instance_norm(
+    x: torch.Tensor,
+    running_mean: Optional,
+    running_var: Optional,
+    weight: Optional,
+    bias: Optional,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    activation: Activation = IDENTITY,
+    in_place: bool = False,
+    expected_channels: int | None = None,
+) -> torch.Tensor:
+    _check_layout(x)
+    require(expected_channels in (None, x.shape[1]))
+    groups = x.shape[1] if use_input_stats else FROZEN
+    return _tracked(x, running_mean, running_var, weight, bias, groups, momentum, eps, activation, in_place)
+
+
+@dispatch.operator
+def group_norm(
+    x: torch.Tensor,
+    groups: int,
+    weight: Optional,
+    bias: Optional,
+    eps: float,
+    activation: Activation = IDENTITY,
+    in_place: bool = False,
+) -> torch.Tensor:
+    _check_layout(x)
+    require(type(groups) is int and groups > 0 and x.shape[1] % groups == 0)
+    require(x.numel() > groups)
+    _check(x, eps, activation, weight, bias)
+    return normalize(x, weight, bias, None, None, groups, eps, activation, in_place)[0]
+
+
+@dispatch.operator
+def activate(x: torch.Tensor, activation: Activation, in_place: bool = False) -> torch.Tensor:
+    _check_layout(x)
+    check_activation(activation, x.shape[1], x.dtype)
+    zeros = torch.zeros(x.shape[1], dtype=torch.float64)
+    return normalize(x, None, None, zeros, zeros + 1, FROZEN, 0.0, activation, in_place)[0]
+
+
+@dispatch.operator
+def frozen_epilogue(
+    x: torch.Tensor,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    weight: Optional,
+    bias: Optional,
+    eps: float,
+    activation: Activation,
+) -> Epilogue:
+    """A norm with fixed statistics, as the last step of the convolution that takes `x`."""
+    require(x.dim() == 5 and mean.dim() == 1)
+    _check_parameters(len(mean), dispatch.autocast_dtype() or x.dtype, eps, mean, variance, weight, bias)
+    scale = (variance.double() + eps).rsqrt() * (1 if weight is None else weight)
+    return Epilogue(scale, (0 if bias is None else bias) - mean * scale, activation)
+
+
+def stock(norm: Callable[..., torch.Tensor], x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    """Runs a stock norm channels-first: on the CPU, its channels-last form is lost on a large mean."""
+    if torch_versions.is_intercepted() or not isinstance(x, torch.Tensor):
+        return norm(x, *arguments)
+    if x.dim() != 5 or not x.is_cpu or not is_channels_last(x):
+        return norm(x, *arguments)
+    return layout.channels_last(norm(layout.contiguous(x), *arguments))
+
+
+def _check_layout(x: torch.Tensor) -> None:
+    require(x.dim() == 5)
+    if x.shape[1] == 1 or not has_adjacent_channels(x):
+        raise Declined("channels-first input, which stock handles without converting")
+
+
+def check_activation(activation: Activation, channels: int, dtype: torch.dtype) -> None:
+    require(isinstance(activation.alpha, (int, float)))
+    if (slopes := activation.slopes) is not None:
+        dispatch.check_tensor(slopes)
+        require(slopes.shape in ((1,), (channels,)))
+        if dtype != (dispatch.autocast_dtype() or slopes.dtype):
+            raise Declined("PReLU would change the dtype")
+
+
+def _check_parameters(channels: int, dtype: torch.dtype, eps: float, *parameters: Optional) -> None:
+    dispatch.check_per_channel(channels, *parameters)
+    dtypes = {parameter.dtype for parameter in parameters if parameter is not None}
+    require(dtypes <= {dtype} or dtypes == {torch.float32})
+    require(isinstance(eps, (int, float)) and eps > 0)
+
+
+def _check(x: torch.Tensor, eps: float, activation: Activation, *parameters: Optional) -> None:
+    _check_parameters(x.shape[1], x.dtype, eps, *parameters)
+    check_activation(activation, x.shape[1], x.dtype)
+
+
+def _tracked(
+    x: torch.Tensor,
+    running_mean: Optional,
+    running_var: Optional,
+    weight: Optional,
+    bias: Optional,
+    groups: int,
+    momentum: float,
+    eps: float,
+    activation: Activation,
+    in_place: bool,
+) -> torch.Tensor:
+    """A norm that may use running statistics, or update them."""
+    _check(x, eps, activation, running_mean, running_var, weight, bias)
+    require((running_mean is None) == (running_var is None) and isinstance(momentum, (int, float)))
+    require(not dispatch.needs_gradient(running_mean, running_var))
+    if groups == FROZEN:
+        require(running_mean is not None)
+        return normalize(x, weight, bias, running_mean, running_var, groups, eps, activation, in_place)[0]
+    count = math.prod(x.shape[2:]) * (len(x) if groups == OVER_BATCH else 1)
+    require(count > 1)
+    y, mean, variance = normalize(x, weight, bias, None, None, groups, eps, activation, in_place)
+    if running_mean is not None and running_var is not None:
+        # Through `.data`, because stock's update is not a change that autograd objects to.
+        for running, observed in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+            running.data.copy_(running.double() * (1 - momentum) + observed.mean(0) * momentum)
+    return y

@@ -1,0 +1,198 @@
+"""The one differentiable operator behind every norm: activation((x − mean) / σ · weight + bias)."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from voxboost.core.fusion import Activation
+from voxboost.core.geometry import has_adjacent_channels
+from voxboost.cpu import layout as layouts
+from voxboost.cpu import normalization as kernels
+from voxboost.ops import dispatch, layout, recompute, registry
+
+# Values of `groups` that are not a count of groups in each sample.
+OVER_BATCH, FROZEN = 0, -1
+
+Optional = torch.Tensor | None
+_Result = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+def normalize(
+    x: torch.Tensor,
+    weight: Optional,
+    bias: Optional,
+    mean: Optional,
+    variance: Optional,
+    groups: int,
+    eps: float,
+    activation: Activation,
+    in_place: bool,
+) -> _Result:
+    """The channels-last result, and the float64 mean and variance used for each sample and channel."""
+    kind, alpha, slopes = activation
+    if dispatch.needs_gradient(x, weight, bias, slopes):
+        return operator(x, weight, bias, slopes, mean, variance, groups, eps, kind, alpha)
+    return _forward(x, weight, bias, mean, variance, groups, eps, activation, in_place)
+
+
+def _share(values: torch.Tensor, groups: int) -> torch.Tensor:
+    """Replaces each of [samples, ..., channels] by its mean over all that share its statistics."""
+    if groups == OVER_BATCH:
+        return values.mean(0, keepdim=True).expand_as(values)
+    if groups == values.shape[-1]:
+        return values
+    grouped = values.unflatten(-1, (groups, -1))
+    return grouped.mean(-1, keepdim=True).expand_as(grouped).flatten(-2)
+
+
+def _affine(
+    mean: torch.Tensor, variance: torch.Tensor, weight: Optional, bias: Optional, eps: float
+) -> kernels.Affine:
+    scale = (variance + eps).rsqrt()
+    shift = torch.zeros_like(mean) if bias is None else bias.double()
+    return kernels.Affine(mean, scale if weight is None else scale * weight, shift).rounded()
+
+
+def _forward(
+    x: torch.Tensor,
+    weight: Optional,
+    bias: Optional,
+    mean: Optional,
+    variance: Optional,
+    groups: int,
+    eps: float,
+    activation: Activation,
+    in_place: bool,
+) -> _Result:
+    dense = layouts.dense_as(x, channels_first=False)
+    if mean is None or variance is None:
+        mean, mean_square = _share(kernels.moments(dense) / math.prod(x.shape[2:]), groups).unbind(1)
+        variance = (mean_square - mean * mean).clamp_min(0)  # safe only because these are float64
+    mean, variance = (x.new_empty(x.shape[:2], dtype=torch.float64).copy_(each) for each in (mean, variance))
+    y = kernels.apply(
+        dense, _affine(mean, variance, weight, bias, eps), activation, in_place or dense is not x
+    )
+    return y, mean, variance
+
+
+def _normalize(
+    x: torch.Tensor,
+    weight: Optional,
+    bias: Optional,
+    slopes: Optional,
+    mean: Optional,
+    variance: Optional,
+    groups: int,
+    eps: float,
+    kind: str,
+    alpha: float,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return _forward(x, weight, bias, mean, variance, groups, eps, Activation(kind, alpha, slopes), False)
+
+
+def _fake(x: torch.Tensor, *_: object) -> _Result:
+    mean = x.new_empty(x.shape[:2], dtype=torch.float64)
+    return registry.fake_volume(x, x.shape, x.dtype), mean, torch.empty_like(mean)
+
+
+def _normalize_backward(
+    gradient: torch.Tensor,
+    x: torch.Tensor,
+    weight: Optional,
+    bias: Optional,
+    slopes: Optional,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    groups: int,
+    eps: float,
+    kind: str,
+    alpha: float,
+    for_input: bool,
+    for_parameters: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The input's gradient, and float64 rows with those of the bias, the weight and PReLU's slopes."""
+    x, gradient = (layouts.dense_as(each, channels_first=False) for each in (x, gradient))
+    activation, affine = Activation(kind, alpha, slopes), _affine(mean, variance, weight, bias, eps)
+    inverse_deviation, rounding = (variance + eps).rsqrt(), affine.centre - mean
+    sums = mean.new_zeros(len(x), 3, x.shape[1])
+    if for_parameters or groups != FROZEN:
+        measured = kernels.gradient_sums(x, gradient, affine, activation)
+        sums[:, : measured.shape[1]] = measured
+        sums[:, 1] = (sums[:, 1] + rounding * sums[:, 0]) * inverse_deviation
+    if not for_input:
+        return x.new_empty(0), sums.sum(0)
+    slope = offset = torch.zeros_like(mean)
+    if groups != FROZEN:
+        weighted = sums[:, :2] if weight is None else sums[:, :2] * weight
+        along_ones, along_input = (_share(weighted, groups) / -math.prod(x.shape[2:])).unbind(1)
+        slope = along_input * inverse_deviation**2
+        offset = along_ones * inverse_deviation + slope * rounding
+    return kernels.input_gradient(x, gradient, affine, activation, slope, offset), sums.sum(0)
+
+
+def _fake_backward(gradient: torch.Tensor, x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    for_input = registry.fake_volume(x, x.shape, x.dtype) if rest[-2] else x.new_empty(0)
+    return for_input, x.new_empty(3, x.shape[1], dtype=torch.float64)
+
+
+def _definition(saved: recompute.Saved, groups: int, eps: float, kind: str, alpha: float) -> torch.Tensor:
+    """The same function in stock operators, for derivatives beyond the first."""
+    x, weight, bias, slopes, mean, variance = saved
+    assert x is not None and mean is not None and variance is not None
+    values = x.float()
+    if groups == FROZEN:
+        y = (values - mean.float()[..., None, None, None]) * (variance + eps).rsqrt().float()[
+            ..., None, None, None
+        ]
+    else:
+        grouped = values if groups == OVER_BATCH else values.unflatten(1, (groups, -1))
+        axes = (0, 2, 3, 4) if groups == OVER_BATCH else (2, 3, 4, 5)
+        variance, mean = torch.var_mean(grouped, axes, correction=0, keepdim=True)
+        y = ((grouped - mean) * (variance + eps).rsqrt()).reshape(x.shape)
+    y = y if weight is None else y * weight[:, None, None, None]
+    y = y if bias is None else y + bias[:, None, None, None]
+    with torch.autocast("cpu", enabled=False):
+        return Activation(kind, alpha, None if slopes is None else slopes.float()).stock(y).to(x.dtype)
+
+
+def _replay(options: tuple[Any, ...], saved: recompute.Saved) -> torch.Tensor:
+    if torch.is_grad_enabled():
+        return _definition(saved, *options)
+    return operator(*saved, FROZEN, *options[1:])[0]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: _Result) -> None:
+    ctx.options = inputs[6:]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*inputs[:4], *output[1:])
+    if inputs[8] != "identity":  # only modules fuse, and they know that nothing edits the result's `.data`
+        recompute.offer(ctx, functools.partial(_replay, ctx.options))
+
+
+def _differentiate(ctx: Any, gradient: torch.Tensor, *_: torch.Tensor) -> tuple[Optional, ...]:
+    saved = ctx.saved_tensors
+    x, weight, bias, slopes = saved[:4]
+    wanted = [tensor is not None and ctx.needs_input_grad[i] for i, tensor in enumerate(saved[:4])]
+    if torch.is_grad_enabled():
+        # Aliases stop the search at this operator, even where one of its inputs was made from another.
+        aliases = [
+            tensor.view_as(tensor) if want else tensor for tensor, want in zip(saved[:4], wanted, strict=True)
+        ]
+        y = _definition([*aliases, *saved[4:]], *ctx.options)
+        sources = [alias for alias, want in zip(aliases, wanted, strict=True) if want]
+        found = iter(torch.autograd.grad(y, sources, gradient, create_graph=True))
+        return (*(next(found) if want else None for want in wanted), *[None] * 6)
+    for_input, rows = backward_operator(gradient, *saved, *ctx.options, wanted[0], any(wanted[1:]))
+    return (
+        layout.gradient_as(for_input, not has_adjacent_channels(x)) if wanted[0] else None,
+        rows[1].to(weight.dtype) if wanted[1] else None,
+        rows[0].to(bias.dtype) if wanted[2] else None,
+        rows[2].sum_to_size(slopes.shape).to(slopes.dtype) if wanted[3] else None,
+        *[None] * 6,
+    )
+
+
+operator = registry.register(_normalize, _fake, _differentiate, _save)
+backward_operator = registry.register(_normalize_backward, _fake_backward)

@@ -1,0 +1,142 @@
+"""Average pooling and upsampling. Results keep the input's layout.
+
+All are linear and separable, so one kernel computes them, and their gradients from transposed weights.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from voxboost.core.geometry import Windows, has_adjacent_channels
+from voxboost.cpu import resampling as kernels
+from voxboost.ops import dispatch, layout, registry, resampling_weights, sums, windows
+from voxboost.ops.dispatch import Declined, require, triple
+
+_STOCK: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "average": lambda x: F.avg_pool3d(x, 1),
+    "area": lambda x: F.adaptive_avg_pool3d(x, 2),
+    "global": lambda x: F.adaptive_avg_pool3d(x, 1),
+    "nearest": lambda x: F.interpolate(x, 2, mode="nearest"),
+    "nearest-exact": lambda x: F.interpolate(x, 2, mode="nearest-exact"),
+    "trilinear": lambda x: F.interpolate(x, 2, mode="trilinear"),
+}
+
+
+@dispatch.operator
+def average_pool(
+    x: torch.Tensor,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> torch.Tensor:
+    where = windows.sliding(x, kernel, stride, padding, 1, ceil_mode)
+    require(all(axis.kernel <= axis.input for axis in where.axes) and type(count_include_pad) is bool)
+    require(divisor is None or (type(divisor) is int and divisor != 0))
+    return _apply(x, "average", where, count_include_pad, [divisor or 0])
+
+
+@dispatch.operator
+def adaptive_average_pool(x: torch.Tensor, output_size: Any) -> torch.Tensor:
+    return _adaptive_average(x, windows.adaptive(x, output_size))
+
+
+@dispatch.operator
+def interpolate(
+    x: torch.Tensor,
+    size: Any,
+    scale_factor: Any,
+    mode: str,
+    align_corners: bool | None,
+    recompute_scale_factor: bool | None,
+) -> torch.Tensor:
+    if x.dim() != 5 or mode not in ("nearest", "nearest-exact", "trilinear", "area"):
+        raise Declined("not a three-dimensional interpolation")
+    require(align_corners is None or (mode == "trilinear" and type(align_corners) is bool))
+    require((size is None) != (scale_factor is None) and not (size is not None and recompute_scale_factor))
+    factors = [0.0] * 3  # 0 lets the sizes decide
+    if size is None:
+        given = list(scale_factor) if isinstance(scale_factor, (tuple, list)) else [scale_factor] * 3
+        require(
+            len(given) == 3 and all(type(factor) in (int, float) and 0 < factor < 2**31 for factor in given)
+        )
+        size = [math.floor(length * factor) for length, factor in zip(x.shape[2:], given, strict=True)]
+        factors = factors if recompute_scale_factor else given
+    where = windows.between(x.shape[2:], triple(size, 1, single=False))
+    return (
+        _adaptive_average(x, where)
+        if mode == "area"
+        else _apply(x, mode, where, bool(align_corners), factors)
+    )
+
+
+def _adaptive_average(x: torch.Tensor, where: Windows) -> torch.Tensor:
+    if where.output_size != [1, 1, 1]:
+        return _apply(x, "area", where, False, [])
+    if not has_adjacent_channels(x):
+        raise Declined("a channels-first mean is already as fast as memory")
+    means = sums.voxel_sums(dispatch.batched(x)) / math.prod(where.input_size)
+    return means.view(*x.shape[:-3], 1, 1, 1).to(dispatch.output_dtype(_STOCK["global"], x.dtype))
+
+
+def _apply(x: torch.Tensor, method: str, where: Windows, flag: bool, factors: list[float]) -> torch.Tensor:
+    run = resample if dispatch.needs_gradient(x) else _resample
+    dtype, axes = dispatch.output_dtype(_STOCK[method], x.dtype), registry.flatten_axes(where.axes)
+    return dispatch.batched_like(run(dispatch.batched(x), method, axes, flag, factors, False, dtype), x)
+
+
+@functools.lru_cache(256)
+def _plan(
+    method: str, axes: tuple[int, ...], flag: bool, factors: tuple[float, ...], adjoint: bool
+) -> kernels.Plan:
+    where = Windows(registry.unflatten_axes(axes), adaptive=method == "area")
+    by_axis = resampling_weights.by_axis(method, where, flag, factors)
+    if adjoint:
+        return kernels.Plan.of(
+            where.output_size, list(map(resampling_weights.transposed, by_axis, where.input_size))
+        )
+    return kernels.Plan.of(where.input_size, by_axis)
+
+
+def _resample(
+    x: torch.Tensor,
+    method: str,
+    axes: list[int],
+    flag: bool,
+    factors: list[float],
+    adjoint: bool,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    return kernels.resample(x, _plan(method, tuple(axes), flag, tuple(factors), adjoint), dtype)
+
+
+def _fake(
+    x: torch.Tensor,
+    method: str,
+    axes: list[int],
+    flag: bool,
+    factors: list[float],
+    adjoint: bool,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    where = Windows(registry.unflatten_axes(axes))
+    shape = (*x.shape[:2], *(where.input_size if adjoint else where.output_size))
+    return registry.fake_volume(x, shape, dtype, not has_adjacent_channels(x))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, *description, adjoint, _ = inputs
+    ctx.arguments, ctx.channels_first = (*description, not adjoint, x.dtype), not has_adjacent_channels(x)
+
+
+def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return resample(layout.gradient_as(gradient, ctx.channels_first), *ctx.arguments), *[None] * 6
+
+
+resample = registry.register(_resample, _fake, _differentiate, _remember)

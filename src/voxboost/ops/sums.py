@@ -1,0 +1,27 @@
+"""Accurate sums over all of a volume's voxels."""
+
+from typing import Any
+
+import torch
+
+from voxboost.cpu import layout, normalization
+from voxboost.ops import registry
+
+
+def _voxel_sums(x: torch.Tensor) -> torch.Tensor:
+    """float64 [samples, channels]"""
+    return normalization.moments(layout.dense_as(x, channels_first=False))[:, 0].clone(
+        memory_format=torch.contiguous_format
+    )
+
+
+def _remember_input(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.shape, ctx.dtype = inputs[0].shape, inputs[0].dtype
+
+
+voxel_sums = registry.register(
+    _voxel_sums,
+    lambda x: x.new_empty(x.shape[:2], dtype=torch.float64),
+    lambda ctx, gradient: gradient.to(ctx.dtype)[..., None, None, None].expand(ctx.shape),
+    _remember_input,
+)
