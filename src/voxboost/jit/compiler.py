@@ -42,11 +42,13 @@ def compile_object(ir: str, machine: Machine) -> bytes:
         module = llvm.parse_assembly(ir)
         module.triple, module.data_layout = target.triple, str(target.target_data)
         module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        # Kernels arrive vectorised and unrolled as their authors want.
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-        passes = llvm.create_pass_builder(target, options)
-        passes.getModulePassManager().run(module, passes)
+        # Kernels arrive vectorised and unrolled. LLVM's full pipeline doubles the wait and gains nothing.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
         image: bytes = target.emit_object(module)
     except RuntimeError as error:
         raise KernelUnavailable(f"LLVM rejected a kernel: {error}") from error

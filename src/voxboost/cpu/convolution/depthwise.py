@@ -6,25 +6,26 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
-from voxboost.core.arithmetic import ceil_div
+from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.core.fusion import Epilogue
 from voxboost.core.geometry import Convolution
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
 from voxboost.cpu.convolution import tiling, transforms
-from voxboost.cpu.convolution.algorithms import Scheme, direct_products, footprint, identity
+from voxboost.cpu.convolution.algorithms import Scheme, direct_products, footprint
 from voxboost.cpu.convolution.tiling import Grid, Tile
-from voxboost.cpu.convolution.transforms import Slots
-from voxboost.cpu.microkernel import LINE_FLOATS
 from voxboost.jit import buffers, machine
 from voxboost.jit.builder import Builder, unravel
 from voxboost.jit.kernel import Kernel
-from voxboost.jit.values import Pointer, Real, Table, Value
+from voxboost.jit.values import Index, Pointer, Real, Table, Value
 
 _TILE = (4, 4, 8)  # eight independent sums hide the latency of a multiply-add
 _CHANNEL_BLOCK = 32
+_MARGINS = transforms.margin_floats(_CHANNEL_BLOCK, _CHANNEL_BLOCK)
 _TASK_TILES = 8
 _GRADIENT_SLICES = 128
+_OUTPUT, _TAP, _INPUT = range(3)  # the members of a product
 
 
 class _Spec(NamedTuple):
@@ -34,34 +35,74 @@ class _Spec(NamedTuple):
     output_dtype: torch.dtype
     epilogue: EpilogueSpec
 
+    @property
+    def taps(self) -> int:
+        return math.prod(scheme.kernel for scheme in self.schemes)
+
 
 class _Patch:
-    """A padded float32 copy of one tile's voxels, for one block of channels."""
+    """A float32 copy of one tile's voxels, padding included, for one block of channels.
 
-    def __init__(self, extents: Sequence[int], channels: int, lanes: int) -> None:
-        self.slots = Slots(
-            tuple(extents), max(transforms.pitch_for(min(channels, _CHANNEL_BLOCK), lanes), lanes)
+    Each vector of channels has its own small volume, which fits the first cache while it is in use.
+    """
+
+    def __init__(self, k: Builder, extents: Sequence[int], start: Pointer) -> None:
+        self.k, self.extents, self.start = k, extents, start
+        self.end = start + _patch_floats(extents)
+
+    def row(self, channel: Value, depth: Value, height: Value) -> list[Pointer]:
+        _, rows, width = self.extents
+        first = (
+            self.start + channel * math.prod(self.extents) + (depth * rows + height) * (width * self.k.lanes)
         )
+        return [first + w * self.k.lanes for w in range(width)]
 
-    def fill(self, k: Builder, tile: Tile, channels: int, start: Pointer) -> None:
-        transforms.gather(
-            k, tile, [identity(extent) for extent in self.slots.extents], channels, self.slots, start
-        )
+    def rows(self) -> Iterator[tuple[Value, Value]]:
+        for depth in self.k.range(self.extents[0]):
+            yield from ((depth, height) for height in self.k.range(self.extents[1]))
+
+    def fill(self, tile: Tile, channels: int) -> None:
+        for d, h in self.rows():
+            voxels = tile.row(d, h, self.extents[2])
+            for channel, lanes in self.k.vectors(channels):
+                for cell, voxel in zip(self.row(channel, d, h), voxels, strict=True):
+                    cell.store((voxel + channel).load(lanes))
+                    (voxel + channel + tile.ahead).prefetch()
 
 
-def _patches(schemes: Sequence[Scheme], channels: int, lanes: int) -> tuple[_Patch, _Patch]:
-    windows, outputs = zip(*map(footprint, schemes), strict=True)
-    return _Patch([len(window) for window in windows], channels, lanes), _Patch(outputs, channels, lanes)
+def _patch_floats(extents: Sequence[int]) -> int:
+    return math.prod(extents) * _CHANNEL_BLOCK
 
 
-def _pairs(k: Builder, scheme: Scheme, by: int, key: Value) -> Iterator[tuple[Value, Value]]:
-    """Among an axis's (output, tap, input) products, the other two members of those with `key` at `by`."""
-    products = sorted(direct_products(scheme), key=lambda product: product[by])
-    keys = footprint(scheme)[1] if by == 0 else scheme.kernel
-    starts = k.constants([sum(product[by] < i for product in products) for i in range(keys + 1)], torch.int64)
-    others, inputs = (k.constants([product[i] for product in products], torch.int64) for i in (1 - by, 2))
+def _extents(schemes: Sequence[Scheme]) -> tuple[list[int], list[int]]:
+    return [len(footprint(scheme)[0]) for scheme in schemes], [footprint(scheme)[1] for scheme in schemes]
+
+
+def _patches(k: Builder, spec: _Spec) -> tuple[_Patch, _Patch]:
+    read, written = _extents(spec.schemes)
+    inputs = _Patch(k, read, k.scratch() + _MARGINS)
+    return inputs, _Patch(k, written, inputs.end)
+
+
+def _matches(k: Builder, scheme: Scheme, member: int, key: Value) -> Iterator[list[Value]]:
+    """Those of an axis's products that have `key` as this member."""
+    products = sorted(direct_products(scheme), key=lambda product: product[member])
+    keys = footprint(scheme)[1] if member == _OUTPUT else scheme.kernel
+    starts = k.constants(
+        [sum(product[member] < i for product in products) for i in range(keys + 1)], torch.int64
+    )
+    table = k.constants([number for product in products for number in product], torch.int64)
     for i in k.range(starts[key], starts[key + 1]):
-        yield others[i], inputs[i]
+        yield [table[i * 3 + each] for each in (_OUTPUT, _TAP, _INPUT)]
+
+
+def _row_of_taps(
+    k: Builder, spec: _Spec, taps: Pointer, channel: Value, depth: Index, height: Index
+) -> list[Pointer]:
+    """Taps are stored as [channels / lanes][taps][lanes]."""
+    _, rows, width = (scheme.kernel for scheme in spec.schemes)
+    first = taps + channel * spec.taps + (depth * rows + height) * (width * k.lanes)
+    return [first + w * k.lanes for w in range(width)]
 
 
 @Kernel
@@ -80,38 +121,38 @@ def _convolve(
     alpha: Real,
 ) -> None:
     depth, height, width = spec.schemes
-    patch, written = _patches(spec.schemes, spec.channels, k.lanes)
+    patch, results = _patches(k, spec)
     zeros, discarded = transforms.margins(k, _CHANNEL_BLOCK)
-    copy = k.scratch() + transforms.margin_floats(_CHANNEL_BLOCK, _CHANNEL_BLOCK)
-    inputs = Grid(k, reads, patch.slots.extents, zeros)
-    outputs = Grid(k, writes, written.slots.extents, discarded)
+    inputs, outputs = Grid(k, reads, patch.extents, zeros), Grid(k, writes, results.extents, discarded)
     epilogue = spec.epilogue.bind(scale, shift, slopes, alpha)
-    along_width = sorted(direct_products(width), key=lambda product: product[2])
 
-    def convolve_row(
-        d: Value, h: Value, voxels: Sequence[Pointer], first_channel: Value, channels: int
-    ) -> None:
-        for channel, lanes in k.vectors(channels):
-            sums = [k.variable(k.vector(0.0)) for _ in voxels]
-            for depth_tap, depth_input in _pairs(k, depth, 0, d):
-                for height_tap, height_input in _pairs(k, height, 0, h):
-                    row = copy + patch.slots.offset(depth_input, height_input, 0) + channel
-                    first_tap = (depth_tap * height.kernel + height_tap) * width.kernel
-                    factors = taps + first_tap * spec.channels + first_channel + channel
-                    for output, tap, input in along_width:
-                        factor = (factors + tap * spec.channels).load(lanes)
-                        sums[output].value += (row + input * patch.slots.pitch).load() * factor
-            for voxel, total in zip(voxels, sums, strict=True):
-                (voxel + channel).store(epilogue(total.value, first_channel + channel, lanes), lanes)
+    def convolve_row(block: Value, channel: Value, d: Value, h: Value) -> None:
+        sums = [k.variable(k.vector(0.0)) for _ in range(results.extents[2])]
+        for in_depth in _matches(k, depth, _OUTPUT, d):
+            for in_height in _matches(k, height, _OUTPUT, h):
+                row = patch.row(channel, in_depth[_INPUT], in_height[_INPUT])
+                factors = _row_of_taps(k, spec, taps, block + channel, in_depth[_TAP], in_height[_TAP])
+                for output, tap, input in sorted(direct_products(width), key=lambda product: product[_INPUT]):
+                    sums[output].value += row[input].load() * factors[tap].load()
+        for cell, total in zip(results.row(channel, d, h), sums, strict=True):
+            cell.store(total.value)
+
+    def write(tile: Tile, block: Value, channels: int) -> None:
+        for d, h in results.rows():
+            voxels = tile.row(d, h, results.extents[2])
+            for channel, lanes in k.vectors(channels):
+                for cell, voxel in zip(results.row(channel, d, h), voxels, strict=True):
+                    (voxel + channel).store(epilogue(cell.load(), block + channel, lanes), lanes)
+                    (voxel + channel + tile.ahead).prefetch()
 
     for task in k.tasks():
         for number in k.range(task * _TASK_TILES, ((task + 1) * _TASK_TILES).minimum(tiles)):
-            for first_channel, channels in k.blocks(spec.channels, _CHANNEL_BLOCK):
-                patch.fill(k, inputs.tile(x.cast(spec.input_dtype) + first_channel, number), channels, copy)
-                tile = outputs.tile(y.cast(spec.output_dtype) + first_channel, number)
-                for d in k.range(written.slots.extents[0]):
-                    for h in k.range(written.slots.extents[1]):
-                        convolve_row(d, h, tile.row(d, h, written.slots.extents[2]), first_channel, channels)
+            for block, channels in k.blocks(spec.channels, _CHANNEL_BLOCK):
+                patch.fill(inputs.tile(x.cast(spec.input_dtype) + block, number), channels)
+                for channel in k.range(0, channels, k.lanes):
+                    for d, h in results.rows():
+                        convolve_row(block, channel, d, h)
+                write(outputs.tile(y.cast(spec.output_dtype) + block, number), block, channels)
 
 
 @Kernel
@@ -128,37 +169,32 @@ def _accumulate(
 ) -> None:
     """A task adds one slice of the tiles, in order, to its own copy of the weight gradient."""
     depth, height, width = spec.schemes
-    patch, written = _patches(spec.schemes, spec.channels, k.lanes)
+    patch, gradients = _patches(k, spec)
     zeros, _ = transforms.margins(k, _CHANNEL_BLOCK)
-    copy = k.scratch() + transforms.margin_floats(_CHANNEL_BLOCK, _CHANNEL_BLOCK)
-    gradients = copy + patch.slots.tile_stride
-    inputs = Grid(k, reads, patch.slots.extents, zeros)
-    outputs = Grid(k, writes, written.slots.extents, zeros)
-    chains = ceil_div(6, width.kernel)  # independent sums for each tap
+    inputs, outputs = Grid(k, reads, patch.extents, zeros), Grid(k, writes, gradients.extents, zeros)
+    chains = ceil_div(7, width.kernel)  # independent sums for each tap
 
-    def add_row_of_taps(depth_tap: Value, height_tap: Value, target: Pointer, channels: int) -> None:
-        for channel, lanes in k.vectors(channels):
-            sums = [[k.variable(k.vector(0.0)) for _ in range(chains)] for _ in range(width.kernel)]
-            for d, depth_input in _pairs(k, depth, 1, depth_tap):
-                for h, height_input in _pairs(k, height, 1, height_tap):
-                    row = copy + patch.slots.offset(depth_input, height_input, 0) + channel
-                    for output, tap, input in sorted(direct_products(width)):
-                        factor = (gradients + written.slots.offset(d, h, output) + channel).load()
-                        sums[tap][output % chains].value += (row + input * patch.slots.pitch).load() * factor
-            for tap, parts in enumerate(sums):
-                cell = target + tap * spec.channels + channel
-                cell.store(sum((part.value for part in parts), cell.load(lanes)), lanes)
+    def add_row(channel: Value, depth_tap: Value, height_tap: Value, cells: Sequence[Pointer]) -> None:
+        sums = [[k.variable(k.vector(0.0)) for _ in range(chains)] for _ in cells]
+        for in_depth in _matches(k, depth, _TAP, depth_tap):
+            for in_height in _matches(k, height, _TAP, height_tap):
+                row = patch.row(channel, in_depth[_INPUT], in_height[_INPUT])
+                factors = gradients.row(channel, in_depth[_OUTPUT], in_height[_OUTPUT])
+                for output, tap, input in sorted(direct_products(width)):
+                    sums[tap][output % chains].value += row[input].load() * factors[output].load()
+        for cell, parts in zip(cells, sums, strict=True):
+            cell.store(sum((part.value for part in parts), cell.load()))
 
     for task in k.tasks():
+        own = partials + task * (round_up(spec.channels, k.lanes) * spec.taps)
         for number in k.range(tiles * task // slices, tiles * (task + 1) // slices):
-            for first_channel, channels in k.blocks(spec.channels, _CHANNEL_BLOCK):
-                patch.fill(k, inputs.tile(x.cast(spec.input_dtype) + first_channel, number), channels, copy)
-                tile = outputs.tile(gradient.cast(spec.output_dtype) + first_channel, number)
-                written.fill(k, tile, channels, gradients)
-                for row in k.range(depth.kernel * height.kernel):
-                    first_tap = (task * (depth.kernel * height.kernel) + row) * width.kernel
-                    target = partials + first_tap * spec.channels + first_channel
-                    add_row_of_taps(*unravel(row, height.kernel), target, channels)
+            for block, channels in k.blocks(spec.channels, _CHANNEL_BLOCK):
+                patch.fill(inputs.tile(x.cast(spec.input_dtype) + block, number), channels)
+                gradients.fill(outputs.tile(gradient.cast(spec.output_dtype) + block, number), channels)
+                for channel in k.range(0, channels, k.lanes):
+                    for row in k.range(depth.kernel * height.kernel):
+                        d, h = unravel(row, height.kernel)
+                        add_row(channel, d, h, _row_of_taps(k, spec, own, block + channel, d, h))
 
 
 @functools.lru_cache(256)
@@ -170,9 +206,7 @@ def _plan(
         return Scheme.of(geometry.axes[axis], max(_TILE[axis] // outputs_per_step, 1), geometry.transposed)
 
     schemes = tuple(map(scheme, range(3)))
-    patches = _patches(schemes, geometry.groups, machine.host().isa.lanes)
-    scratch = transforms.margin_floats(_CHANNEL_BLOCK, _CHANNEL_BLOCK) + LINE_FLOATS
-    scratch += sum(patch.slots.tile_stride for patch in patches)
+    scratch = _MARGINS + sum(map(_patch_floats, _extents(schemes)))
     return schemes, tiling.tables(geometry, schemes, input_strides, output_strides), scratch
 
 
@@ -180,17 +214,19 @@ def convolve(
     x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, geometry: Convolution, epilogue: Epilogue
 ) -> None:
     schemes, tables, scratch = _plan(geometry, x.stride(), y.stride())
-    channels = geometry.groups
+    spec = _Spec(schemes, geometry.groups, x.dtype, y.dtype, EpilogueSpec.of(epilogue))
+    lanes = machine.host().isa.lanes
+    by_channel = F.pad(weight.detach().view(-1, spec.taps).float(), (0, 0, 0, -spec.channels % lanes))
     _convolve(
-        _Spec(schemes, channels, x.dtype, y.dtype, EpilogueSpec.of(epilogue)),
+        spec,
         ceil_div(tables.tiles, _TASK_TILES),
-        y.numel() * weight[0].numel(),
+        y.numel() * spec.taps,
         scratch,
         x=x,
-        taps=weight.detach().reshape(channels, -1).T.float().contiguous(),
+        taps=by_channel.view(-1, lanes, spec.taps).mT.contiguous(),
         y=y,
         **tables._asdict(),
-        **epilogue_arguments(epilogue, channels),
+        **epilogue_arguments(epilogue, spec.channels),
     )
 
 
@@ -199,11 +235,11 @@ def weight_gradient(
 ) -> torch.Tensor | None:
     """None if the result is not finite: outputs past the edge count as zeros, and zero times ∞ is NaN."""
     schemes, tables, scratch = _plan(geometry, x.stride(), gradient.stride())
-    kernel, channels = [axis.kernel for axis in geometry.axes], geometry.groups
+    spec = _Spec(schemes, geometry.groups, x.dtype, gradient.dtype, EpilogueSpec.of(Epilogue()))
+    lanes = machine.host().isa.lanes
     slices = min(ceil_div(tables.tiles, _TASK_TILES), _GRADIENT_SLICES)
-    partials = buffers.flat(slices * math.prod(kernel) * channels).zero_()
-    spec = _Spec(schemes, channels, x.dtype, gradient.dtype, EpilogueSpec.of(Epilogue()))
-    work = gradient.numel() * math.prod(kernel)
+    partials = buffers.flat(slices * round_up(spec.channels, lanes) * spec.taps).zero_()
+    work = gradient.numel() * spec.taps
     _accumulate(
         spec,
         slices,
@@ -215,5 +251,5 @@ def weight_gradient(
         slices=slices,
         **tables._asdict(),
     )
-    total = partials.view(slices, -1, channels).sum(0)
-    return total.T.contiguous().view(channels, 1, *kernel).to(dtype) if total.isfinite().all() else None
+    total = partials.view(slices, -1, spec.taps, lanes).sum(0).mT.flatten(0, 1)[: spec.channels]
+    return total.reshape(geometry.weight_shape).to(dtype).contiguous() if total.isfinite().all() else None

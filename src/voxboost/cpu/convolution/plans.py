@@ -26,13 +26,21 @@ _TASKS_PER_THREAD = 4
 Strides = tuple[int, ...]
 
 
+def _block_size(total: int, limit: int, multiple: int) -> int:
+    """Prefers a size that leaves no remainder, since a shorter last block doubles the code to compile."""
+    if total <= limit:
+        return total
+    exact = [size for size in range(round_up(limit // 2, multiple), limit + 1, multiple) if total % size == 0]
+    return max(exact, default=min(even_block(total, limit, multiple), total))
+
+
 def _blocking(
     geometry: Convolution, schemes: tuple[Scheme, ...], inputs: int, outputs: int, dtype: torch.dtype
 ) -> Blocking:
     """Cuts the channels into blocks of about these sizes at most."""
     panel = microkernel.panel_width(machine.host().isa)
-    input_block = min(even_block(geometry.inputs, inputs, packing.PIECE), geometry.inputs)
-    output_block = min(even_block(geometry.outputs, outputs, panel), geometry.outputs)
+    input_block = _block_size(geometry.inputs, inputs, packing.PIECE)
+    output_block = _block_size(geometry.outputs, outputs, panel)
     return Blocking(schemes, geometry.inputs, geometry.outputs, input_block, output_block, dtype)
 
 

@@ -1,0 +1,35 @@
+import os
+
+import guard_pages
+import pytest
+import torch
+
+from voxboost.jit import buffers, machine
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ.setdefault("VOXBOOST_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--guard", choices=["before", "after"], help="put a forbidden page beside every buffer")
+    parser.addoption("--tiles-of", help="use this row of the machine table, on this processor's instructions")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def altered_machine(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if name := request.config.getoption("--tiles-of"):
+            import dataclasses
+
+            host = dataclasses.replace(machine.host(), isa=getattr(machine, name))
+            patch.setattr(machine, "host", lambda: host)
+        if side := request.config.getoption("--guard"):
+            guard_pages.install(patch, side, buffers)
+        yield

@@ -1,0 +1,193 @@
+"""Seeded random geometry for every operator, forward and backward. Other tests rerun this file on
+other instruction sets and between guard pages."""
+
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import VIEWS, as_view, check, on_kernels
+
+from voxboost import functional
+
+SEEDS = range(*map(int, os.environ.get("VOXBOOST_TEST_SEEDS", "0:12").split(":")))
+CHANNELS = [1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 30, 32, 33, 48, 70]
+
+
+@pytest.fixture(params=SEEDS)
+def draw(request):
+    torch.manual_seed(request.param)
+    return random.Random(f"{request.node.originalname} {request.param}")
+
+
+def three(draw, *options):
+    return tuple(draw.choice(options) for _ in range(3))
+
+
+def random_volume(draw, channels, least=(1, 1, 1), views=VIEWS):
+    size = [smallest + draw.randrange(12) for smallest in least]
+    return as_view(torch.randn(draw.randint(1, 3), channels, *size), draw.choice(views))
+
+
+def random_channels(draw):
+    kind = draw.choice(["dense", "dense", "dense", "grouped", "depthwise"])
+    if kind == "depthwise":
+        return draw.choice(CHANNELS[1:]), 1, 1
+    return draw.choice([2, 3]) if kind == "grouped" else 1, draw.choice(CHANNELS), draw.choice(CHANNELS)
+
+
+def test_convolution(draw):
+    groups, inputs, outputs = random_channels(draw)
+    kernel, stride, dilation = (
+        three(draw, 1, 2, 3, 3, 3, 4, 5, 7),
+        three(draw, 1, 1, 1, 2, 2, 3),
+        three(draw, 1, 1, 2, 3),
+    )
+    padding = three(draw, 0, 1, 1, 2, 4)
+    least = [max(d * (k - 1) + 1 - 2 * p, 1) for k, d, p in zip(kernel, dilation, padding, strict=True)]
+    x = random_volume(draw, groups * inputs, least)
+    weight = as_view(torch.randn(groups * outputs, inputs, *kernel), draw.choice(VIEWS))
+    bias = torch.randn(2 * groups * outputs)[::2] if draw.random() < 0.7 else None
+    check("conv3d", x, weight, bias, stride, padding, dilation, groups, gradient_view=draw.choice(VIEWS))
+
+
+def test_transposed_convolution(draw):
+    groups, inputs, outputs = random_channels(draw)
+    kernel, stride, dilation = (
+        three(draw, 1, 2, 2, 3, 3, 4, 5),
+        three(draw, 1, 2, 2, 3, 4),
+        three(draw, 1, 1, 1, 2, 3),
+    )
+    padding, extra = three(draw, 0, 0, 1, 2), tuple(draw.randrange(s) for s in stride)
+    x = random_volume(draw, groups * inputs, [2 * p // s + 2 for p, s in zip(padding, stride, strict=True)])
+    weight, bias = torch.randn(groups * inputs, outputs, *kernel), torch.randn(groups * outputs)
+    check(
+        "conv_transpose3d",
+        x,
+        weight,
+        bias,
+        stride,
+        padding,
+        extra,
+        groups,
+        dilation,
+        gradient_view=draw.choice(VIEWS),
+    )
+
+
+def test_wide_convolution(draw):
+    inputs, outputs = (draw.choice([64, 100, 129, 160, 257, 300]) for _ in range(2))
+    kernel, stride = draw.choice([(3, 1), (3, 1), (3, 2), (2, 2), (1, 1)])
+    x = random_volume(draw, inputs, (2, 2, 2), ["last"])
+    check(
+        "conv3d",
+        x,
+        torch.randn(outputs, inputs, *[kernel] * 3),
+        torch.randn(outputs),
+        stride,
+        (kernel - 1) // 2,
+    )
+
+
+def test_norm(draw):
+    channels = draw.choice(CHANNELS[1:])
+    x = random_volume(draw, channels, (2, 2, 2), [view for view in VIEWS if view != "first"])
+    x.detach()[:, :, :1] += 3
+    weight, bias = (torch.randn(channels) if draw.random() < 0.8 else None for _ in range(2))
+    view = draw.choice(VIEWS)
+    groups = draw.choice([count for count in range(1, channels + 1) if channels % count == 0])
+    check("group_norm", x, groups, weight, bias if weight is not None else None, gradient_view=view)
+    check("instance_norm", x, None, None, weight, bias, gradient_view=view)
+    check("batch_norm", x, None, None, weight, bias, True, gradient_view=view)
+
+
+def random_window(draw, dilations=(1,)):
+    kernel, dilation = three(draw, 1, 2, 2, 3, 4, 5, 9), three(draw, *dilations)
+    padding = tuple(draw.randint(0, k // 2) for k in kernel)
+    least = [d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True)]
+    return (
+        random_volume(draw, draw.choice(CHANNELS), least),
+        kernel,
+        three(draw, 1, 2, 3, 4),
+        padding,
+        dilation,
+    )
+
+
+def with_ties(draw, x):
+    rough = (x * 1.5).round()
+    for special in draw.sample([float("nan"), float("inf"), -float("inf")], 2):
+        rough[torch.rand(x.shape) < 0.02] = special
+    return as_view(rough, draw.choice(VIEWS))
+
+
+def assert_same_pooling(name, x, *arguments):
+    expected = getattr(F, name)(x.contiguous(), *arguments, return_indices=True)
+    with on_kernels():
+        pooled = getattr(functional, name)(x, *arguments, return_indices=True)
+        values = getattr(functional, name)(x, *arguments)
+    torch.testing.assert_close((*pooled, values), (*expected, expected[0]), rtol=0, atol=0, equal_nan=True)
+
+
+def test_max_pooling(draw):
+    x, *window = random_window(draw, (1, 1, 2, 3))
+    window.append(draw.random() < 0.5)
+    assert_same_pooling("max_pool3d", with_ties(draw, x), *window)
+    check("max_pool3d", x, *window, gradient_view=draw.choice(VIEWS))
+
+
+def test_average_pooling(draw):
+    x, *window, _ = random_window(draw)
+    flags = draw.random() < 0.5, draw.random() < 0.5, draw.choice([None, None, 3, -2])
+    check("avg_pool3d", x, *window, *flags, gradient_view=draw.choice(VIEWS))
+
+
+def test_adaptive_pooling(draw):
+    x, size = (
+        random_volume(draw, draw.choice(CHANNELS), (2, 2, 2)),
+        (draw.randint(2, 9), *three(draw, 1, 2, 3, 15, None)[1:]),
+    )
+    check("adaptive_avg_pool3d", x, size, gradient_view=draw.choice(VIEWS))
+    check("adaptive_avg_pool3d", as_view(x, "last"), 1)
+    check("adaptive_max_pool3d", x, size, gradient_view=draw.choice(VIEWS))
+    assert_same_pooling("adaptive_max_pool3d", with_ties(draw, x), size)
+
+
+def test_interpolation(draw):
+    x = random_volume(draw, draw.choice(CHANNELS), (2, 2, 2))
+    scaled = {
+        "scale_factor": three(draw, 0.5, 1, 1.1, 1.5, 2, 2.7),
+        "recompute_scale_factor": draw.choice([None, True]),
+    }
+    for target in ({"size": three(draw, 1, 2, 5, 8, 13, 24)}, scaled):
+        check("interpolate", x, **target, mode="trilinear", align_corners=draw.choice([None, False, True]))
+        for mode in ("nearest", "nearest-exact"):
+            with on_kernels():
+                assert torch.equal(
+                    functional.interpolate(x, **target, mode=mode),
+                    F.interpolate(x.contiguous(), **target, mode=mode),
+                )
+    check("interpolate", x, scale_factor=2, gradient_view=draw.choice(VIEWS))
+    check("interpolate", x, size=(3, 4, 5), mode="area")
+
+
+def test_half_precision(draw):
+    dtype = (
+        torch.bfloat16
+        if os.environ.get("VOXBOOST_ISA") == "sse"
+        else draw.choice([torch.bfloat16, torch.float16])
+    )
+    groups, inputs, outputs = random_channels(draw)
+    x = random_volume(draw, max(groups * inputs, 2), (3, 3, 3), ["last"]).to(dtype)
+    weight = torch.randn(groups * outputs, x.shape[1] // groups, 3, 3, 3, dtype=dtype) / 8
+    rounding = {"tolerance": torch.finfo(dtype).eps}
+    assert (
+        check(
+            "conv3d", x, weight, None, draw.randint(1, 2), 1, 1, groups, gradient_view="first", **rounding
+        ).dtype
+        == dtype
+    )
+    assert check("instance_norm", x, None, None, torch.randn(x.shape[1]), **rounding).dtype == dtype
+    assert check("max_pool3d", x, 3, 1, **rounding).dtype == dtype
+    assert check("interpolate", x, scale_factor=2, mode="trilinear", **rounding).dtype == dtype
