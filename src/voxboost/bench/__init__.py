@@ -1,0 +1,1 @@
+"""Layers and networks, timed beside their peers."""

@@ -1,0 +1,59 @@
+"""The benchmark networks, built from their own packages' classes."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+def nnunet(classes: int = 25, features: tuple[int, ...] = (32, 64, 128, 256, 320, 320)) -> nn.Module:
+    from dynamic_network_architectures.architectures.unet import PlainConvUNet
+
+    return PlainConvUNet(
+        input_channels=1,
+        n_stages=len(features),
+        features_per_stage=features,
+        conv_op=nn.Conv3d,
+        kernel_sizes=3,
+        strides=[1] + [2] * (len(features) - 1),
+        n_conv_per_stage=2,
+        num_classes=classes,
+        n_conv_per_stage_decoder=2,
+        conv_bias=True,
+        norm_op=nn.InstanceNorm3d,
+        norm_op_kwargs={"affine": True},
+        nonlin=nn.LeakyReLU,
+        nonlin_kwargs={"inplace": True},
+    )
+
+
+def monai_network(name: str) -> nn.Module:
+    from monai.networks import nets
+
+    if name == "SegResNet":
+        return nets.SegResNet(init_filters=32, out_channels=25)
+    if name == "BasicUNet":
+        return nets.BasicUNet(out_channels=14)
+    if name == "DynUNet":
+        return nets.DynUNet(3, 1, 14, [3] * 5, [1, 2, 2, 2, 2], [2] * 4, res_block=True)
+    return nets.UNet(3, 1, 2, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2, norm="batch")
+
+
+def meshnet(folder: Path) -> nn.Module:
+    """Brainchop's pretrained network for 18 brain structures."""
+    from safetensors.torch import load_file
+
+    layers: list[nn.Module] = []
+    for index, dilation in enumerate((1, 2, 4, 8, 16, 8, 4, 2, 1)):
+        layers += [nn.Conv3d(30 if index else 1, 30, 3, padding=dilation, dilation=dilation), nn.ELU()]
+    model = nn.Sequential(*layers, nn.Conv3d(30, 18, 1))
+    model.load_state_dict(load_file(folder / "meshnet18.safetensors"))
+    return model
+
+
+def head_scan(folder: Path) -> torch.Tensor:
+    import nibabel
+    import numpy
+
+    scan = numpy.asarray(nibabel.load(folder / "head_t1.nii.gz").dataobj, dtype=numpy.float32)
+    return torch.from_numpy(scan / numpy.percentile(scan, 95)).float().contiguous()[None, None]

@@ -1,0 +1,104 @@
+"""The contenders. Each turns a workload's model and inputs into a function to time."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from voxboost.accelerate import accelerate
+from voxboost.bench.workloads import OURS, Workload
+from voxboost.jit import buffers
+
+
+class Setting(NamedTuple):
+    workload: Workload
+    model: nn.Module
+    inputs: list[torch.Tensor]
+    folder: Path  # shared by the peers of one workload
+
+
+class Peer(NamedTuple):
+    prepare: Callable[[Setting], Callable[..., torch.Tensor]]
+    channels_last: bool = False
+    environment: tuple[tuple[str, str], ...] = ()
+
+
+def _stock(setting: Setting) -> nn.Module:
+    return setting.model
+
+
+def _channels_last(setting: Setting) -> nn.Module:
+    return setting.model.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+
+
+def _float32(setting: Setting) -> Callable[..., torch.Tensor]:
+    return torch.autocast("cpu", enabled=False)(setting.model)
+
+
+def _inductor(setting: Setting) -> Callable[..., torch.Tensor]:
+    return torch.compile(setting.model, options={"freezing": True})
+
+
+def _memory_floor(setting: Setting) -> Callable[..., torch.Tensor]:
+    """Reads the input twice and writes a new tensor once, on huge pages like ours."""
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        x.sum()
+        return buffers.allocate(x.shape, x.stride(), x.dtype).copy_(x)
+
+    return run
+
+
+def _onnx_file(setting: Setting) -> str:
+    path = setting.folder / "model.onnx"
+    if not path.exists():
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            torch.onnx.export(setting.model, tuple(setting.inputs), path, input_names=["x"], dynamo=False)
+    return str(path)
+
+
+def _onnxruntime(setting: Setting) -> Callable[..., torch.Tensor]:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(_onnx_file(setting), options, providers=["CPUExecutionProvider"])
+    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
+def _openvino(setting: Setting) -> Callable[..., torch.Tensor]:
+    modules: dict[str, Any] = sys.modules
+    modules["openvino_telemetry"] = None  # OpenVINO then uses its stand-in, which sends nothing
+    import openvino
+
+    options = {
+        "INFERENCE_PRECISION_HINT": "bf16" if setting.workload.autocast else "f32",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = openvino.Core().compile_model(_onnx_file(setting), "CPU", options).create_infer_request()
+    return lambda x: torch.from_numpy(request.infer([x.numpy()], share_inputs=True, share_outputs=True)[0])
+
+
+def _voxboost(setting: Setting) -> nn.Module:
+    return accelerate(setting.model)
+
+
+PEERS = {
+    "stock": Peer(_stock),
+    "stock-channels-last": Peer(_channels_last, channels_last=True),
+    "stock-huge-pages": Peer(_stock, environment=(("THP_MEM_ALLOC_ENABLE", "1"),)),
+    "stock-float32": Peer(_float32),
+    "inductor": Peer(_inductor),
+    "onnxruntime": Peer(_onnxruntime, environment=(("ORT_DISABLE_TELEMETRY", "1"),)),
+    "openvino": Peer(_openvino),
+    "memory-floor": Peer(_memory_floor, channels_last=True),
+    OURS: Peer(_voxboost, channels_last=True),
+    "voxboost-channels-first": Peer(_voxboost),
+}

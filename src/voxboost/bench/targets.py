@@ -1,0 +1,130 @@
+"""The speeds that voxboost aims for, and whether a run reached them."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from voxboost.bench.runner import Result
+from voxboost.bench.workloads import LAYOUTS, OURS
+
+_DISPATCH = 20e-6  # seconds a call that "no slower" allows
+
+_Figure = Callable[[Result], float]
+
+
+class Target(NamedTuple):
+    description: str
+    figure: _Figure
+    goal: float
+    combine: Callable[[list[float]], float] = min
+    at_most: bool = False
+    tag: str | None = None
+
+
+class Verdict(NamedTuple):
+    description: str
+    reached: float
+    goal: float
+    met: bool
+
+
+def _known(value: float | None) -> float:
+    if value is None:
+        raise KeyError("not measured")
+    return value
+
+
+def _mean(what: str, peers: Sequence[str], goal: float, tag: str | None = None) -> Target:
+    return Target(
+        f"geometric mean over {what}", lambda r: r.speedup(*peers), goal, statistics.geometric_mean, tag=tag
+    )
+
+
+def _least(what: str, peers: Sequence[str], goal: float, tag: str | None = None) -> Target:
+    return Target(f"least speed-up over {what}", lambda r: r.speedup(*peers), goal, tag=tag)
+
+
+def _never_slower(peers: Sequence[str] = LAYOUTS) -> Target:
+    return Target(
+        "least speed-up over the best peer, allowing 20 µs",
+        lambda r: (r.seconds(*peers) + _DISPATCH) / r.seconds(OURS),
+        1,
+    )
+
+
+def _at_most(description: str, figure: _Figure, goal: float, tag: str | None = None) -> Target:
+    return Target(description, figure, goal, max, True, tag)
+
+
+def _memory(goal: float) -> Target:
+    def share(r: Result) -> float:
+        return _known(r.timings[OURS].peak_bytes) / _known(r.timings["stock"].peak_bytes)
+
+    return _at_most("peak memory, as a share of stock's", share, goal)
+
+
+def _error_beside(peer: str) -> Target:
+    def share(r: Result) -> float:
+        return _known(r.timings[OURS].difference) / _known(r.timings[peer].difference)
+
+    return _at_most(f"error, as a share of {peer}'s", share, 1)
+
+
+_BEST = "the best stock layout"
+TARGETS: dict[str, list[Target]] = {
+    "convolution": [
+        _mean(f"{_BEST}, large 3×3×3 layers", LAYOUTS, 4, "large"),
+        _mean("stock channels-first", ["stock"], 2.7),
+        _never_slower(),
+    ],
+    "convolution-backward": [_mean(_BEST, LAYOUTS, 2.5), _never_slower()],
+    "depthwise": [_least(_BEST, LAYOUTS, 4)],
+    "pooling": [_mean(_BEST, LAYOUTS, 2), _never_slower()],
+    "pooling-backward": [_mean(_BEST, LAYOUTS, 2)],
+    "norm": [
+        _at_most(
+            "time, over two reads and a write", lambda r: 1 / r.speedup("memory-floor"), 1.5, "batch of 4"
+        )
+    ],
+    "norm-backward": [_least(_BEST, LAYOUTS, 2.4, "batch of 4")],
+    "nnunet": [
+        _least("stock", ["stock"], 5),
+        _least("OpenVINO", ["openvino"], 1.8),
+        _at_most(
+            "extra seconds on a first call, empty cache",
+            lambda r: _known(r.timings[OURS].first_call) - r.seconds(OURS),
+            5,
+        ),
+        _at_most(
+            "extra seconds on a first call, warm cache",
+            lambda r: _known(r.warm_first_call) - r.seconds(OURS),
+            0.5,
+        ),
+        _memory(1),
+    ],
+    "nnunet-training": [_least("stock", ["stock"], 4), _memory(0.7)],
+    "nnunet-bfloat16": [
+        _least("stock", ["stock"], 1),
+        _least("OpenVINO", ["openvino"], 1),
+        _error_beside("stock"),
+    ],
+    "meshnet": [
+        _least("stock", ["stock"], 4),
+        Target("share of labels equal", lambda r: _known(r.timings[OURS].labels_equal), 0.9999),
+        _memory(1),
+    ],
+}
+
+
+def verdicts(suite: str, results: Sequence[Result]) -> Iterator[Verdict]:
+    """A target whose peers did not all run gets none."""
+    for target in TARGETS.get(suite, []):
+        chosen = [result for result in results if target.tag is None or target.tag in result.workload.tags]
+        try:
+            figures = [target.figure(result) for result in chosen]
+        except KeyError:
+            continue
+        if figures:
+            reached = target.combine(figures)
+            met = reached <= target.goal if target.at_most else reached >= target.goal
+            yield Verdict(target.description, reached, target.goal, met)

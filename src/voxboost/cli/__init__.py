@@ -1,0 +1,29 @@
+"""The `voxboost` command. Each subcommand has a file, which only parses and prints."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import voxboost
+from voxboost.cli import bench, info
+from voxboost.jit.machine import KernelUnavailable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="voxboost", description="Faster 3D networks for PyTorch.")
+    parser.add_argument("--version", action="version", version=voxboost.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, command in (("info", info), ("bench", bench)):
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    options = parser.parse_args(arguments)
+    try:
+        return options.run(options)
+    except KeyboardInterrupt:
+        return 130
+    except ModuleNotFoundError as error:
+        print(f"voxboost: {error.name} is missing. Install voxboost with its [bench] extra.", file=sys.stderr)
+    except (OSError, ValueError, KernelUnavailable) as error:
+        print(f"voxboost: {error}", file=sys.stderr)
+    return 1

@@ -1,0 +1,150 @@
+"""Time layers and networks beside their peers."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from voxboost.bench import limits, report, targets, workloads
+from voxboost.bench.peers import PEERS
+from voxboost.bench.runner import Runner
+from voxboost.cli import info
+
+_REAL_FILES = ("meshnet18.safetensors", "head_t1.nii.gz")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    names = ", ".join(workloads.suites(Path()))
+    add = parser.add_argument
+    add("suites", nargs="*", default=["nnunet"], metavar="SUITE", help=f"{names} (default: nnunet)")
+    add("--match", default="", metavar="TEXT", help="only workloads whose name holds this text")
+    add(
+        "--peer",
+        action="append",
+        default=[],
+        choices=list(PEERS),
+        metavar="PEER",
+        help=f"only this peer; may be repeated: {', '.join(PEERS)}",
+    )
+    add(
+        "--threads", type=_positive, default=torch.get_num_threads(), help="for every peer (default: torch's)"
+    )
+    add("--rounds", type=_positive, default=5, help="timed rounds, after one call to warm up (default: 5)")
+    add(
+        "--budget",
+        type=_positive,
+        default=20,
+        metavar="SECONDS",
+        help="a peer stops once its rounds have taken this long (default: 20)",
+    )
+    add(
+        "--timeout",
+        type=_positive,
+        default=900,
+        metavar="SECONDS",
+        help="give up on a peer that takes longer for one step (default: 900)",
+    )
+    add(
+        "--data",
+        type=Path,
+        default=Path(),
+        metavar="FOLDER",
+        help=f"holds {' and '.join(_REAL_FILES)}, for the meshnet suite",
+    )
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+
+
+def _chosen(options: argparse.Namespace) -> dict[str, list[workloads.Workload]]:
+    """Checks everything that could otherwise fail after a long run."""
+    suites, chosen = workloads.suites(options.data), {}
+    for name in options.suites:
+        if name not in suites:
+            raise ValueError(f"there is no suite {name!r}; choose from {', '.join(suites)}")
+        chosen[name] = [workload for workload in suites[name] if options.match in workload.name]
+        if not chosen[name]:
+            raise ValueError(f"no workload of {name} has {options.match!r} in its name")
+    if "meshnet" in chosen and not all((options.data / name).is_file() for name in _REAL_FILES):
+        raise ValueError(f"meshnet needs --data, a folder with {' and '.join(_REAL_FILES)}")
+    if options.json and (options.json.is_dir() or not os.access(options.json.parent, os.W_OK)):
+        raise ValueError(f"cannot write {options.json}")
+    return chosen
+
+
+def run(options: argparse.Namespace) -> int:
+    chosen = _chosen(options)
+    from rich.console import Console
+
+    console, progress = Console(markup=False, highlight=False), Console(stderr=True, markup=False)
+    torch.set_num_threads(options.threads)
+    facts, peak = info.facts(), limits.measure()
+    del facts["kernel_cache"]  # a report is for sharing, and this path may hold a user's name
+    console.print(
+        f"{facts['processor']} ({facts['instruction_set']}), {options.threads} threads, torch {facts['torch']}. "
+        f"Peak {peak.flops / 1e9:.0f} GFLOP/s and {peak.bandwidth / 1e9:.0f} GB/s."
+    )
+    runner = Runner(options.threads, options.rounds, options.budget, options.timeout, options.peer)
+    document: dict[str, Any] = {"machine": {**facts, **peak._asdict()}, "suites": {}}
+    failed = False
+    for name, suite in chosen.items():
+        with progress.status(name) as status:
+            results = []
+            for result in runner.run(suite):
+                results.append(result)
+                status.update(f"{name}: {len(results)} of {len(suite)} done")
+        described = [report.describe(result, peak) for result in results]
+        verdicts = list(targets.verdicts(name, results))
+        failed |= any(result.timings[workloads.OURS].error for result in results)
+        console.print(_table(name, described))
+        for verdict in verdicts:
+            console.print(
+                f"{'met' if verdict.met else 'MISSED':7}{verdict.description}: {verdict.reached:.6g} (goal {verdict.goal:g})"
+            )
+        document["suites"][name] = {
+            "workloads": described,
+            "targets": [verdict._asdict() for verdict in verdicts],
+        }
+        if options.json:
+            _write_whole(options.json, json.dumps(document, indent=2))
+    return int(failed)
+
+
+def _table(title: str, described: list[dict[str, Any]]) -> Any:
+    from rich import box
+    from rich.table import Column, Table
+
+    formats = {
+        "seconds": ("ms", lambda seconds: f"{seconds * 1e3:,.{3 if seconds < 0.01 else 1}f}"),
+        "spread": ("spread", "{:.0%}".format),
+        "relative_time": ("÷ ours", "{:.2f}".format),
+        "peak_bytes": ("MB", lambda count: f"{count / 1e6:,.0f}"),
+        "share_of_peak": ("of peak", "{:.0%}".format),
+        "difference": ("differs", "{:.0e}".format),
+    }
+    columns = (Column(heading, justify="right") for heading, _ in formats.values())
+    table = Table(
+        "workload and peer", *columns, title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
+    )
+    for workload in described:
+        table.add_row(workload["name"], style="bold")
+        for peer, timing in workload["peers"].items():
+            cells = ("" if timing[key] is None else show(timing[key]) for key, (_, show) in formats.items())
+            table.add_row(f"  {peer}: {timing['error']}" if timing["error"] else f"  {peer}", *cells)
+    return table
+
+
+def _write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(text + "\n", encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
