@@ -26,12 +26,12 @@ def is_dense(volume: torch.Tensor, channels_first: bool) -> bool:
 
 def has_adjacent_channels(volume: torch.Tensor) -> bool:
     """Whether a batched or unbatched volume keeps each voxel's channels side by side."""
-    return volume.stride(-4) == 1 or volume.shape[-4] == 1
+    return volume.stride()[-4] == 1 or volume.shape[-4] == 1
 
 
 def is_channels_last(volume: torch.Tensor) -> bool:
     """Whether a volume is channels-last and could not equally be called channels-first."""
-    return volume.stride(-4) == 1 and volume.shape[-4] > 1 and not volume.is_contiguous()
+    return volume.stride()[-4] == 1 and not volume.is_contiguous() and volume.shape[-4] > 1
 
 
 class Axis(NamedTuple):

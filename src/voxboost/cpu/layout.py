@@ -85,6 +85,8 @@ def dense_as(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
 
 def dense(x: torch.Tensor) -> tuple[torch.Tensor, bool]:
     """`x` without gaps, in the layout nearest to its own, and whether that is channels-first."""
+    if is_dense(x, channels_first=False) and not x.is_contiguous():  # the usual case, at least cost
+        return x, False
     channels_first = not has_adjacent_channels(x)
     return dense_as(x, channels_first), channels_first
 
@@ -94,7 +96,7 @@ def adjacent_channels(x: torch.Tensor) -> torch.Tensor:
     return x if has_adjacent_channels(x) else convert(x, channels_first=False)
 
 
-def as_channels_last(x: torch.Tensor, channels_first: bool) -> tuple[int, int]:
+def as_channels_last(shape: Sequence[int], channels_first: bool) -> tuple[int, int]:
     """Samples and channels. A channels-first volume is a larger batch of one-channel volumes."""
-    batch, channels = x.shape[:2]
+    batch, channels = shape[:2]
     return (batch * channels, 1) if channels_first else (batch, channels)

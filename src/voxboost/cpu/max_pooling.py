@@ -8,12 +8,12 @@ import functools
 import math
 from array import array
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from voxboost.core.arithmetic import ceil_div, round_up
-from voxboost.core.geometry import Windows
+from voxboost.core.geometry import Windows, dense_strides
 from voxboost.cpu import layout
 from voxboost.cpu.microkernel import LINE_FLOATS
 from voxboost.jit import buffers, threads
@@ -197,7 +197,6 @@ class _Plan(NamedTuple):
     empty: list[tuple[int, int]]  # the axis and position of outputs whose windows hold no input
 
 
-@functools.lru_cache(256)
 def _plan(windows: Windows, channels: int) -> _Plan:
     by_axis = [windows.along(axis) for axis in range(3)]
     counts = [max(1, *map(len, each)) for each in by_axis]
@@ -218,29 +217,30 @@ def _plan(windows: Windows, channels: int) -> _Plan:
     return _Plan(table, taps, 2 * (ring_rows + 1) * row_pitch + 2 * ring_rows, empty)
 
 
+@functools.lru_cache(256)
+def _launch_of(
+    windows: Windows, shape: tuple[int, ...], channels_first: bool, dtypes: tuple[Any, ...], thread_count: int
+) -> tuple[_Plan, tuple[Any, ...], int, tuple[tuple[int, ...], tuple[int, ...]]]:
+    """The plan, the launch's header, the parts of an output plane, and the output's shape and strides."""
+    samples, channels = layout.as_channels_last(shape, channels_first)
+    plan, (depth, height, _) = _plan(windows, channels), windows.output_size
+    parts = min(ceil_div(4 * thread_count, samples * depth), height)
+    spec = _Spec(channels, *dtypes)._replace(taps=plan.taps)
+    output = (*shape[:2], *windows.output_size)
+    header = spec, samples * depth * parts, math.prod(shape), plan.scratch
+    return plan, header, parts, (output, dense_strides(output, channels_first))
+
+
 def pool(
     x: torch.Tensor, windows: Windows, dtype: torch.dtype, index_dtype: torch.dtype | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Values and, if asked, indices, in the layout of `x`."""
     x, channels_first = layout.dense(x)
-    samples, channels = layout.as_channels_last(x, channels_first)
-    plan, (depth, height, _) = _plan(windows, channels), windows.output_size
-    shape = (*x.shape[:2], *windows.output_size)
-    y = layout.empty(shape, dtype, channels_first)
-    indices = None if index_dtype is None else layout.empty(shape, index_dtype, channels_first)
-    parts = min(ceil_div(4 * threads.count(), samples * depth), height)
-    spec = _Spec(channels, x.dtype, dtype, index_dtype, plan.taps)
-    _pool(
-        spec,
-        samples * depth * parts,
-        x.numel(),
-        plan.scratch,
-        x=x,
-        y=y,
-        indices=indices,
-        table=plan.table,
-        parts=parts,
-    )
+    dtypes = x.dtype, dtype, index_dtype
+    plan, header, parts, output = _launch_of(windows, x.shape, channels_first, dtypes, threads.count())
+    y = buffers.allocate(*output, dtype)
+    indices = None if index_dtype is None else buffers.allocate(*output, index_dtype)
+    _pool(*header, x=x, y=y, indices=indices, table=plan.table, parts=parts)
     for axis, position in plan.empty:
         y.select(2 + axis, position).fill_(-math.inf)
         if indices is not None:
@@ -270,7 +270,7 @@ def unpool(
     """Adds each gradient to the voxel that its index names. The result has the layout of `indices`."""
     indices, channels_first = layout.dense(indices)
     gradient = layout.dense_as(gradient, channels_first)
-    samples, channels = layout.as_channels_last(indices, channels_first)
+    samples, channels = layout.as_channels_last(indices.shape, channels_first)
     result = layout.empty((*indices.shape[:2], *windows.input_size), dtype, channels_first)
     depth, plane = windows.axes[0], math.prod(windows.input_size[1:]) * channels
     # Windows that straddle two slabs are visited twice, so overlapping ones want thick slabs.

@@ -109,7 +109,7 @@ def _resample(
 def resample(x: torch.Tensor, plan: Plan, dtype: torch.dtype) -> torch.Tensor:
     """The result has the layout of `x`."""
     x, channels_first = layout.dense(x)
-    samples, channels = layout.as_channels_last(x, channels_first)
+    samples, channels = layout.as_channels_last(x.shape, channels_first)
     y = layout.empty((*x.shape[:2], *plan.output_size), dtype, channels_first)
     tasks = samples * plan.output_size[0] * ceil_div(plan.output_size[1], _TASK_ROWS)
     scratch = x.shape[4] * channels + LINE_FLOATS

@@ -10,6 +10,7 @@ import torch
 
 from voxboost.jit.machine import CACHE_LINE
 
+_CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
 _LARGEST_KEPT_SCRATCH = 96 << 20
 
@@ -20,7 +21,7 @@ if sys.platform == "linux":
 
 def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A dense, uninitialised tensor. Page faults cost more than filling it, unless the pages are huge."""
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
     if sys.platform == "linux" and tensor.nbytes >= 2 * _HUGE_PAGE:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)

@@ -139,7 +139,7 @@ class Builder:
         Threads thus stay on separate pages, and two of them never clear the same huge page.
         """
         count, threads = self._frame[frame.TASKS], self._frame[frame.THREADS]
-        counters = self._address(self._frame[frame.COUNTERS], torch.int64)
+        counters = self._frame + self._frame[frame.COUNTERS]
         for helped in self.range(threads):
             owner = (self._thread + helped) % threads
             first, stop = count * owner // threads, count * (owner + 1) // threads

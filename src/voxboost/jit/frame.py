@@ -1,4 +1,5 @@
-"""The block of int64 words that a launch shares with its kernel: this header, then the arguments."""
+"""The block of int64 words that a launch shares with its kernel: this header, the arguments, then a task
+counter for each thread, from the word that COUNTERS gives."""
 
 NEXT_THREAD, THREADS, TASKS, COUNTERS, SCRATCH, SCRATCH_BYTES = range(6)
 HEADER = 6

@@ -29,6 +29,20 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+def _address(memory: torch.Tensor | array | None) -> int:
+    return (
+        0 if memory is None else memory.buffer_info()[0] if isinstance(memory, array) else memory.data_ptr()
+    )
+
+
+_WORD_OF: dict[str, Callable[[Any], float]] = {
+    "Pointer": _address,
+    "Table": _address,
+    "Real": float,
+    "Value": int,
+}
+
+
 class Kernel:
     """Wraps `describe(builder, spec, *arguments)`.
 
@@ -43,6 +57,7 @@ class Kernel:
         self._kinds = {parameter.name: parameter.annotation.__name__ for parameter in parameters}
         codes = "".join("d" if kind == "Real" else "q" for kind in self._kinds.values())
         self._frame = struct.Struct("q" * frame.HEADER + codes)
+        self._words = [(name, _WORD_OF[kind]) for name, kind in self._kinds.items()]
         self._functions: dict[Hashable, compiler.Function] = {}
 
     def __call__(
@@ -50,15 +65,24 @@ class Kernel:
     ) -> None:
         """Runs `tasks` tasks, which touch about `work` elements in all."""
         function = self._functions.get(spec) or self._load(spec)
-        count = max(1, min(threads.count(), tasks, work // _SMALLEST_SHARED_WORK))
+        count = (
+            1
+            if work < 2 * _SMALLEST_SHARED_WORK
+            else min(threads.count(), tasks, work // _SMALLEST_SHARED_WORK)
+        )
         scratch_bytes = round_up(4 * scratch_floats, CACHE_LINE)
-        scratch = buffers.scratch("threads", count * scratch_bytes) if scratch_bytes else None
-        words = array("q", bytes(self._frame.size + 8 * frame.COUNTER_STRIDE * (count + 1)))
-        address = words.buffer_info()[0]
-        counters = address + self._frame.size + CACHE_LINE
-        values = [_word(arguments[name]) for name in self._kinds]
-        self._frame.pack_into(words, 0, 0, count, tasks, counters, _word(scratch), scratch_bytes, *values)
-        threads.run(function, address, count)
+        scratch = buffers.scratch("threads", count * scratch_bytes)
+        values = [word(arguments[name]) for name, word in self._words]
+        header = (
+            0,
+            count,
+            tasks,
+            self._frame.size // 8 + frame.COUNTER_STRIDE,
+            scratch.data_ptr(),
+            scratch_bytes,
+        )
+        words = array("q", self._frame.pack(*header, *values) + bytes(8 * frame.COUNTER_STRIDE * (count + 1)))
+        threads.run(function, words.buffer_info()[0], count)
 
     def compile(self, spec: Hashable, target: Machine) -> bytes:
         builder = Builder(target.isa)
@@ -77,15 +101,6 @@ class Kernel:
                     disk_cache.write(key, image)
                 self._functions[spec] = compiler.Function(image, host)
             return self._functions[spec]
-
-
-def _word(argument: Any) -> int | float:
-    kind = type(argument)
-    if kind is int or kind is float:
-        return argument
-    if kind is array:
-        return argument.buffer_info()[0]
-    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument or 0
 
 
 @functools.cache

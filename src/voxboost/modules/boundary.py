@@ -37,9 +37,13 @@ class _State(threading.local):
 _state = _State()
 
 
+def inside_tolerant_module() -> bool:
+    return _state.receiver is Receiver.TOLERANT
+
+
 def deliver(y: Any, x: torch.Tensor, channels_last: bool, stock_keeps_layout: bool = True) -> Any:
     """A layer's result, given its input `x`, in the layout that the receiver needs."""
-    if channels_last and _state.receiver is Receiver.TOLERANT:
+    if channels_last and inside_tolerant_module():
         return y
     leaving = channels_last and _state.receiver is Receiver.OUTSIDE
     if is_channels_last(x) and (leaving or stock_keeps_layout):
@@ -80,7 +84,7 @@ def call_with_hooks(
     module: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Hooks are code that we have not read, so they are treated as strict."""
-    if _state.receiver is Receiver.TOLERANT and torch_versions.has_hooks(module):
+    if inside_tolerant_module() and torch_versions.has_hooks(module):
         return cross(call, True, args, kwargs)
     return call(*args, **kwargs)
 

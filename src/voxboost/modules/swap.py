@@ -32,7 +32,7 @@ class Accelerated(nn.Module):
     _voxboost_options: ClassVar[Options]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not boundary.inside_tolerant_module():
             return super().__call__(*args, **kwargs)
         return boundary.call_with_hooks(self, super().__call__, args, kwargs)
 

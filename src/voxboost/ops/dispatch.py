@@ -75,11 +75,19 @@ def _check_volume(x: torch.Tensor) -> None:
         raise KernelUnavailable(failure)
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are simply the numbers at its address."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.is_cpu
+        and torch_versions.owns_memory(tensor)
+        and not (tensor.is_nested or tensor.is_neg())
+    )
+
+
 def check_tensor(tensor: torch.Tensor) -> None:
-    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
+    if not is_plain(tensor):
         raise Declined("not a plain tensor on the CPU")
-    if not torch_versions.owns_memory(tensor):
-        raise Declined("not a strided tensor")
     if tensor.dtype not in DTYPES:
         raise Declined(f"no kernels for {tensor.dtype}")
     if tensor.dtype == torch.float16 and not machine.host().converts_float16:
@@ -105,6 +113,8 @@ def _warn_once(reason: str) -> None:
 
 def triple(value: Any, least: int, single: bool = True) -> tuple[int, ...]:
     """An integer for each axis. With `single`, a sequence of one stands for all three."""
+    if type(value) is int and least <= value <= _LARGEST_ARGUMENT:
+        return value, value, value
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,) * 3
     if single and len(values) == 1:
         values *= 3

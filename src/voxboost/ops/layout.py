@@ -34,8 +34,7 @@ relayout = registry.register(
 
 @dispatch.operator
 def convert(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
-    run = relayout if dispatch.needs_gradient(x) else _relayout
-    return dispatch.batched_like(run(dispatch.batched(x), channels_first), x)
+    return dispatch.batched_like(relayout(dispatch.batched(x), channels_first), x)
 
 
 def contiguous(x: torch.Tensor) -> torch.Tensor:

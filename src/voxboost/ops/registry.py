@@ -1,11 +1,14 @@
 """Registers kernels with torch, so that autograd and whatever watches a backward pass can see them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from voxboost.core import torch_versions
 from voxboost.core.geometry import Axis, dense_strides
+from voxboost.ops import dispatch
 
 _LIBRARY = torch.library.Library("voxboost", "DEF")
 
@@ -16,16 +19,42 @@ def register(
     backward: Callable[..., Any] | None = None,
     setup_context: Callable[..., None] | None = None,
 ) -> Callable[..., Any]:
-    """The operator named after `kernel`, whose annotations give its schema."""
+    """Defines the operator named after `kernel`, whose annotations give its schema.
+
+    The result calls it. When nothing is watching, it goes around torch's dispatcher, whose Python
+    autograd wrapper costs more than a small layer does.
+    """
     name = kernel.__name__.lstrip("_")
     _LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=()))
     _LIBRARY.impl(name, kernel, "CPU")
     torch.library.register_fake(f"voxboost::{name}", fake, lib=_LIBRARY)
-    if backward is not None:
+    differentiable = registered = getattr(torch.ops.voxboost, name).default
+    if backward is not None and setup_context is not None:
         torch.library.register_autograd(
             f"voxboost::{name}", backward, setup_context=setup_context, lib=_LIBRARY
         )
-    return getattr(torch.ops.voxboost, name).default
+        differentiable = _autograd_function(name, kernel, backward, setup_context)
+
+    def call(*arguments: Any) -> Any:
+        tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
+        if torch_versions.is_intercepted() or not all(map(dispatch.is_plain, tensors)):
+            return registered(*arguments)
+        return differentiable(*arguments) if dispatch.needs_gradient(*tensors) else kernel(*arguments)
+
+    return call
+
+
+def _autograd_function(
+    name: str, kernel: Callable[..., Any], backward: Callable[..., Any], setup_context: Callable[..., None]
+) -> Callable[..., Any]:
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        result = kernel(*arguments)
+        setup_context(ctx, arguments, result)
+        return result
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"Voxboost{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    return function.apply
 
 
 def fake_volume(
@@ -39,5 +68,10 @@ def flatten_axes(axes: Sequence[Axis]) -> list[int]:
 
 
 def unflatten_axes(numbers: Sequence[int]) -> tuple[Axis, ...]:
+    return _axes(*numbers)
+
+
+@functools.lru_cache(1024)
+def _axes(*numbers: int) -> tuple[Axis, ...]:
     fields = len(Axis._fields)
     return tuple(Axis(*numbers[start : start + fields]) for start in range(0, len(numbers), fields))

@@ -86,9 +86,8 @@ def _adaptive_average(x: torch.Tensor, where: Windows) -> torch.Tensor:
 
 
 def _apply(x: torch.Tensor, method: str, where: Windows, flag: bool, factors: list[float]) -> torch.Tensor:
-    run = resample if dispatch.needs_gradient(x) else _resample
     dtype, axes = dispatch.output_dtype(_STOCK[method], x.dtype), registry.flatten_axes(where.axes)
-    return dispatch.batched_like(run(dispatch.batched(x), method, axes, flag, factors, False, dtype), x)
+    return dispatch.batched_like(resample(dispatch.batched(x), method, axes, flag, factors, False, dtype), x)
 
 
 @functools.lru_cache(256)

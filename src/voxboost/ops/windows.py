@@ -14,16 +14,16 @@ def sliding(
     x: torch.Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> Windows:
     require(type(ceil_mode) is bool)
-    kernel = triple(kernel, 1)
-    stride = (
-        kernel if stride is None or (isinstance(stride, (tuple, list)) and not stride) else triple(stride, 1)
+    if stride is None or (isinstance(stride, (tuple, list)) and not stride):
+        stride = kernel
+    return _sliding(
+        x.shape, triple(kernel, 1), triple(stride, 1), triple(padding, 0), triple(dilation, 1), ceil_mode
     )
-    return _sliding(x.shape[-3:], kernel, stride, triple(padding, 0), triple(dilation, 1), ceil_mode)
 
 
 @functools.lru_cache(1024)
 def _sliding(
-    sizes: tuple[int, ...],
+    shape: tuple[int, ...],
     kernels: tuple[int, ...],
     strides: tuple[int, ...],
     paddings: tuple[int, ...],
@@ -32,7 +32,7 @@ def _sliding(
 ) -> Windows:
     axes = []
     for size, kernel, stride, padding, dilation in zip(
-        sizes, kernels, strides, paddings, dilations, strict=True
+        shape[-3:], kernels, strides, paddings, dilations, strict=True
     ):
         room = size + 2 * padding - dilation * (kernel - 1) - 1
         output = (ceil_div(room, stride) if ceil_mode else room // stride) + 1
