@@ -1,0 +1,110 @@
+"""Other instruction sets, other systems, and kernels that must stay inside their buffers."""
+
+import platform
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import pytest
+import torch
+from support import python, twins, volume
+from torch import nn
+
+from voxboost.cpu import layout
+from voxboost.jit import compiler, machine, symbols
+from voxboost.jit.kernel import Kernel
+from voxboost.jit.machine import KernelUnavailable, Machine
+
+PROPERTIES = str(Path(__file__).parents[1] / "ops" / "test_properties.py")
+on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="guard pages use mprotect")
+
+TARGETS = {
+    "Arm Linux": Machine(machine.NEON, "aarch64-unknown-linux-gnu", "generic"),
+    "Apple silicon": Machine(machine.NEON, "arm64-apple-darwin23.0.0", "apple-m1"),
+    "Windows": Machine(machine.AVX2, "x86_64-pc-windows-msvc", "haswell"),
+    "Windows with AVX-512": Machine(machine.AVX512, "x86_64-pc-windows-msvc", "skylake-avx512"),
+    "Zen 4": Machine(machine.AVX512, "x86_64-unknown-linux-gnu", "znver4"),
+}
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("options", "isa", "seeds"),
+    [
+        (["--guard=after"], "", "100:108"),
+        (["--guard=before"], "", "108:114"),
+        pytest.param(["--guard=after"], "avx2", "114:118", marks=on_x86),
+        pytest.param(["--guard=after"], "sse", "118:124", marks=on_x86),
+        (["--guard=after", "--tiles-of=AVX512"], "", "124:128"),
+        (["--guard=after", "--tiles-of=NEON"], "", "128:132"),
+    ],
+)
+def test_properties_hold_between_guard_pages(options, isa, seeds):
+    assert " passed" in python("-m", "pytest", "-qx", *options, PROPERTIES, VOXBOOST_ISA=isa, VOXBOOST_TEST_SEEDS=seeds)
+
+
+@on_linux
+@pytest.mark.parametrize(("side", "offset"), [("after", 100), ("before", -1)])
+def test_guard_pages_catch_a_stray_read(side, offset):
+    code = f"import ctypes, guard_pages as g; b = g.guarded_bytes(100, {side!r}); ctypes.string_at(b.data_ptr() + {offset}, 1)"
+    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True)
+    assert done.returncode == -signal.SIGSEGV
+
+
+def exercise_every_kernel():
+    model = nn.Sequential(
+        *(nn.Conv3d(3, 30, 3, padding=1), nn.InstanceNorm3d(30), nn.GELU()),
+        *(nn.Conv3d(30, 30, 7, padding=3, groups=30), nn.PReLU(), nn.MaxPool3d(3, 2, 1)),
+        *(nn.Conv3d(30, 320, 1), nn.ELU(), nn.Conv3d(320, 320, 3, padding=1), nn.SiLU()),
+        *(nn.ConvTranspose3d(320, 5, 2, 2), nn.Upsample(scale_factor=2, mode="trilinear")),
+    )
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        ours, _ = twins(model if dtype == torch.float32 else model[:6])
+        x = volume(1, 3, 16, 16, 16).to(dtype)
+        ours.to(dtype)(x).sum().backward()
+        with torch.no_grad():
+            layout.convert(layout.convert(ours(x), True), False)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_kernel_compiles_without_unresolved_symbols(name, monkeypatch):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    launched = set()
+    monkeypatch.setattr(machine, "host", lambda: TARGETS[name])
+    monkeypatch.setattr("voxboost.cpu.self_test.failure", lambda: None)
+    monkeypatch.setattr(Kernel, "__call__", lambda kernel, spec, *_, **__: launched.add((kernel, spec)))
+    with fresh_plans():
+        exercise_every_kernel()
+    assert {kernel for kernel, _ in launched} == set(all_kernels())
+    for kernel, spec in launched:
+        assert symbols.unresolved(kernel.compile(spec, TARGETS[name])) == []
+
+
+def all_kernels():
+    modules = [module for name, module in sys.modules.items() if name.startswith("voxboost.cpu")]
+    return [value for module in modules for value in vars(module).values() if isinstance(value, Kernel)]
+
+
+class fresh_plans:
+    """Plans are cached for one machine, and must not leak to or from another."""
+
+    def __enter__(self, *_):
+        for name, module in list(sys.modules.items()):
+            if name.startswith("voxboost.cpu") and name != "voxboost.cpu.self_test":
+                for value in vars(module).values():
+                    getattr(value, "cache_clear", lambda: None)()
+
+    __exit__ = __enter__
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_code_with_an_unresolved_symbol_is_refused(name):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    ir = "declare void @helper()\ndefine void @kernel(ptr %frame) {\ncall void @helper()\nret void\n}"
+    with pytest.raises(KernelUnavailable, match="helper"):
+        compiler.compile_object(ir, TARGETS[name])

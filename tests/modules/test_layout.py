@@ -1,0 +1,143 @@
+"""Channels-last inside a model is invisible to the code around it."""
+
+import collections
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import distance, is_last, last, on_kernels, twins
+from torch import nn
+
+import voxboost
+
+
+def flatten(x):
+    return x.view(len(x), -1)
+
+
+class Around(nn.Module):
+    """Applies a function to a convolution's result."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.convolution, self.function = nn.Conv3d(2, 8, 3), function
+
+    def forward(self, x):
+        return self.function(self.convolution(x))
+
+
+class Flatten(nn.Module):
+    def forward(self, x):
+        return self.helper(x)
+
+    @staticmethod
+    def helper(x):
+        return flatten(x)
+
+
+@pytest.fixture
+def x():
+    return torch.randn(2, 2, 8, 9, 10)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [flatten, Flatten(), nn.Sequential(nn.InstanceNorm3d(8), nn.ReLU(), Flatten()), nn.LocalResponseNorm(2), torch.fx.symbolic_trace(Flatten())],
+)
+def test_view_inside_a_model(function, x):
+    ours, exact = twins(Around(function))
+    assert distance(ours(x), exact(x.double())) < 1e-5
+
+
+def test_a_models_own_group_norm_stays_accurate():
+    model = Around(lambda y: F.group_norm(y, 2))
+    model.convolution.bias.data.fill_(100)
+    ours, exact = twins(model)
+    x = torch.randn(1, 2, 40, 40, 40)
+    assert distance(ours(x), exact(x.double())) < 2 * distance(model(x), exact(x.double()))
+
+
+def test_results_and_gradients_take_the_inputs_layout(x):
+    ours, _ = twins(nn.Sequential(nn.Conv3d(2, 8, 3), nn.InstanceNorm3d(8), nn.AvgPool3d(2)))
+    for call in (ours, ours.forward, ours[0], ours[:2]):
+        for given in (x.clone(), last(x)):
+            y = call(given.requires_grad_())
+            assert y.is_contiguous() == given.is_contiguous() and is_last(y) == is_last(given)
+            assert torch.autograd.grad(y.square().sum(), given)[0].stride() == given.stride()
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    sample: torch.Tensor
+
+
+def test_nested_and_sliced_results_are_contiguous(x):
+    result = voxboost.accelerate(Around(lambda y: {"a": [Pair(y, y[:, 0])], "b": Output(y), "c": y.flatten(2), "d": 3}))(x)
+    assert all(tensor.is_contiguous() for tensor in (*result["a"][0], result["b"].sample, result["c"]))
+    assert result["a"][0].first is result["b"].sample and result["d"] == 3
+
+
+def test_concatenating_both_layouts(x):
+    ours, exact = twins(nn.Sequential(Around(lambda y: torch.cat([y, y.contiguous()], 1)), nn.Conv3d(16, 4, 3)))
+    with on_kernels():
+        assert distance(ours(x), exact(x.double())) < 1e-5
+
+
+class DoublesInPlace(nn.Module):
+    def forward(self, x):
+        x.view(-1).mul_(2)
+
+
+class ReliesOnTheChange(Around):
+    def forward(self, x):
+        y = self.convolution(x)
+        self.function(y)
+        return y
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_strict_modules_change_in_place_reaches_its_caller(mode, x):
+    ours, exact = twins(ReliesOnTheChange(DoublesInPlace()))
+    with mode():
+        assert distance(ours(x), exact(x.double())) < 1e-5
+
+
+def test_an_error_that_we_cause_names_the_escape(x):
+    hidden = "".join(["vi", "ew"])
+    model = voxboost.accelerate(Around(lambda y: getattr(y, hidden)(2, -1)))
+    with pytest.raises(RuntimeError, match="channels_last=False"):
+        model(x)
+    with on_kernels():
+        assert voxboost.accelerate(model, channels_last=False)(x).shape == (2, 8 * 6 * 7 * 8)
+
+
+class Unpooling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv3d(1, 32, 3, padding=1), nn.Conv3d(32, 32, 3, padding=1)
+        self.pool, self.unpool = nn.MaxPool3d(2, return_indices=True), nn.MaxUnpool3d(2)
+
+    def forward(self, x):
+        return self.unpool(*self.pool(self.second(self.first(x))))
+
+
+class FunctionalUnpooling(Unpooling):
+    def __init__(self):
+        super().__init__()
+        del self.pool, self.unpool
+
+    def forward(self, x):
+        return F.max_unpool3d(*F.max_pool3d(self.second(self.first(x)), 2, return_indices=True), 2)
+
+
+@pytest.mark.parametrize("kind", [Unpooling, FunctionalUnpooling])
+def test_unpooling_on_a_flat_background(kind):
+    x = torch.full((1, 1, 24, 24, 24), -1.0)
+    x[..., 10:13, 10:13, 10:13] = torch.randn(3, 3, 3)
+    ours, exact = twins(kind())
+    with on_kernels():
+        assert distance(ours(x), exact(x.double())) < 1e-5

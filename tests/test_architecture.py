@@ -1,0 +1,29 @@
+import ast
+from pathlib import Path
+
+import voxboost
+
+PACKAGE = Path(voxboost.__file__).parent
+LAYERS = ["__main__", "cli", "bench", "__init__", "accelerate functional", "modules", "ops", "cpu", "jit", "core"]
+DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
+
+
+def imported_parts(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for package, *rest in ((prefix + alias.name).split(".") for alias in node.names):
+                if package == "voxboost":
+                    yield rest[0] if rest else "__init__"
+
+
+def test_imports_point_down():
+    for file in PACKAGE.rglob("*.py"):
+        own = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for other in imported_parts(file):
+            assert other == own or DEPTH[other] > DEPTH[own], f"{file} imports {other}"
+
+
+def test_private_torch_is_used_in_one_place():
+    users = [file.name for file in PACKAGE.rglob("*.py") if "torch._" in file.read_text(encoding="utf-8")]
+    assert users == ["torch_versions.py"]
