@@ -27,7 +27,7 @@ class Run(NamedTuple):
 
 
 def load(resolution: int) -> tuple[torch.Tensor, torch.Tensor]:
-    loaders = datasets.load_mni152_template, datasets.load_mni152_gm_template, datasets.load_mni152_wm_template
+    loaders = (datasets.load_mni152_template, datasets.load_mni152_gm_template, datasets.load_mni152_wm_template)
     scan, grey, white = (torch.from_numpy(loader(resolution).get_fdata()).float().contiguous() for loader in loaders)
     return (scan - scan.mean()) / scan.std(), torch.stack([1 - grey - white, grey, white]).argmax(0)
 
@@ -46,7 +46,9 @@ def train(accelerated: bool, scan: torch.Tensor, labels: torch.Tensor, steps: in
     # Three slabs from back to front. The middle one is never trained on.
     back, held_out, front = torch.stack([scan, labels]).tensor_split(3, dim=2)
     torch.manual_seed(0)
-    model = BasicUNet(in_channels=1, out_channels=3, features=(16, 16, 32, 64, 64, 16), norm=("group", {"num_groups": 4}))
+    model = BasicUNet(
+        in_channels=1, out_channels=3, features=(16, 16, 32, 64, 64, 16), norm=("group", {"num_groups": 4})
+    )
     if accelerated:
         model = voxboost.accelerate(model)
     optimiser = torch.optim.Adam(model.parameters(), lr=3e-3)

@@ -28,9 +28,7 @@ def _bytes_of(argument):
         return torch.frombuffer(argument, dtype=torch.uint8) if argument else None
     if not isinstance(argument, torch.Tensor):
         return None
-    span = 1 + sum(
-        (size - 1) * stride for size, stride in zip(argument.shape, argument.stride(), strict=True)
-    )
+    span = 1 + sum((size - 1) * stride for size, stride in zip(argument.shape, argument.stride(), strict=True))
     window = (ctypes.c_char * (span * argument.itemsize)).from_address(argument.data_ptr())
     return torch.frombuffer(window, dtype=torch.uint8)
 

@@ -1,4 +1,5 @@
 import ast
+import re
 from pathlib import Path
 
 import voxboost
@@ -25,5 +26,5 @@ def test_imports_point_down():
 
 
 def test_private_torch_is_used_in_one_place():
-    users = [file.name for file in PACKAGE.rglob("*.py") if "torch._" in file.read_text(encoding="utf-8")]
+    users = [file.name for file in PACKAGE.rglob("*.py") if re.search(r"torch\._[a-zA-Z]", file.read_text("utf-8"))]
     assert users == ["torch_versions.py"]

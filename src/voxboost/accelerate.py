@@ -30,17 +30,11 @@ def accelerate(model: _Model, *, winograd: bool = True, channels_last: bool = Tr
     modules = [module for module in model.modules() if not _is_sealed(module)]
     names = {id(module): inspection.names_used(module, swap.replaced_base(module)) for module in modules}
     # Winograd's rounding breaks ties between equal values, which moves the indices of a max pooling.
-    winograd = winograd and not any(
-        inspection.uses_pooling_indices(module, names[id(module)]) for module in modules
-    )
+    winograd = winograd and not any(inspection.uses_pooling_indices(module, names[id(module)]) for module in modules)
     for module in modules:
         strict = channels_last and (inspection.depends_on_layout(names[id(module)]) or _calls_sealed(module))
         holds_layers = any(swap.replaced_base(each) for each in module.modules()) and _has_forward(module)
-        if (
-            swap.replaced_base(module)
-            or (channels_last and holds_layers)
-            or (strict and _has_forward(module))
-        ):
+        if swap.replaced_base(module) or (channels_last and holds_layers) or (strict and _has_forward(module)):
             swap.install(module, Options(winograd, channels_last, strict))
     return model
 
@@ -69,6 +63,4 @@ def _is_sealed(module: nn.Module) -> bool:
 
 
 def _calls_sealed(module: nn.Module) -> bool:
-    return any(
-        _is_sealed(child) or (not _has_forward(child) and _calls_sealed(child)) for child in module.children()
-    )
+    return any(_is_sealed(child) or (not _has_forward(child) and _calls_sealed(child)) for child in module.children())

@@ -11,18 +11,21 @@ import torch
 import torch.nn.functional as F
 
 from voxboost.ops import convolution, layout, max_pooling, normalization, resampling
+from voxboost.ops.trilinear import bilinear, trilinear
 
 __all__ = [
     "adaptive_avg_pool3d",
     "adaptive_max_pool3d",
     "avg_pool3d",
     "batch_norm",
+    "bilinear",
     "conv3d",
     "conv_transpose3d",
     "group_norm",
     "instance_norm",
     "interpolate",
     "max_pool3d",
+    "trilinear",
 ]
 
 _Sizes = int | Sequence[int]

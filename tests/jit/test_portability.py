@@ -12,6 +12,7 @@ import torch
 from support import python, twins, volume
 from torch import nn
 
+from voxboost import functional
 from voxboost.cpu import layout
 from voxboost.jit import compiler, machine, symbols
 from voxboost.jit.kernel import Kernel
@@ -65,6 +66,11 @@ def exercise_every_kernel():
         ours, _ = twins(model if dtype == torch.float32 else model[:6])
         x = volume(1, 3, 16, 16, 16).to(dtype)
         ours.to(dtype)(x).sum().backward()
+        for outputs in (1, 20):
+            tensors = [
+                torch.randn(shape, dtype=dtype, requires_grad=True) for shape in [(9, 20), (9, 20), (outputs, 20, 20)]
+            ]
+            functional.bilinear(*tensors).sum().backward()
         with torch.no_grad():
             layout.convert(layout.convert(ours(x), True), False)
 

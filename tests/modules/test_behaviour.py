@@ -55,7 +55,7 @@ def test_nothing_visible_changes(x):
 
     def visible():
         tensors = [(name, tensor.data_ptr(), tensor.stride()) for name, tensor in model.state_dict().items()]
-        return tensors, repr(model), inspect.signature(model.forward), [set(vars(each)) for each in model.modules()]
+        return (tensors, repr(model), inspect.signature(model.forward), [set(vars(each)) for each in model.modules()])
 
     before, classes, expected = visible(), [type(each) for each in model.modules()], model(x)
     assert voxboost.accelerate(voxboost.accelerate(model)) is model
@@ -70,7 +70,9 @@ def saved_and_loaded(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, saved_and_loaded, lambda m: pickle.loads(pickle.dumps(m, 0))])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, saved_and_loaded, lambda m: pickle.loads(pickle.dumps(m, 0))]
+)
 def test_copies_stay_accelerated(clone, x):
     ours, exact = twins(nn.Sequential(Net(), CausalConv3d(3, 4, 3)))
     assert_works(clone(ours), exact, x)

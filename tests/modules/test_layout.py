@@ -12,8 +12,8 @@ from torch import nn
 import voxboost
 
 
-def flatten(x):
-    return x.view(len(x), -1)
+def as_rows(x):
+    return x.view(x.size(0), -1)
 
 
 class Around(nn.Module):
@@ -33,7 +33,7 @@ class Flatten(nn.Module):
 
     @staticmethod
     def helper(x):
-        return flatten(x)
+        return as_rows(x)
 
 
 @pytest.fixture
@@ -43,7 +43,13 @@ def x():
 
 @pytest.mark.parametrize(
     "function",
-    [flatten, Flatten(), nn.Sequential(nn.InstanceNorm3d(8), nn.ReLU(), Flatten()), nn.LocalResponseNorm(2), torch.fx.symbolic_trace(Flatten())],
+    [
+        as_rows,
+        Flatten(),
+        nn.Sequential(nn.InstanceNorm3d(8), nn.ReLU(), Flatten()),
+        nn.LocalResponseNorm(2),
+        torch.fx.symbolic_trace(Flatten()),
+    ],
 )
 def test_view_inside_a_model(function, x):
     ours, exact = twins(Around(function))
@@ -56,6 +62,36 @@ def test_a_models_own_group_norm_stays_accurate():
     ours, exact = twins(model)
     x = torch.randn(1, 2, 40, 40, 40)
     assert distance(ours(x), exact(x.double())) < 2 * distance(model(x), exact(x.double()))
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv3d(8, 8, 3, padding=1)
+
+    def forward(self, x):
+        return self.convolution(x) + x
+
+
+class OwnNormThenResidual(Around):
+    def forward(self, x):
+        return self.function(F.instance_norm(self.convolution(x)))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Sequential(Around(F.instance_norm), Residual()),
+        lambda: OwnNormThenResidual(Residual()),
+        lambda: nn.Sequential(Around(torch.Tensor.contiguous), nn.InstanceNorm3d(8), Residual()),
+    ],
+)
+def test_stock_instance_norm_never_meets_a_channels_last_gradient(build, x):
+    slopes = [
+        torch.autograd.grad(model(x[:1].to(dtype)).sin().sum(), x)[0]
+        for model, dtype in zip(twins(build()), (x.requires_grad_().dtype, torch.float64), strict=True)
+    ]
+    assert distance(*slopes) < 1e-5
 
 
 def test_results_and_gradients_take_the_inputs_layout(x):
@@ -76,7 +112,9 @@ class Output:
 
 
 def test_nested_and_sliced_results_are_contiguous(x):
-    result = voxboost.accelerate(Around(lambda y: {"a": [Pair(y, y[:, 0])], "b": Output(y), "c": y.flatten(2), "d": 3}))(x)
+    result = voxboost.accelerate(
+        Around(lambda y: {"a": [Pair(y, y[:, 0])], "b": Output(y), "c": y.flatten(2), "d": 3})
+    )(x)
     assert all(tensor.is_contiguous() for tensor in (*result["a"][0], result["b"].sample, result["c"]))
     assert result["a"][0].first is result["b"].sample and result["d"] == 3
 

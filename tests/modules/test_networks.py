@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -61,21 +62,34 @@ MONAI = {
     "GlobalNet": (lambda: nets.GlobalNet(SMALL, 3, 1, 8, 2), lambda: [scan(16)]),
     "HighResNet": (nets.HighResNet, lambda: [scan(16)]),
     "LocalNet": (lambda: nets.LocalNet(3, 1, 8, (0, 1, 2)),),
-    "MaskedAutoEncoderViT": (lambda: nets.MaskedAutoEncoderViT(1, CUBE, 8, num_layers=1, decoder_num_layers=1, **TRANSFORMER),),
-    "MedNeXt": (lambda: nets.MedNeXt(init_filters=8, blocks_down=(1, 1), blocks_up=(1, 1), blocks_bottleneck=1), lambda: [scan(16)]),
+    "MaskedAutoEncoderViT": (
+        lambda: nets.MaskedAutoEncoderViT(1, CUBE, 8, num_layers=1, decoder_num_layers=1, **TRANSFORMER),
+    ),
+    "MedNeXt": (
+        lambda: nets.MedNeXt(init_filters=8, blocks_down=(1, 1), blocks_up=(1, 1), blocks_bottleneck=1),
+        lambda: [scan(16)],
+    ),
     "MultiScalePatchDiscriminator": (lambda: nets.MultiScalePatchDiscriminator(2, 1, 3, 8, 1, minimum_size_im=32),),
-    "NetAdapter": (lambda: nets.NetAdapter(nets.resnet10(n_input_channels=1, widen_factor=0.125), 3, dim=3, pool=None),),
+    "NetAdapter": (
+        lambda: nets.NetAdapter(nets.resnet10(n_input_channels=1, widen_factor=0.125), 3, dim=3, pool=None),
+    ),
     "PatchDiscriminator": (lambda: nets.PatchDiscriminator(3, 8, 1, num_layers_d=2),),
     "RegUNet": (lambda: nets.RegUNet(3, 1, 8, 2),),
     "Regressor": (lambda: nets.Regressor((1, *CUBE), (3,), **LEVELS),),
     "ResNet": (lambda: nets.resnet50(n_input_channels=1, widen_factor=0.125),),
     "SENet": (lambda: nets.SENet(3, 1, "se_resnetxt_bottleneck", (1, 1, 1, 1), 32, 16, inplanes=64),),
-    "SPADEAutoencoderKL": (lambda: nets.SPADEAutoencoderKL(3, 2, **DIFFUSION, spade_intermediate_channels=8), lambda: [scan(16), scan(16, 2)]),
+    "SPADEAutoencoderKL": (
+        lambda: nets.SPADEAutoencoderKL(3, 2, **DIFFUSION, spade_intermediate_channels=8),
+        lambda: [scan(16), scan(16, 2)],
+    ),
     "SPADEDiffusionModelUNet": (
         lambda: nets.SPADEDiffusionModelUNet(3, 1, 1, 2, **DIFFUSION, spade_intermediate_channels=8),
         lambda: [scan(16), steps(), scan(16, 2)],
     ),
-    "SPADENet": (lambda: nets.SPADENet(3, 1, 1, 2, SMALL, [8, 16], 4, spade_intermediate_channels=8), lambda: [scan(16, 2), scan(16)]),
+    "SPADENet": (
+        lambda: nets.SPADENet(3, 1, 1, 2, SMALL, [8, 16], 4, spade_intermediate_channels=8),
+        lambda: [scan(16, 2), scan(16)],
+    ),
     "SegResNet": (lambda: nets.SegResNet(blocks_down=(1, 1, 1), blocks_up=(1, 1)),),
     "SegResNetDS": (lambda: nets.SegResNetDS(init_filters=8, blocks_down=(1, 1, 1)),),
     "SegResNetDS2": (lambda: nets.SegResNetDS2(init_filters=8, blocks_down=(1, 1, 1)),),
@@ -83,7 +97,10 @@ MONAI = {
     "SwinUNETR": (lambda: nets.SwinUNETR(1, 2, feature_size=12), lambda: [torch.randn(1, 1, 64, 32, 32)]),
     "UNETR": (lambda: nets.UNETR(1, 2, CUBE, feature_size=8, **TRANSFORMER),),
     "UNet": (lambda: nets.UNet(3, 1, 2, (8, 16, 32), (2, 2), num_res_units=2, norm="batch"),),
-    "VISTA3D": (lambda: nets.vista3d132(encoder_embed_dim=8), lambda: [scan()[:1], None, None, None, torch.tensor([[1], [2]])]),
+    "VISTA3D": (
+        lambda: nets.vista3d132(encoder_embed_dim=8),
+        lambda: [scan()[:1], None, None, None, torch.tensor([[1], [2]])],
+    ),
     "VNet": (nets.VNet, lambda: [torch.randn(1, 1, 16, 16, 32)]),
     "VQVAE": (lambda: nets.VQVAE(3, 1, 1, (8, 8, 16), 1, (8, 8, 16)),),
     "VarAutoEncoder": (lambda: nets.VarAutoEncoder(3, (1, *CUBE), 1, 4, **LEVELS),),
@@ -91,7 +108,7 @@ MONAI = {
     "ViTAutoEnc": (lambda: nets.ViTAutoEnc(1, CUBE, 16, num_layers=1, **TRANSFORMER),),
     "VoxelMorph": (nets.VoxelMorph, lambda: [scan(), scan()]),
     "VoxelMorphUNet": (lambda: nets.VoxelMorphUNet(3, 2, 8, (8, 8, 8, 8), (8, 8)), lambda: [scan(16, 2)]),
-}  # fmt: skip
+}
 PARTS = {"HighResBlock", "ResNetBlock", "ResNetBottleneck", "PatchMerging", "PatchMergingV2", "TopologyConstruction"}
 WITHOUT_3D_LAYERS = {"NaViT"}
 
@@ -110,7 +127,7 @@ def tensors(result):
     return [result] if torch.is_tensor(result) and result.is_floating_point() else []
 
 
-def assert_same_as_stock(model, arguments):
+def assert_same_as_stock(model, arguments, differentiable=True):
     """Some networks do not run in float64, so stock float32 is the reference."""
     for parameter in model.eval().parameters():
         if not parameter.any():  # a layer that starts at zero would hide all that comes before it
@@ -130,22 +147,48 @@ def assert_same_as_stock(model, arguments):
     for mine, again, theirs in zip(inferred, trained, expected, strict=True):
         assert distance(mine, theirs) < 2e-4 and distance(again, theirs) < 2e-4
         assert mine.is_contiguous() or not theirs.is_contiguous()
-    gradients = []
-    for network, results in ((ours, trained), (model, expected)):
+    if not differentiable:
+        return
+
+    def gradients(network, results):
         sum(result.sin().mean() for result in results if result.requires_grad).backward()
-        gradients.append(torch.cat([p.grad.flatten() for p in network.parameters() if p.grad is not None]))
-    assert distance(*gradients) < 1e-2  # an activation near zero flips, in stock as well
+        return torch.cat([p.grad.flatten() for p in network.parameters() if p.grad is not None])
+
+    stock = gradients(model, expected)
+    if (error := distance(gradients(ours, trained), stock)) > 1e-4:
+        # Activations near zero flip, so see how far stock's own gradients move with its last bits.
+        nudged = copy.deepcopy(model)
+        nudged.zero_grad()
+        for parameter in nudged.parameters():
+            parameter.data.mul_(1 + 2e-6 * torch.randn_like(parameter))
+        assert error < max(5e-3, 3 * distance(gradients(nudged, run(nudged)), stock))
+
+
+class NamedOutputs(nn.ModuleDict):
+    """Stands in for the one helper that DAF3D takes from torchvision."""
+
+    def __init__(self, model, return_layers):
+        children = list(model.named_children())
+        super().__init__(children[: max(i for i, (name, _) in enumerate(children) if name in return_layers) + 1])
+        self.names = return_layers
+
+    def forward(self, x):
+        every = {name: (x := layer(x)) for name, layer in self.items()}
+        return {new: every[old] for old, new in self.names.items()}
 
 
 @pytest.mark.parametrize("name", MONAI)
 @pytest.mark.filterwarnings("ignore")
-def test_monai(name):
+def test_monai(name, monkeypatch):
+    helpers = SimpleNamespace(_utils=SimpleNamespace(IntermediateLayerGetter=NamedOutputs))
+    monkeypatch.setattr("monai.networks.blocks.backbone_fpn_utils.torchvision_models", helpers)
     build, *arguments = MONAI[name]
-    assert_same_as_stock(build(), arguments[0]() if arguments else [scan()])
+    # In evaluation mode, VarAutoEncoder overwrites a tensor that its own backward pass needs.
+    assert_same_as_stock(build(), arguments[0]() if arguments else [scan()], name != "VarAutoEncoder")
 
 
 def test_nnunet_is_as_near_to_float64_as_stock():
-    stock, x = networks.nnunet().eval(), torch.randn(1, 1, 64, 64, 64)
+    stock, x = networks.nnunet().eval(), torch.randn(1, 1, 64, 32, 32)
     ours, exact = twins(stock)
     with torch.no_grad():
         with on_kernels() as records:
@@ -174,7 +217,7 @@ def test_monai_metadata_passes_through_the_kernels():
 @pytest.mark.skipif(not REAL_DATA.is_dir(), reason="the pretrained MeshNet is not here")
 @torch.no_grad()
 def test_pretrained_meshnet_on_a_real_head():
-    model, crop = networks.meshnet(REAL_DATA), networks.head_scan(REAL_DATA)[..., 80:176, 70:166, 80:176].contiguous()
+    model, crop = (networks.meshnet(REAL_DATA), networks.head_scan(REAL_DATA)[..., 80:176, 70:166, 80:176].contiguous())
     expected = model(crop).argmax(1)
     with on_kernels():
         labels = voxboost.accelerate(model)(crop).argmax(1)

@@ -1,5 +1,5 @@
 import copy
-import gc
+import os
 import runpy
 from pathlib import Path
 
@@ -14,7 +14,9 @@ from voxboost.bench import networks
 
 
 def blocks(count=3):
-    layers = [nn.Sequential(nn.Conv3d(8, 8, 3, padding=1), nn.InstanceNorm3d(8, affine=True), nn.SiLU()) for _ in range(count)]
+    layers = [
+        nn.Sequential(nn.Conv3d(8, 8, 3, padding=1), nn.InstanceNorm3d(8, affine=True), nn.SiLU()) for _ in range(count)
+    ]
     return nn.Sequential(*layers, nn.Conv3d(8, 2, 1))
 
 
@@ -25,11 +27,12 @@ def gradients(model):
 def test_a_block_keeps_one_activation():
     def activations_kept(model):
         node, addresses = model(torch.randn(1, 8, 12, 12, 12)).grad_fn, set()
-        gc.collect()
         pending = [node]
         while pending:
             node = pending.pop()
-            addresses |= {t.data_ptr() for t in getattr(node, "saved_tensors", ()) if t is not None and t.numel() == 8 * 12**3}
+            addresses |= {
+                t.data_ptr() for t in getattr(node, "saved_tensors", ()) if t is not None and t.numel() == 8 * 12**3
+            }
             pending += [parent for parent, _ in node.next_functions if parent is not None]
         return len(addresses)
 
@@ -77,7 +80,13 @@ def test_a_training_step_repeats_bit_for_bit():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_gives_stocks_dtypes_and_no_larger_error(dtype):
     layers = [
-        *(nn.Conv3d(8, 8, 3, padding=1), nn.BatchNorm3d(8), nn.PReLU(), nn.ConvTranspose3d(8, 8, 2, 2), nn.MaxPool3d(2)),
+        *(
+            nn.Conv3d(8, 8, 3, padding=1),
+            nn.BatchNorm3d(8),
+            nn.PReLU(),
+            nn.ConvTranspose3d(8, 8, 2, 2),
+            nn.MaxPool3d(2),
+        ),
         *(nn.Conv3d(8, 8, 1), nn.GroupNorm(2, 8), nn.Upsample(scale_factor=2), nn.AvgPool3d(2), nn.PReLU()),
         *(nn.InstanceNorm3d(8), nn.AdaptiveMaxPool3d(4), nn.Conv3d(8, 8, 1), nn.AdaptiveAvgPool3d(3)),
     ]
@@ -105,7 +114,7 @@ def one_rank(rank, store):
     parallel = nn.parallel.DistributedDataParallel(voxboost.accelerate(model))
     with on_kernels():
         parallel(x[rank : rank + 1]).square().mean().backward()
-    print(distance(gradients(model), gradients(whole)), flush=True)
+    os.write(1, f"{distance(gradients(model), gradients(whole))} ".encode())
     torch.distributed.destroy_process_group()
 
 

@@ -32,7 +32,9 @@ def test_winograd_is_chosen_and_accurate(inputs, outputs, size, kernel, stride, 
 
 
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
-@pytest.mark.parametrize(("padding", "stride", "groups"), [((2, 1, 3), (1, 2, 1), 1), ("same", 1, 1), (1, 1, 8), ("valid", 1, 2)])
+@pytest.mark.parametrize(
+    ("padding", "stride", "groups"), [((2, 1, 3), (1, 2, 1), 1), ("same", 1, 1), (1, 1, 8), ("valid", 1, 2)]
+)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_padding(mode, padding, stride, groups):
     ours, exact = twins(nn.Conv3d(8, 8, (2, 4, 3), stride, padding, groups=groups, padding_mode=mode))

@@ -56,7 +56,7 @@ def test_gradcheck(layer):
 
 def test_forward_mode_and_function_transforms(layer):
     ours, exact = twins(layer.eval())
-    x, tangent = volume(2, 4, 5, 6, 7), torch.randn(2, 4, 5, 6, 7)
+    x, tangent = torch.randn(2, 4, 5, 6, 7), torch.randn(2, 4, 5, 6, 7)
 
     def everything(model, x, tangent):
         with forward_ad.dual_level():
@@ -64,7 +64,9 @@ def test_forward_mode_and_function_transforms(layer):
         per_sample = torch.func.vmap(torch.func.grad(lambda sample: model(sample[None]).sin().sum()))(x)
         return derivative, per_sample
 
-    for mine, theirs in zip(everything(ours, x, tangent), everything(exact, x.double().contiguous(), tangent.double()), strict=True):
+    for mine, theirs in zip(
+        everything(ours, x, tangent), everything(exact, x.double().contiguous(), tangent.double()), strict=True
+    ):
         assert distance(mine, theirs) < 1e-5
 
 
@@ -93,7 +95,12 @@ def test_gradient_has_the_inputs_layout(layer, gradient):
 def test_changing_a_saved_tensor_raises():
     convolution, norm = map(voxboost.accelerate, (nn.Conv3d(4, 4, 3), nn.Sequential(nn.BatchNorm3d(4), nn.ReLU())))
     source = volume(2, 4, 5, 5, 5).requires_grad_()
-    for model, x in [(convolution, source * 1), (convolution, source.contiguous()), (norm, source * 1), (convolution, norm(source))]:
+    for model, x in [
+        (convolution, source * 1),
+        (convolution, source.contiguous()),
+        (norm, source * 1),
+        (convolution, norm(source)),
+    ]:
         y = model(x)
         x.mul_(2)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -103,7 +110,7 @@ def test_changing_a_saved_tensor_raises():
 def test_an_input_changed_before_it_is_saved_is_not_recomputed():
     ours, exact = twins(nn.ModuleList([nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU()), nn.Conv3d(4, 4, 3)]))
     x = volume(2, 4, 5, 5, 5)
-    for (first, second), given in ((ours, x), (exact, x.double())):
+    for (first, second), given in ((ours, x), (exact, x.double().contiguous())):
         middle = first(given)
         with torch.no_grad():
             middle.add_(1)
@@ -135,7 +142,21 @@ def operator_samples():
         "convolve": (x, tensor(4, 4, 3, 3, 3), tensor(4), geometry, float32, True),
         "weight_gradient": (x, tensor(2, 4, 3, 3, 3), geometry, float32, True),
         "normalize": (x, tensor(4), tensor(4), None, None, None, 2, 1e-5, "silu", 0.0),
-        "normalize_backward": (x.detach(), x.detach(), None, None, None, statistics, statistics, 2, 1e-5, "relu", 0.0, True, True),
+        "normalize_backward": (
+            x.detach(),
+            x.detach(),
+            None,
+            None,
+            None,
+            statistics,
+            statistics,
+            2,
+            1e-5,
+            "relu",
+            0.0,
+            True,
+            True,
+        ),
         "max_pool": (x, axes, False, float32, torch.int32),
         "max_unpool": (tensor(2, 4, 3, 3, 3), indices, axes, False, float32),
         "resample": (x, "average", axes, True, [0.0], False, float32),

@@ -1,4 +1,8 @@
-"""Tensors past 32-bit offsets: `make test-huge`. Each is checked at its far end, on a crop."""
+"""Tensors past 32-bit offsets, each checked at its far end, and the largest bilinear layer."""
+
+import ctypes
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,7 +41,7 @@ def compare_far_end(name, x, *arguments, planes=8, **keywords):
     gradient = y.detach().zero_()
     gradient[:, :, -1] = incoming
     for_input, *for_weights = torch.autograd.grad(y, [x, *weights], gradient)
-    assert not any(plane.any() for plane in for_input[0, :, : -planes].unbind(1))
+    assert not any(plane.any() for plane in for_input[0, :, :-planes].unbind(1))
     for mine, stock in zip([for_input[:, :, -planes:], *for_weights], theirs, strict=True):
         assert distance(mine, stock) < tolerance
 
@@ -55,7 +59,17 @@ def test_max_pooling_past_two_billion_elements():
 )
 def test_convolution(shape, weight, stride, groups):
     weight = torch.randn(weight, requires_grad=True)
-    compare_far_end("conv3d", huge(shape), weight, None, stride, weight.shape[2] // 2, 1, groups, planes=6 if groups == 1 and weight.shape[2] == 3 else 3)
+    compare_far_end(
+        "conv3d",
+        huge(shape),
+        weight,
+        None,
+        stride,
+        weight.shape[2] // 2,
+        1,
+        groups,
+        planes=6 if groups == 1 and weight.shape[2] == 3 else 3,
+    )
 
 
 def test_resampling():
@@ -80,3 +94,38 @@ def test_layout_conversion():
     assert first.is_contiguous() and torch.equal(first[:, :, -1], x[:, :, -1])
     back = layout.convert(first, channels_first=False)
     assert is_last(back) and torch.equal(back, x)
+
+
+@pytest.mark.parametrize("passes", ["forward", "backward", "double backward"])
+def test_bilinear_workspace(passes):
+    """Resident memory at its peak, beyond inputs, outputs and gradients."""
+
+    def run(x, y, weight, gradient):
+        with torch.set_grad_enabled(passes != "forward"):
+            result = functional.bilinear(x, y, weight, weight.new_zeros(len(weight)))
+        if passes == "forward":
+            return [result]
+        if passes == "backward":
+            return [result, *torch.autograd.grad(result, [x, y, weight], gradient)]
+        slopes = torch.autograd.grad(result, [x, y], gradient, create_graph=True)
+        return [result, *slopes, *torch.autograd.grad(slopes, [x, y, weight], [gradient, gradient])]
+
+    def operands(batch, features):
+        shapes = [(batch, features), (batch, features), (features,) * 3, (batch, features)]
+        return [torch.randn(shape, requires_grad=position < 3) for position, shape in enumerate(shapes)]
+
+    def resident(field):
+        return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    run(*operands(200, 40))  # loads the compiler
+    large = operands(8192, 512)
+    ctypes.CDLL(None).malloc_trim(0)  # or memory freed earlier could hide new allocations
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    results = run(*large)
+    workspace = resident("VmHWM") - before - sum(result.nbytes for result in results)
+    print(f"{passes}: {workspace / 2**20:.0f} MiB")
+    assert workspace <= 64 << 20
+    assert (
+        distance(results[0][-3:], F.bilinear(large[0][-3:].double(), large[1][-3:].double(), large[2].double())) < 1e-5
+    )

@@ -63,16 +63,7 @@ def test_transposed_convolution(draw):
     x = random_volume(draw, groups * inputs, [2 * p // s + 2 for p, s in zip(padding, stride, strict=True)])
     weight, bias = torch.randn(groups * inputs, outputs, *kernel), torch.randn(groups * outputs)
     check(
-        "conv_transpose3d",
-        x,
-        weight,
-        bias,
-        stride,
-        padding,
-        extra,
-        groups,
-        dilation,
-        gradient_view=draw.choice(VIEWS),
+        "conv_transpose3d", x, weight, bias, stride, padding, extra, groups, dilation, gradient_view=draw.choice(VIEWS)
     )
 
 
@@ -80,14 +71,7 @@ def test_wide_convolution(draw):
     inputs, outputs = (draw.choice([64, 100, 129, 160, 257, 300]) for _ in range(2))
     kernel, stride = draw.choice([(3, 1), (3, 1), (3, 2), (2, 2), (1, 1)])
     x = random_volume(draw, inputs, (2, 2, 2), ["last"])
-    check(
-        "conv3d",
-        x,
-        torch.randn(outputs, inputs, *[kernel] * 3),
-        torch.randn(outputs),
-        stride,
-        (kernel - 1) // 2,
-    )
+    check("conv3d", x, torch.randn(outputs, inputs, *[kernel] * 3), torch.randn(outputs), stride, (kernel - 1) // 2)
 
 
 def test_norm(draw):
@@ -106,13 +90,7 @@ def random_window(draw, dilations=(1,)):
     kernel, dilation = three(draw, 1, 2, 2, 3, 4, 5, 9), three(draw, *dilations)
     padding = tuple(draw.randint(0, k // 2) for k in kernel)
     least = [d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True)]
-    return (
-        random_volume(draw, draw.choice(CHANNELS), least),
-        kernel,
-        three(draw, 1, 2, 3, 4),
-        padding,
-        dilation,
-    )
+    return (random_volume(draw, draw.choice(CHANNELS), least), kernel, three(draw, 1, 2, 3, 4), padding, dilation)
 
 
 def with_ties(draw, x):
@@ -165,29 +143,30 @@ def test_interpolation(draw):
         for mode in ("nearest", "nearest-exact"):
             with on_kernels():
                 assert torch.equal(
-                    functional.interpolate(x, **target, mode=mode),
-                    F.interpolate(x.contiguous(), **target, mode=mode),
+                    functional.interpolate(x, **target, mode=mode), F.interpolate(x.contiguous(), **target, mode=mode)
                 )
     check("interpolate", x, scale_factor=2, gradient_view=draw.choice(VIEWS))
     check("interpolate", x, size=(3, 4, 5), mode="area")
 
 
 def test_half_precision(draw):
-    dtype = (
-        torch.bfloat16
-        if os.environ.get("VOXBOOST_ISA") == "sse"
-        else draw.choice([torch.bfloat16, torch.float16])
-    )
+    dtype = torch.bfloat16 if os.environ.get("VOXBOOST_ISA") == "sse" else draw.choice([torch.bfloat16, torch.float16])
     groups, inputs, outputs = random_channels(draw)
     x = random_volume(draw, max(groups * inputs, 2), (3, 3, 3), ["last"]).to(dtype)
     weight = torch.randn(groups * outputs, x.shape[1] // groups, 3, 3, 3, dtype=dtype) / 8
     rounding = {"tolerance": torch.finfo(dtype).eps}
     assert (
-        check(
-            "conv3d", x, weight, None, draw.randint(1, 2), 1, 1, groups, gradient_view="first", **rounding
-        ).dtype
+        check("conv3d", x, weight, None, draw.randint(1, 2), 1, 1, groups, gradient_view="first", **rounding).dtype
         == dtype
     )
     assert check("instance_norm", x, None, None, torch.randn(x.shape[1]), **rounding).dtype == dtype
     assert check("max_pool3d", x, 3, 1, **rounding).dtype == dtype
     assert check("interpolate", x, scale_factor=2, mode="trilinear", **rounding).dtype == dtype
+
+
+def test_bilinear(draw):
+    batch = draw.choice([1, 2, 3, 5, 13, 50, 193, 400])
+    first, second, outputs = draw.sample([2, 3, 8, 15, 17, 33, 129, 150], 3)
+    order = draw.sample(range(3), 3)
+    weight = torch.randn(outputs, first, second).permute(order).contiguous().permute(*map(order.index, range(3)))
+    check("bilinear", torch.randn(batch, first), torch.randn(batch, second), weight, torch.randn(outputs))

@@ -12,7 +12,7 @@ from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Real, Value
 
 _CHAINS = 12
-_STEPS = 20_000_000
+_STEPS = 2_000_000
 _COPIED_FLOATS = 1 << 26
 
 
@@ -38,7 +38,7 @@ def _fastest(work: Callable[[], object]) -> float:
         work()
         return time.perf_counter() - start
 
-    return min(once() for _ in range(10))
+    return min(once() for _ in range(50))
 
 
 def measure() -> Limits:

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from voxboost.accelerate import accelerate
-from voxboost.bench.workloads import OURS, Workload
+from voxboost.bench.workloads import EINSUMS, OURS, Workload
 from voxboost.jit import buffers
 
 
@@ -49,6 +50,19 @@ def _memory_floor(setting: Setting) -> Callable[..., torch.Tensor]:
     def run(x: torch.Tensor) -> torch.Tensor:
         x.sum()
         return buffers.allocate(x.shape, x.stride(), x.dtype).copy_(x)
+
+    return run
+
+
+def _einsum(order: str, setting: Setting) -> Callable[..., torch.Tensor]:
+    weight, bias = setting.model.parameters()
+
+    def run(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        if order == "first":
+            return torch.einsum("boj,bj->bo", torch.einsum("bi,oij->boj", x, weight), y) + bias
+        if order == "second":
+            return torch.einsum("boi,bi->bo", torch.einsum("bj,oij->boi", y, weight), x) + bias
+        return torch.einsum("bij,oij->bo", torch.einsum("bi,bj->bij", x, y), weight) + bias
 
     return run
 
@@ -98,6 +112,7 @@ PEERS = {
     "inductor": Peer(_inductor),
     "onnxruntime": Peer(_onnxruntime, environment=(("ORT_DISABLE_TELEMETRY", "1"),)),
     "openvino": Peer(_openvino),
+    **{name: Peer(partial(_einsum, name.removeprefix("einsum-"))) for name in EINSUMS},
     "memory-floor": Peer(_memory_floor, channels_last=True),
     OURS: Peer(_voxboost, channels_last=True),
     "voxboost-channels-first": Peer(_voxboost),

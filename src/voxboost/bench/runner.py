@@ -75,9 +75,7 @@ class Runner:
         return Worker(peer, self.threads, self.timeout, environment)
 
     def _measure(self, workload: Workload, workers: dict[str, Worker], folder: Path) -> Result:
-        timings = {
-            peer: Timing() for peer in workload.peers if peer == OURS or not self.only or peer in self.only
-        }
+        timings = {peer: Timing() for peer in workload.peers if peer == OURS or not self.only or peer in self.only}
 
         def ask(peer: str, method: str, *arguments: object) -> Any:
             if timings[peer].error:
@@ -123,9 +121,7 @@ def _compare(timing: Timing, results: Sequence[Any], reference: Sequence[Any]) -
 
     (samples, labels), (expected_samples, expected_labels) = results, reference
     pairs = zip(samples, expected_samples, strict=True)
-    timing.difference = float(
-        numpy.max([numpy.linalg.norm(a - b) / (numpy.linalg.norm(b) or 1) for a, b in pairs])
-    )
+    timing.difference = float(numpy.max([numpy.linalg.norm(a - b) / (numpy.linalg.norm(b) or 1) for a, b in pairs]))
     if labels is not None:
         timing.labels_equal = float((labels == expected_labels).mean())
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from voxboost.bench.runner import Result
-from voxboost.bench.workloads import LAYOUTS, OURS
+from voxboost.bench.workloads import EINSUMS, LAYOUTS, OURS
 
 _DISPATCH = 20e-6  # seconds a call that "no slower" allows
 
@@ -35,9 +35,7 @@ def _known(value: float | None) -> float:
 
 
 def _mean(what: str, peers: Sequence[str], goal: float, tag: str | None = None) -> Target:
-    return Target(
-        f"geometric mean over {what}", lambda r: r.speedup(*peers), goal, statistics.geometric_mean, tag=tag
-    )
+    return Target(f"geometric mean over {what}", lambda r: r.speedup(*peers), goal, statistics.geometric_mean, tag=tag)
 
 
 def _least(what: str, peers: Sequence[str], goal: float, tag: str | None = None) -> Target:
@@ -81,12 +79,15 @@ TARGETS: dict[str, list[Target]] = {
     "depthwise": [_least(_BEST, LAYOUTS, 4)],
     "pooling": [_mean(_BEST, LAYOUTS, 2), _never_slower()],
     "pooling-backward": [_mean(_BEST, LAYOUTS, 2)],
-    "norm": [
-        _at_most(
-            "time, over two reads and a write", lambda r: 1 / r.speedup("memory-floor"), 1.5, "batch of 4"
-        )
-    ],
+    "norm": [_at_most("time, over two reads and a write", lambda r: 1 / r.speedup("memory-floor"), 1.5, "batch of 4")],
     "norm-backward": [_least(_BEST, LAYOUTS, 2.4, "batch of 4")],
+    "bilinear": [_never_slower(["stock", *EINSUMS])],
+    "bilinear-backward": [
+        _mean("nn.Bilinear", ["stock"], 5),
+        _mean("the best einsum", EINSUMS, 2),
+        _never_slower(["stock", *EINSUMS]),
+    ],
+    "bilinear-double-backward": [_never_slower(["stock", *EINSUMS])],
     "nnunet": [
         _least("stock", ["stock"], 5),
         _least("OpenVINO", ["openvino"], 1.8),
@@ -96,18 +97,12 @@ TARGETS: dict[str, list[Target]] = {
             5,
         ),
         _at_most(
-            "extra seconds on a first call, warm cache",
-            lambda r: _known(r.warm_first_call) - r.seconds(OURS),
-            0.5,
+            "extra seconds on a first call, warm cache", lambda r: _known(r.warm_first_call) - r.seconds(OURS), 0.5
         ),
         _memory(1),
     ],
     "nnunet-training": [_least("stock", ["stock"], 4), _memory(0.7)],
-    "nnunet-bfloat16": [
-        _least("stock", ["stock"], 1),
-        _least("OpenVINO", ["openvino"], 1),
-        _error_beside("stock"),
-    ],
+    "nnunet-bfloat16": [_least("stock", ["stock"], 1), _least("OpenVINO", ["openvino"], 1), _error_beside("stock")],
     "meshnet": [
         _least("stock", ["stock"], 4),
         Target("share of labels equal", lambda r: _known(r.timings[OURS].labels_equal), 0.9999),

@@ -83,11 +83,7 @@ class _Session:
         """Sets up and calls once. Gives that call's seconds, samples of its results, and its labels."""
         torch.manual_seed(0)
         model = workload.model().train(workload.passes == "training" or not workload.is_network)
-        inputs = (
-            [workload.scan()]
-            if workload.scan
-            else workloads.inputs(workload.shapes, self._peer.channels_last)
-        )
+        inputs = [workload.scan()] if workload.scan else workloads.inputs(workload.shapes, self._peer.channels_last)
         self._baseline = _memory("VmRSS")
         forward = self._peer.prepare(Setting(workload, model, inputs, folder))
         if workload.autocast:
@@ -105,9 +101,8 @@ class _Session:
         while sum(times) < _SHORTEST_ROUND:
             times.append(self._step()[0])
         peak = _memory("VmHWM")
-        return sum(times) / len(times), None if peak is None or self._baseline is None else max(
-            peak - self._baseline, 0
-        )
+        held = None if peak is None or self._baseline is None else max(peak - self._baseline, 0)
+        return sum(times) / len(times), held
 
     def finish(self) -> None:
         del self._step
@@ -156,8 +151,12 @@ def _step(
     def differentiate() -> tuple[float, Sequence[torch.Tensor]]:
         start = clock()
         y = graph[0] if graph else forward(*sources)
+        if passes == "twice":  # as in a gradient penalty
+            slopes = torch.autograd.grad(y, sources, gradient, create_graph=True)
+            gradients = torch.autograd.grad(slopes, [*sources, parameters[0]], inputs)
+            return clock() - start, [*slopes, *gradients]
         gradients = torch.autograd.grad(y, [*sources, *parameters], gradient, retain_graph=bool(graph))
-        return clock() - start, gradients
+        return clock() - start, [y, *gradients]
 
     return differentiate
 

@@ -16,6 +16,7 @@ from voxboost.bench import networks
 
 OURS = "voxboost"
 LAYOUTS = ("stock", "stock-channels-last")
+EINSUMS = ("einsum-first", "einsum-second", "einsum-outer")  # by what meets the weight first
 _LAYER_PEERS = (*LAYOUTS, OURS)
 _NETWORK_PEERS = (*LAYOUTS, "stock-huge-pages", "inductor", "onnxruntime", "openvino", OURS)
 
@@ -27,6 +28,11 @@ CONVOLUTIONS = [
     (512, 4, 512, 3, 1), (512, 8, 512, 2, 2), (512, 8, 512, 3, 1), (512, 8, 512, 3, 2), (64, 128, 32, 3, 1),
     (64, 64, 128, 2, 2), (64, 64, 128, 3, 2), (64, 64, 64, 3, 1),
 ]  # fmt: skip
+# Batch, the two inputs' features, and the output's.
+BILINEAR = [
+    (50, 100, 200, 300), (50, 300, 100, 200), (1, 100, 200, 300), (4096, 128, 128, 64), (4096, 500, 500, 1),
+    (256, 64, 64, 1024),
+]  # fmt: skip
 
 
 class Workload(NamedTuple):
@@ -34,7 +40,7 @@ class Workload(NamedTuple):
     model: Callable[[], nn.Module]
     shapes: tuple[tuple[int, ...], ...]  # of the inputs
     peers: tuple[str, ...]  # results are compared with the first one's
-    passes: str = "forward"  # or "backward", "both", "training" (a step with loss and optimiser)
+    passes: str = "forward"  # or "backward", "both", "twice" (double backward), "training" (with an optimiser)
     flops: float = 0  # of the direct algorithm
     is_network: bool = False
     autocast: bool = False
@@ -52,9 +58,7 @@ def noise(shape: tuple[int, ...], channels_last: bool, seed: int) -> torch.Tenso
     generator = torch.Generator().manual_seed(seed)
     if len(shape) != 5:
         return torch.randn(shape, generator=generator)
-    volume = torch.empty(
-        shape, memory_format=torch.channels_last_3d if channels_last else torch.contiguous_format
-    )
+    volume = torch.empty(shape, memory_format=torch.channels_last_3d if channels_last else torch.contiguous_format)
     for sample in volume:
         sample.copy_(torch.randn(shape[1:], generator=generator))
     return volume
@@ -89,21 +93,13 @@ def _convolutions(passes: str) -> Iterator[Workload]:
 def _depthwise() -> Iterator[Workload]:
     for kernel in (3, 5, 7):
         model, shape = partial(nn.Conv3d, 32, 32, kernel, padding=kernel // 2, groups=32), (1, 32, 64, 64, 64)
-        yield Workload(
-            f"kernel {kernel}", model, (shape,), _LAYER_PEERS, "both", 6 * math.prod(shape) * kernel**3
-        )
+        yield Workload(f"kernel {kernel}", model, (shape,), _LAYER_PEERS, "both", 6 * math.prod(shape) * kernel**3)
 
 
 def _poolings(passes: str) -> Iterator[Workload]:
     grid = itertools.product((64, 16), (256, 64, 3), (32, 16, 4), (4, 2), (4, 2, 1))
-    for batch, channels, side, kernel, stride in [
-        *grid,
-        *itertools.product([16], [64], [32], (5, 7), (1, 2)),
-    ]:
-        name, shape = (
-            f"{batch}×{channels}×{side}³, kernel {kernel}, stride {stride}",
-            (batch, channels, *[side] * 3),
-        )
+    for batch, channels, side, kernel, stride in [*grid, *itertools.product([16], [64], [32], (5, 7), (1, 2))]:
+        name, shape = (f"{batch}×{channels}×{side}³, kernel {kernel}, stride {stride}", (batch, channels, *[side] * 3))
         yield Workload(name, partial(nn.MaxPool3d, kernel, stride), (shape,), _LAYER_PEERS, passes)
 
 
@@ -119,15 +115,17 @@ def _norm(kind: str, channels: int, activated: bool) -> nn.Module:
 
 def _norms(passes: str) -> Iterator[Workload]:
     forward = passes == "forward"
-    for shape, kind in itertools.product(
-        [(4, 64, 64, 64, 64), (1, 32, 128, 128, 128)], ["batch", "instance", "group"]
-    ):
-        name, peers = (
-            f"{kind}, {shape[0]}×{shape[1]}×{shape[2]}³",
-            (*_LAYER_PEERS, *["memory-floor"] * forward),
-        )
+    for shape, kind in itertools.product([(4, 64, 64, 64, 64), (1, 32, 128, 128, 128)], ["batch", "instance", "group"]):
+        name, peers = (f"{kind}, {shape[0]}×{shape[1]}×{shape[2]}³", (*_LAYER_PEERS, *["memory-floor"] * forward))
         tags = ("batch of 4",) if shape[0] == 4 else ()
         yield Workload(name, partial(_norm, kind, shape[1], forward), (shape,), peers, passes, tags=tags)
+
+
+def _bilinear(passes: str, products: int) -> Iterator[Workload]:
+    for batch, first, second, outputs in BILINEAR:
+        model, shapes = partial(nn.Bilinear, first, second, outputs), ((batch, first), (batch, second))
+        flops = 2 * products * batch * first * second * outputs
+        yield Workload(f"{batch}×{first}×{second}→{outputs}", model, shapes, ("stock", *EINSUMS, OURS), passes, flops)
 
 
 def _network(name: str, model: Callable[[], nn.Module], batch: int, side: int) -> Workload:
@@ -136,9 +134,7 @@ def _network(name: str, model: Callable[[], nn.Module], batch: int, side: int) -
 
 def suites(real_data: Path) -> dict[str, list[Workload]]:
     nnunet = _network("nnU-Net, 128³", networks.nnunet, 1, 128)
-    training = _network("nnU-Net, 2×96³", networks.nnunet, 2, 96)._replace(
-        passes="training", peers=_LAYER_PEERS
-    )
+    training = _network("nnU-Net, 2×96³", networks.nnunet, 2, 96)._replace(passes="training", peers=_LAYER_PEERS)
     meshnet = _network("MeshNet, 256³", partial(networks.meshnet, real_data), 1, 256)
     batches = {"SegResNet": 1, "BasicUNet": 1, "DynUNet": 1, "UNet": 4}
     return {
@@ -149,14 +145,12 @@ def suites(real_data: Path) -> dict[str, list[Workload]]:
         "pooling-backward": list(_poolings("both")),
         "norm": list(_norms("forward")),
         "norm-backward": list(_norms("both")),
+        "bilinear": list(_bilinear("forward", 1)),
+        "bilinear-backward": list(_bilinear("both", 3)),
+        "bilinear-double-backward": list(_bilinear("twice", 6)),
         "nnunet": [nnunet],
         "nnunet-training": [training],
-        "nnunet-bfloat16": [
-            nnunet._replace(autocast=True, peers=("stock-float32", "stock", "openvino", OURS))
-        ],
-        "monai": [
-            _network(name, partial(networks.monai_network, name), batch, 96)
-            for name, batch in batches.items()
-        ],
+        "nnunet-bfloat16": [nnunet._replace(autocast=True, peers=("stock-float32", "stock", "openvino", OURS))],
+        "monai": [_network(name, partial(networks.monai_network, name), batch, 96) for name, batch in batches.items()],
         "meshnet": [meshnet._replace(scan=partial(networks.head_scan, real_data))],
     }

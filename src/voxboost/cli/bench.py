@@ -35,9 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PEER",
         help=f"only this peer; may be repeated: {', '.join(PEERS)}",
     )
-    add(
-        "--threads", type=_positive, default=torch.get_num_threads(), help="for every peer (default: torch's)"
-    )
+    add("--threads", type=_positive, default=torch.get_num_threads(), help="for every peer (default: torch's)")
     add("--rounds", type=_positive, default=5, help="timed rounds, after one call to warm up (default: 5)")
     add(
         "--budget",
@@ -108,10 +106,7 @@ def run(options: argparse.Namespace) -> int:
             console.print(
                 f"{'met' if verdict.met else 'MISSED':7}{verdict.description}: {verdict.reached:.6g} (goal {verdict.goal:g})"
             )
-        document["suites"][name] = {
-            "workloads": described,
-            "targets": [verdict._asdict() for verdict in verdicts],
-        }
+        document["suites"][name] = {"workloads": described, "targets": [verdict._asdict() for verdict in verdicts]}
         if options.json:
             _write_whole(options.json, json.dumps(document, indent=2))
     return int(failed)

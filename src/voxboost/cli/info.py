@@ -25,16 +25,10 @@ def facts() -> dict[str, str | int]:
     }
     with contextlib.suppress(machine.KernelUnavailable):  # the self-test gives the reason
         host = machine.host()
-        found.update(
-            llvm=compiler.version(), target=host.triple, processor=host.cpu, instruction_set=host.isa.name
-        )
-    found.update(
-        threads=threads.count(), thread_pool="torch's OpenMP" if threads.openmp() else "voxboost's own"
-    )
+        found.update(llvm=compiler.version(), target=host.triple, processor=host.cpu, instruction_set=host.isa.name)
+    found.update(threads=threads.count(), thread_pool="torch's OpenMP" if threads.openmp() else "voxboost's own")
     failure = self_test.failure()
-    found.update(
-        kernel_cache=str(disk_cache.directory()), self_test=f"failed: {failure}" if failure else "passed"
-    )
+    found.update(kernel_cache=str(disk_cache.directory()), self_test=f"failed: {failure}" if failure else "passed")
     return found
 
 

@@ -17,16 +17,12 @@ def dense_strides(shape: Sequence[int], channels_first: bool) -> tuple[int, ...]
 
 
 def is_dense(volume: torch.Tensor, channels_first: bool) -> bool:
-    return (
-        volume.is_contiguous()
-        if channels_first
-        else volume.is_contiguous(memory_format=torch.channels_last_3d)
-    )
+    return volume.is_contiguous() if channels_first else volume.is_contiguous(memory_format=torch.channels_last_3d)
 
 
 def has_adjacent_channels(volume: torch.Tensor) -> bool:
     """Whether a batched or unbatched volume keeps each voxel's channels side by side."""
-    return volume.stride()[-4] == 1 or volume.shape[-4] == 1
+    return bool(volume.stride()[-4] == 1 or volume.shape[-4] == 1)
 
 
 def is_channels_last(volume: torch.Tensor) -> bool:

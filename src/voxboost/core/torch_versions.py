@@ -33,9 +33,18 @@ def is_intercepted() -> bool:
         or torch.jit.is_tracing()
         or _dispatch_modes()
         or _function_modes()
-        or _func_transforms()
-        or getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+        or is_transformed()
     )
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return _func_transforms() or getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def is_exporting() -> bool:
+    """Whether the graph being recorded may have to run without voxboost."""
+    return torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)()
 
 
 def owns_memory(tensor: torch.Tensor) -> bool:

@@ -95,9 +95,7 @@ def backpropagate(kind: str, x: Value, alpha: Operand, gradient: Value) -> Value
 
 def per_channel(values: torch.Tensor | None, channels: int) -> torch.Tensor | None:
     """`values` as kernels read them: dense float32, one for each channel."""
-    if values is None or (
-        values.dtype == torch.float32 and values.numel() == channels and values.is_contiguous()
-    ):
+    if values is None or (values.dtype == torch.float32 and values.numel() == channels and values.is_contiguous()):
         return values
     return values.detach().float().expand(channels).contiguous()
 

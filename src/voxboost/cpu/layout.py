@@ -19,9 +19,7 @@ _STRIP_VOXELS = 64  # whole cache lines of each channel, while the strip's voxel
 _SMALLEST_KERNEL_COPY = 1 << 14
 
 
-def transpose_block(
-    k: Builder, source: Matrix, target: Matrix, rows: int, columns: int, pad: bool = False
-) -> None:
+def transpose_block(k: Builder, source: Matrix, target: Matrix, rows: int, columns: int, pad: bool = False) -> None:
     """Transposes at most a vector's worth of rows and columns. With `pad`, missing rows become zeros."""
     lanes = k.lanes
     vectors = [source.at(row, 0).load(columns) if row < rows else k.vector(0.0) for row in range(lanes)]

@@ -54,16 +54,12 @@ def _maximum(
         return maximum, None
     rank = k.variable(k.vector(_WORST_RANK, "i32"))
     for tap in taps():
-        rank.value = rank.value.minimum(
-            value_of(tap).equals_or_nan(maximum).choose(rank_of(tap), _WORST_RANK)
-        )
+        rank.value = rank.value.minimum(value_of(tap).equals_or_nan(maximum).choose(rank_of(tap), _WORST_RANK))
     return maximum, rank.value
 
 
 @Kernel
-def _pool(
-    k: Builder, spec: _Spec, x: Pointer, y: Pointer, indices: Pointer, table: Table, parts: Value
-) -> None:
+def _pool(k: Builder, spec: _Spec, x: Pointer, y: Pointer, indices: Pointer, table: Table, parts: Value) -> None:
     """A task pools part of one output plane. Input rows, already pooled in depth, wait in a ring."""
     depth, height, width, *header = (table[i] for i in range(11))
     outputs, counts, (ring_rows, row_pitch) = header[:3], header[3:6], header[6:]
@@ -126,9 +122,7 @@ def _pool(
             pool_vector(at)
 
     def pool_width(w: Value, voxel: Value) -> None:
-        columns = window(
-            2, w, lambda column: (line + column * spec.channels, k.vector(column.to("i32"), "i32"))
-        )
+        columns = window(2, w, lambda column: (line + column * spec.channels, k.vector(column.to("i32"), "i32")))
 
         def pool_vector(channel: Value, lanes: int) -> None:
             def rank_of(column: tuple[Pointer, Value]) -> Value:
@@ -164,9 +158,16 @@ def _pool(
 
 @Kernel
 def _unpool(
-    k: Builder, spec: _Spec, gradient: Pointer, indices: Pointer, result: Pointer, slabs: Table, slab_count: Value,
-    input_voxels: Value, output_voxels: Value,
-) -> None:  # fmt: skip
+    k: Builder,
+    spec: _Spec,
+    gradient: Pointer,
+    indices: Pointer,
+    result: Pointer,
+    slabs: Table,
+    slab_count: Value,
+    input_voxels: Value,
+    output_voxels: Value,
+) -> None:
     """A task owns a slab of input voxels, and visits in order every output whose window reaches it."""
     assert spec.index_dtype is not None
     channels, is_float32 = spec.channels, spec.dtype == torch.float32
@@ -258,15 +259,11 @@ def _slabs(windows: Windows, planes: int) -> array:
         stop = min(start + planes, depth)
         near = [i for i, window in enumerate(reaches) if window and window[0] < stop and window[-1] >= start]
         first, last = (near[0], near[-1] + 1) if near else (0, 0)
-        table.extend(
-            [start * input_plane, (stop - start) * input_plane, first * output_plane, last * output_plane]
-        )
+        table.extend([start * input_plane, (stop - start) * input_plane, first * output_plane, last * output_plane])
     return table
 
 
-def unpool(
-    gradient: torch.Tensor, indices: torch.Tensor, windows: Windows, dtype: torch.dtype
-) -> torch.Tensor:
+def unpool(gradient: torch.Tensor, indices: torch.Tensor, windows: Windows, dtype: torch.dtype) -> torch.Tensor:
     """Adds each gradient to the voxel that its index names. The result has the layout of `indices`."""
     indices, channels_first = layout.dense(indices)
     gradient = layout.dense_as(gradient, channels_first)

@@ -45,12 +45,7 @@ def _spans(k: Builder, spec: _Spec, voxels: Value) -> Iterator[tuple[Value, Valu
     for task in k.tasks():
         sample, part = unravel(task, (voxels + spec.task_voxels - 1) // spec.task_voxels)
         first = part * spec.task_voxels
-        yield (
-            task,
-            sample,
-            sample * voxels + first,
-            sample * voxels + (first + spec.task_voxels).minimum(voxels),
-        )
+        yield (task, sample, sample * voxels + first, sample * voxels + (first + spec.task_voxels).minimum(voxels))
 
 
 def _read(volume: Pointer, spec: _Spec, voxel: Value, channel: Value, lanes: int, ahead: int = 0) -> Value:
@@ -86,9 +81,7 @@ def _sum_runs(
                     for variable, term in zip(variables, terms(voxel, ahead), strict=True):
                         variable.value += term
             for (offset, lanes), (_, widen), variables in zip(vectors, runs, sums, strict=True):
-                wide = widen(
-                    [variable.value.to("double") for variable in variables], (last - first).to("double")
-                )
+                wide = widen([variable.value.to("double") for variable in variables], (last - first).to("double"))
                 for row, addend in enumerate(wide):
                     cell = totals + row * spec.channels + block + offset
                     cell.store(addend + (first > start).choose(cell.load(lanes), 0.0), lanes)
@@ -118,9 +111,7 @@ def _moments(k: Builder, spec: _Spec, x: Pointer, totals: Pointer, voxels: Value
 class _Channels:
     """One vector of channels' coefficients."""
 
-    def __init__(
-        self, spec: _Spec, table: Pointer, slopes: Pointer, alpha: Value, channel: Value, lanes: int
-    ) -> None:
+    def __init__(self, spec: _Spec, table: Pointer, slopes: Pointer, alpha: Value, channel: Value, lanes: int) -> None:
         self.spec = spec
         self.row = lambda row: (table + row * spec.channels + channel).load(lanes)
         self.centre, self.scale, self.shift = map(self.row, range(_AFFINE_ROWS))
@@ -135,14 +126,7 @@ class _Channels:
 
 @Kernel
 def _apply(
-    k: Builder,
-    spec: _Spec,
-    x: Pointer,
-    y: Pointer,
-    table: Pointer,
-    voxels: Value,
-    slopes: Pointer,
-    alpha: Real,
+    k: Builder, spec: _Spec, x: Pointer, y: Pointer, table: Pointer, voxels: Value, slopes: Pointer, alpha: Real
 ) -> None:
     ahead = _PREFETCHED_BYTES // spec.dtype.itemsize
     for _, sample, start, stop in _spans(k, spec, voxels):
@@ -150,9 +134,7 @@ def _apply(
         for voxel in k.range(start, stop):
             for channel, lanes in k.vectors(spec.channels):
                 own = _Channels(spec, rows, slopes, alpha, channel, lanes)
-                result = activate(
-                    spec.activation, own.affine(_read(x, spec, voxel, channel, lanes, ahead)), own.alpha
-                )
+                result = activate(spec.activation, own.affine(_read(x, spec, voxel, channel, lanes, ahead)), own.alpha)
                 (y.cast(spec.dtype) + voxel * spec.channels + channel).store(result, lanes)
 
 
@@ -216,20 +198,10 @@ def _input_gradient(
 def _launch(kernel: Kernel, x: torch.Tensor, activation: Activation, **arguments: object) -> None:
     spec, voxels = _Spec(x.shape[1], x.dtype, activation.kind), math.prod(x.shape[2:])
     tasks = len(x) * ceil_div(voxels, spec.task_voxels)
-    kernel(
-        spec,
-        tasks,
-        x.numel(),
-        x=x,
-        voxels=voxels,
-        **arguments,
-        **activation_arguments(activation, spec.channels),
-    )
+    kernel(spec, tasks, x.numel(), x=x, voxels=voxels, **arguments, **activation_arguments(activation, spec.channels))
 
 
-def _reduce(
-    kernel: Kernel, x: torch.Tensor, count: int, activation: Activation, **arguments: object
-) -> torch.Tensor:
+def _reduce(kernel: Kernel, x: torch.Tensor, count: int, activation: Activation, **arguments: object) -> torch.Tensor:
     batch, channels = x.shape[:2]
     parts = ceil_div(math.prod(x.shape[2:]), _Spec(channels, x.dtype).task_voxels)
     totals = buffers.flat(batch * parts * count * channels, torch.float64)
@@ -265,9 +237,7 @@ def apply(x: torch.Tensor, affine: Affine, activation: Activation, in_place: boo
     return y
 
 
-def gradient_sums(
-    x: torch.Tensor, gradient: torch.Tensor, affine: Affine, activation: Activation
-) -> torch.Tensor:
+def gradient_sums(x: torch.Tensor, gradient: torch.Tensor, affine: Affine, activation: Activation) -> torch.Tensor:
     """With g the gradient before the activation: Σg, Σg·(x − centre), and PReLU's weight gradient."""
     count = _Spec(x.shape[1], x.dtype, activation.kind).gradient_sums
     return _reduce(_gradient_sums, x, count, activation, gradient=gradient, table=_table(x, affine))
@@ -283,12 +253,5 @@ def input_gradient(
 ) -> torch.Tensor:
     """g · scale + (x − centre) · slope + offset"""
     result = layout.empty(x.shape, x.dtype)
-    _launch(
-        _input_gradient,
-        x,
-        activation,
-        gradient=gradient,
-        result=result,
-        table=_table(x, [*affine, slope, offset]),
-    )
+    _launch(_input_gradient, x, activation, gradient=gradient, result=result, table=_table(x, [*affine, slope, offset]))
     return result

@@ -50,14 +50,7 @@ class _Spec(NamedTuple):
 
 @Kernel
 def _resample(
-    k: Builder,
-    spec: _Spec,
-    x: Pointer,
-    y: Pointer,
-    sizes: Table,
-    starts: Table,
-    positions: Table,
-    weights: Pointer,
+    k: Builder, spec: _Spec, x: Pointer, y: Pointer, sizes: Table, starts: Table, positions: Table, weights: Pointer
 ) -> None:
     """For each output row: sums input rows into one line, then sums that line's voxels."""
     depth, height, width, *outputs = (sizes[i] for i in range(6))
@@ -113,7 +106,5 @@ def resample(x: torch.Tensor, plan: Plan, dtype: torch.dtype) -> torch.Tensor:
     y = layout.empty((*x.shape[:2], *plan.output_size), dtype, channels_first)
     tasks = samples * plan.output_size[0] * ceil_div(plan.output_size[1], _TASK_ROWS)
     scratch = x.shape[4] * channels + LINE_FLOATS
-    _resample(
-        _Spec(channels, x.dtype, dtype), tasks, x.numel() + y.numel(), scratch, x=x, y=y, **plan._asdict()
-    )
+    _resample(_Spec(channels, x.dtype, dtype), tasks, x.numel() + y.numel(), scratch, x=x, y=y, **plan._asdict())
     return y

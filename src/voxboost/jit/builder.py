@@ -84,12 +84,7 @@ class Builder:
     def range(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
         if stop is None:
             start, stop = 0, start
-        if (
-            isinstance(start, int)
-            and isinstance(stop, int)
-            and isinstance(step, int)
-            and stop <= start + step
-        ):
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and stop <= start + step:
             yield from map(self.integer, range(start, stop, step))
             return
         position = self.variable(start)

@@ -30,17 +30,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def _address(memory: torch.Tensor | array | None) -> int:
-    return (
-        0 if memory is None else memory.buffer_info()[0] if isinstance(memory, array) else memory.data_ptr()
-    )
+    return 0 if memory is None else memory.buffer_info()[0] if isinstance(memory, array) else memory.data_ptr()
 
 
-_WORD_OF: dict[str, Callable[[Any], float]] = {
-    "Pointer": _address,
-    "Table": _address,
-    "Real": float,
-    "Value": int,
-}
+_WORD_OF: dict[str, Callable[[Any], float]] = {"Pointer": _address, "Table": _address, "Real": float, "Value": int}
 
 
 class Kernel:
@@ -60,27 +53,14 @@ class Kernel:
         self._words = [(name, _WORD_OF[kind]) for name, kind in self._kinds.items()]
         self._functions: dict[Hashable, compiler.Function] = {}
 
-    def __call__(
-        self, spec: Hashable, tasks: int, work: int, scratch_floats: int = 0, /, **arguments: Any
-    ) -> None:
+    def __call__(self, spec: Hashable, tasks: int, work: int, scratch_floats: int = 0, /, **arguments: Any) -> None:
         """Runs `tasks` tasks, which touch about `work` elements in all."""
         function = self._functions.get(spec) or self._load(spec)
-        count = (
-            1
-            if work < 2 * _SMALLEST_SHARED_WORK
-            else min(threads.count(), tasks, work // _SMALLEST_SHARED_WORK)
-        )
+        count = 1 if work < 2 * _SMALLEST_SHARED_WORK else min(threads.count(), tasks, work // _SMALLEST_SHARED_WORK)
         scratch_bytes = round_up(4 * scratch_floats, CACHE_LINE)
         scratch = buffers.scratch("threads", count * scratch_bytes)
         values = [word(arguments[name]) for name, word in self._words]
-        header = (
-            0,
-            count,
-            tasks,
-            self._frame.size // 8 + frame.COUNTER_STRIDE,
-            scratch.data_ptr(),
-            scratch_bytes,
-        )
+        header = (0, count, tasks, self._frame.size // 8 + frame.COUNTER_STRIDE, scratch.data_ptr(), scratch_bytes)
         words = array("q", self._frame.pack(*header, *values) + bytes(8 * frame.COUNTER_STRIDE * (count + 1)))
         threads.run(function, words.buffer_info()[0], count)
 

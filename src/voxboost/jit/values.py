@@ -189,6 +189,13 @@ class Value:
         mask = Type(f"i{self.type.lanes}")
         return ~self.code.value(mask, f"bitcast {self} to {mask}").equals(0)
 
+    def total(self) -> Value:
+        """The sum of a vector's lanes."""
+        half = self.type.lanes // 2
+        if not half:
+            return self.code.value(Type(self.type.element), f"extractelement {self}, i32 0")
+        return (self.shuffle(self, range(half)) + self.shuffle(self, range(half, 2 * half))).total()
+
     def to(self, element: str) -> Value:
         """The same number as another type. A true comparison becomes all ones."""
         source, target = self.type, self.type.of(element)

@@ -4,8 +4,6 @@ Each thread tracks who will receive the result now being computed: the model's c
 input's layout; a strict module or a hook, which gets channels-first; or a module that takes either.
 """
 
-import copy
-import dataclasses
 import enum
 import threading
 from collections.abc import Callable
@@ -16,6 +14,7 @@ from torch import nn
 
 from voxboost.core import torch_versions
 from voxboost.core.geometry import is_channels_last
+from voxboost.modules.trees import map_tensors, tensors_in
 from voxboost.ops import layout
 
 _ADVICE = (
@@ -56,33 +55,53 @@ def cross(function: Callable[..., Any], strict: bool, args: tuple[Any, ...], kwa
     caller = _state.receiver
     if caller is Receiver.TOLERANT and not strict:
         return function(*args, **kwargs)
-    if not any(tensor.is_cpu for tensor in _tensors((args, kwargs))):
+    given = tensors_in((args, kwargs))
+    if given and not any(tensor.is_cpu for tensor in given):
         return function(*args, **kwargs)
-    copies = _Copies()
     if caller is Receiver.TOLERANT:
-        args, kwargs = _map_tensors(copies.channels_first, (args, kwargs))
-    _state.receiver = Receiver.STRICT if strict else Receiver.TOLERANT
+        return _enter_strict(function, args, kwargs)
+    if torch.is_grad_enabled():
+        args = tuple(map(_hookable, args))
+        given = tensors_in((args, kwargs))
+        for tensor in given:
+            layout.keep_gradient_channels_first(tensor)
+    result = _call_for(Receiver.STRICT if strict else Receiver.TOLERANT, function, args, kwargs)
+    volumes = [tensor for tensor in given if tensor.dim() in (4, 5)]
+    if caller is Receiver.OUTSIDE and volumes and _is_interleaved(volumes[0]):
+        return map_tensors(_channels_last, result)
+    unchanged = set(map(id, given))
+    return map_tensors(lambda tensor: tensor if id(tensor) in unchanged else _channels_first(tensor), result)
+
+
+def _hookable(argument: Any) -> Any:
+    """A hook on a leaf would outlive this call, so it goes on an alias."""
+    is_volume = isinstance(argument, torch.Tensor) and argument.dim() == 5 and argument.layout == torch.strided
+    return argument.view_as(argument) if is_volume and argument.requires_grad and argument.is_leaf else argument
+
+
+def _enter_strict(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    copies = _Copies()
+    args, kwargs = map_tensors(copies.channels_first, (args, kwargs))
+    result = _call_for(Receiver.STRICT, function, args, kwargs)
+    copies.write_back()
+    for tensor in tensors_in(result):
+        layout.keep_gradient_channels_first(tensor)
+    return result
+
+
+def _call_for(receiver: Receiver, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    caller, _state.receiver = _state.receiver, receiver
     try:
-        result = function(*args, **kwargs)
+        return function(*args, **kwargs)
     except RuntimeError as error:
         if "view size is not compatible" in str(error) and _ADVICE not in str(error):
             error.args = (f"{error}\n{_ADVICE}",)
         raise
     finally:
         _state.receiver = caller
-    copies.write_back()
-    if caller is Receiver.TOLERANT:
-        return result
-    volumes = [tensor for tensor in _tensors((args, kwargs)) if tensor.dim() in (4, 5)]
-    if caller is Receiver.OUTSIDE and volumes and _is_interleaved(volumes[0]):
-        return _map_tensors(_channels_last, result)
-    given = {id(tensor) for tensor in _tensors((args, kwargs))}
-    return _map_tensors(lambda tensor: tensor if id(tensor) in given else _channels_first(tensor), result)
 
 
-def call_with_hooks(
-    module: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def call_with_hooks(module: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Hooks are code that we have not read, so they are treated as strict."""
     if inside_tolerant_module() and torch_versions.has_hooks(module):
         return cross(call, True, args, kwargs)
@@ -129,51 +148,3 @@ def _channels_first(tensor: torch.Tensor) -> torch.Tensor:
 def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
     is_volume = tensor.dim() == 5 and tensor.is_cpu and tensor.layout == torch.strided
     return layout.channels_last(tensor) if is_volume and tensor.is_contiguous() else tensor
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-
-    def collect(tensor: torch.Tensor) -> torch.Tensor:
-        found.append(tensor)
-        return tensor
-
-    _map_tensors(collect, tree)
-    return found
-
-
-def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
-    """Lists and dictionaries are updated in place, since a module may fill one for its caller."""
-    return _Mapper(function).map(tree)
-
-
-class _Mapper:
-    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self._function = function
-        self._done: dict[int, tuple[Any, Any]] = {}  # what appears twice stays one object
-
-    def map(self, node: Any) -> Any:
-        if id(node) not in self._done:
-            self._done[id(node)] = node, node
-            self._done[id(node)] = node, self._map_new(node)
-        return self._done[id(node)][1]
-
-    def _map_new(self, node: Any) -> Any:
-        if isinstance(node, torch.Tensor):
-            return self._function(node)
-        if isinstance(node, tuple):
-            items = [self.map(item) for item in node]
-            if all(new is old for new, old in zip(items, node, strict=True)):
-                return node
-            return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
-        if isinstance(node, (list, dict)):
-            for key, item in list(enumerate(node) if isinstance(node, list) else node.items()):
-                if (new := self.map(item)) is not item:
-                    node[key] = new
-        elif dataclasses.is_dataclass(node) and not isinstance(node, type):
-            for field in dataclasses.fields(node):
-                item = getattr(node, field.name, None)
-                if (new := self.map(item)) is not item:
-                    node = copy.copy(node)
-                    object.__setattr__(node, field.name, new)  # it may be frozen
-        return node

@@ -14,6 +14,8 @@ _LAYOUT_DEPENDENT = frozenset(
         *("view", "view_as", "view_as_complex", "local_response_norm", "resize_"),  # raise or misread
         *("as_strided", "as_strided_", "data", "data_ptr", "is_contiguous", "storage", "untyped_storage"),
         *("batch_norm", "group_norm", "native_batch_norm", "native_group_norm"),  # lose accuracy
+        "instance_norm",  # mishandles a channels-last gradient
+        *("rand_like", "randn_like"),  # draw other numbers from the same seed
     }
 )
 _FOREIGN_KERNEL = "<autograd function>"  # which may hand its tensors to code that assumes they are contiguous
@@ -23,9 +25,7 @@ _DEEPEST_CALL = 6
 def names_used(module: nn.Module, replaced: type | None) -> set[str]:
     """The names in `forward` and all that it calls, apart from `replaced` and other modules."""
     classes = [
-        base
-        for base in type(module).__mro__
-        if base is not nn.Module and not (replaced and issubclass(replaced, base))
+        base for base in type(module).__mro__ if base is not nn.Module and not (replaced and issubclass(replaced, base))
     ]
     names, seen = {"forward", "_conv_forward"}, set()
 
@@ -74,9 +74,7 @@ def uses_pooling_indices(module: nn.Module, names: set[str]) -> bool:
     if isinstance(module, (nn.MaxPool3d, nn.AdaptiveMaxPool3d)) and module.return_indices:
         return True
     pools = not names.isdisjoint({"max_pool3d", "adaptive_max_pool3d"})
-    return (pools and "return_indices" in names) or not names.isdisjoint(
-        {"max_unpool3d", "max_pool3d_with_indices"}
-    )
+    return (pools and "return_indices" in names) or not names.isdisjoint({"max_unpool3d", "max_pool3d_with_indices"})
 
 
 def _is_library_function(function: types.FunctionType) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 from voxboost.core.fusion import IDENTITY, Activation, Epilogue
 from voxboost.modules import boundary
 from voxboost.modules.options import Options
-from voxboost.ops import convolution, max_pooling, normalization, resampling
+from voxboost.ops import convolution, max_pooling, normalization, resampling, trilinear
 
 Optional = torch.Tensor | None
 
@@ -73,16 +73,12 @@ class ConvTranspose3d(Layer, nn.ConvTranspose3d):
         weight, bias = self.weight, self.bias  # once only: a parametrisation may have state
         y = self._voxboost_convolve(input, weight, bias, extra, None)
         if y is None:
-            return F.conv_transpose3d(
-                input, weight, bias, self.stride, geometry[1], extra, self.groups, self.dilation
-            )
+            return F.conv_transpose3d(input, weight, bias, self.stride, geometry[1], extra, self.groups, self.dilation)
         return self._voxboost_deliver(y, input)
 
 
 class Norm(Layer):
-    def _voxboost_run(
-        self, x: torch.Tensor, activation: Activation = IDENTITY, in_place: bool = False
-    ) -> Optional:
+    def _voxboost_run(self, x: torch.Tensor, activation: Activation = IDENTITY, in_place: bool = False) -> Optional:
         raise NotImplementedError
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -93,9 +89,7 @@ class Norm(Layer):
 
 
 class BatchNorm3d(Norm, nn.BatchNorm3d):
-    def _voxboost_run(
-        self, x: torch.Tensor, activation: Activation = IDENTITY, in_place: bool = False
-    ) -> Optional:
+    def _voxboost_run(self, x: torch.Tensor, activation: Activation = IDENTITY, in_place: bool = False) -> Optional:
         if torch.compiler.is_compiling() or getattr(x, "is_cpu", False) is not True:
             return None  # before the counter is read, which would break a graph or wait for a device
         counter = self.num_batches_tracked if self.training and self.track_running_stats else None
@@ -124,28 +118,15 @@ class BatchNorm3d(Norm, nn.BatchNorm3d):
 class InstanceNorm3d(Norm, nn.InstanceNorm3d):
     _voxboost_stock_keeps_layout = False
 
-    def _voxboost_run(
-        self, x: torch.Tensor, activation: Activation = IDENTITY, in_place: bool = False
-    ) -> Optional:
+    def _voxboost_run(self, x: torch.Tensor, activation: Activation = IDENTITY, in_place: bool = False) -> Optional:
         own_statistics = self.training or not self.track_running_stats
-        arguments = (
-            self.running_mean,
-            self.running_var,
-            self.weight,
-            self.bias,
-            own_statistics,
-            self.momentum or 0.0,
-        )
+        arguments = (self.running_mean, self.running_var, self.weight, self.bias, own_statistics, self.momentum or 0.0)
         return normalization.instance_norm(x, *arguments, self.eps, activation, in_place, self.num_features)
 
 
 class GroupNorm(Norm, nn.GroupNorm):
-    def _voxboost_run(
-        self, x: torch.Tensor, activation: Activation = IDENTITY, in_place: bool = False
-    ) -> Optional:
-        return normalization.group_norm(
-            x, self.num_groups, self.weight, self.bias, self.eps, activation, in_place
-        )
+    def _voxboost_run(self, x: torch.Tensor, activation: Activation = IDENTITY, in_place: bool = False) -> Optional:
+        return normalization.group_norm(x, self.num_groups, self.weight, self.bias, self.eps, activation, in_place)
 
 
 class MaxPool3d(Layer, nn.MaxPool3d):
@@ -220,8 +201,13 @@ class GELU(Nonlinearity, nn.GELU):
         return {"none": Activation("gelu"), "tanh": Activation("gelu_tanh")}.get(self.approximate)
 
 
+class Bilinear(Layer, nn.Bilinear):
+    def forward(self, input1: torch.Tensor, input2: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return trilinear.bilinear(input1, input2, self.weight, self.bias)
+
+
 LAYERS: tuple[type[Layer], ...] = (
     *(Conv3d, ConvTranspose3d, BatchNorm3d, InstanceNorm3d, GroupNorm),
     *(MaxPool3d, AdaptiveMaxPool3d, AvgPool3d, AdaptiveAvgPool3d, Upsample),
-    *(ReLU, LeakyReLU, PReLU, ELU, SiLU, GELU),
+    *(ReLU, LeakyReLU, PReLU, ELU, SiLU, GELU, Bilinear),
 )

@@ -20,9 +20,7 @@ class Sequential(nn.Sequential):
             return super().forward(input)
         steps, position = list(_steps(self)), 0
         while position < len(steps):
-            input, taken = _run_fused(steps[position : position + 3], input) or _run_alone(
-                steps[position], input
-            )
+            input, taken = _run_fused(steps[position : position + 3], input) or _run_alone(steps[position], input)
             position += taken
         return input
 
@@ -60,11 +58,7 @@ def _run_fused(steps: Sequence[nn.Module], x: Any) -> tuple[torch.Tensor, int] |
     pending = list(steps)
 
     def take(*kinds: type) -> Any:
-        return (
-            pending.pop(0)
-            if pending and isinstance(pending[0], kinds) and _is_transparent(pending[0])
-            else None
-        )
+        return pending.pop(0) if pending and isinstance(pending[0], kinds) and _is_transparent(pending[0]) else None
 
     convolution = take(layers.Conv3d, layers.ConvTranspose3d)
     producer = convolution or take(layers.MaxPool3d, layers.AvgPool3d, layers.Upsample)
@@ -89,7 +83,5 @@ def _run_fused(steps: Sequence[nn.Module], x: Any) -> tuple[torch.Tensor, int] |
     y = producer._voxboost_run(x) if producer else x
     if not isinstance(y, torch.Tensor):  # declined, or a pooling that also gave its indices
         return None
-    finished = (
-        norm._voxboost_run(y, activation, y is not x) if norm else nonlinearity._voxboost_run(y, owned=True)
-    )
+    finished = norm._voxboost_run(y, activation, y is not x) if norm else nonlinearity._voxboost_run(y, owned=True)
     return result(finished, len(run)) or (result(y, 1) if producer else None)

@@ -97,13 +97,7 @@ def _stock_twin(module: nn.Module) -> nn.Module:
 @functools.cache
 def _accelerated_class(stock: type[nn.Module], options: Options) -> type[nn.Module]:
     base = _replaced_base(stock)
-    bases = (
-        (stock,)
-        if base is None
-        else (_REPLACEMENTS[base],)
-        if stock is base
-        else (stock, _REPLACEMENTS[base])
-    )
+    bases = (stock,) if base is None else (_REPLACEMENTS[base],) if stock is base else (stock, _REPLACEMENTS[base])
     changed = _overrides(stock, base)
     namespace = {
         "__module__": stock.__module__,
@@ -113,9 +107,7 @@ def _accelerated_class(stock: type[nn.Module], options: Options) -> type[nn.Modu
         "_voxboost_options": options,
         "_voxboost_is_plain": base is not None and not changed and not options.strict,
     }
-    kind: Any = types.new_class(
-        stock.__name__, (Accelerated, *bases), exec_body=lambda body: body.update(namespace)
-    )
+    kind: Any = types.new_class(stock.__name__, (Accelerated, *bases), exec_body=lambda body: body.update(namespace))
     if options.channels_last and (base in (None, nn.Sequential) or changed):
         kind.forward = _bounded(kind, stock, options.strict)
     return kind
@@ -123,14 +115,7 @@ def _accelerated_class(stock: type[nn.Module], options: Options) -> type[nn.Modu
 
 def _overrides(kind: type, base: type | None) -> bool:
     """Whether a subclass changes how `base` computes."""
-    computing = (
-        "forward",
-        "__call__",
-        "__iter__",
-        "_conv_forward",
-        "_apply_instance_norm",
-        "_check_input_dim",
-    )
+    computing = ("forward", "__call__", "__iter__", "_conv_forward", "_apply_instance_norm", "_check_input_dim")
     return any(getattr(kind, name, None) is not getattr(base, name, None) for name in computing)
 
 

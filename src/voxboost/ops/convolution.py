@@ -44,14 +44,7 @@ def convolution(
     padding = padding if isinstance(padding, str) else triple(padding, 0)
     extra = triple(output_padding, 0) if transposed else None
     geometry = _geometry(
-        volume.shape,
-        weight.shape,
-        triple(stride, 1),
-        padding,
-        triple(dilation, 1),
-        groups,
-        extra,
-        padding_mode,
+        volume.shape, weight.shape, triple(stride, 1), padding, triple(dilation, 1), groups, extra, padding_mode
     )
     dispatch.check_per_channel(geometry.groups * geometry.outputs, bias)
     dtype = _result_dtype(x, weight, bias, geometry)
@@ -100,9 +93,7 @@ def _geometry(
         require(0 < output < 2**31)
         require(both - both // 2 <= {"reflect": size - 1, "circular": size}.get(padding_mode, both))
         axes.append(Axis(size, output, kernel[i], stride[i], both // 2, dilation[i]))
-    return Convolution(
-        shape[0], groups, inputs, outputs, tuple(axes), output_padding is not None, padding_mode
-    )
+    return Convolution(shape[0], groups, inputs, outputs, tuple(axes), output_padding is not None, padding_mode)
 
 
 def _stock_plain(x: torch.Tensor) -> torch.Tensor:
@@ -118,9 +109,7 @@ def _result_dtype(
 ) -> torch.dtype:
     """Under autocast the operands are read as they are, which is faster and more accurate than casting."""
     stock = _stock_transposed if geometry.transposed else _stock_plain
-    dtype, *others = (
-        dispatch.output_dtype(stock, each.dtype) for each in (x, weight, bias) if each is not None
-    )
+    dtype, *others = (dispatch.output_dtype(stock, each.dtype) for each in (x, weight, bias) if each is not None)
     require(all(other == dtype for other in others))
     if dtype == torch.bfloat16 and machine.host().has_matrix_unit and not geometry.is_depthwise:
         raise Declined("stock bfloat16 convolution uses this processor's matrix unit")
@@ -196,9 +185,7 @@ def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | Non
     gradient = layout.gradient_as(gradient, channels_first=False)
     wanted, for_input, for_weight, for_bias = ctx.needs_input_grad, None, None, None
     if wanted[1]:  # first, so that a recomputed input is gone before the input's gradient is allocated
-        for_weight = weight_gradient(
-            restore_input(), gradient, _flatten(ctx.geometry), weight.dtype, ctx.winograd
-        )
+        for_weight = weight_gradient(restore_input(), gradient, _flatten(ctx.geometry), weight.dtype, ctx.winograd)
     if ctx.bias_dtype is not None and wanted[2]:
         for_bias = sums.voxel_sums(gradient).sum(0).to(ctx.bias_dtype)
     if wanted[0]:
@@ -231,18 +218,14 @@ def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> No
 
 def _differentiate_weight_gradient(ctx: Any, weight: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     (x, gradient), wanted = ctx.saved_tensors, ctx.needs_input_grad
-    for_input = (
-        _run(gradient, weight, None, ctx.geometry.adjoint(), x.dtype, ctx.winograd) if wanted[0] else None
-    )
+    for_input = _run(gradient, weight, None, ctx.geometry.adjoint(), x.dtype, ctx.winograd) if wanted[0] else None
     for_gradient = _run(x, weight, None, ctx.geometry, gradient.dtype, ctx.winograd) if wanted[1] else None
     return for_input, for_gradient, None, None, None
 
 
 weight_gradient = registry.register(
     _weight_gradient,
-    lambda x, gradient, geometry, dtype, winograd: x.new_empty(
-        _unflatten(geometry).weight_shape, dtype=dtype
-    ),
+    lambda x, gradient, geometry, dtype, winograd: x.new_empty(_unflatten(geometry).weight_shape, dtype=dtype),
     _differentiate_weight_gradient,
     _save_factors,
 )

@@ -42,9 +42,7 @@ def operator(
             _check_volume(x)
             result = function(x, *args, **kwargs)
         except (Declined, KernelUnavailable) as reason:
-            if isinstance(reason, KernelUnavailable):
-                _warn_once(str(reason))
-            trace.note(function.__name__, str(reason))
+            note_fallback(function.__name__, reason)
             return None
         trace.note(function.__name__)
         return result
@@ -55,22 +53,29 @@ def operator(
     return guarded
 
 
+def note_fallback(name: str, reason: Exception) -> None:
+    if isinstance(reason, KernelUnavailable):
+        _warn_once(str(reason))
+    trace.note(name, str(reason))
+
+
 def _only_carries_metadata(x: object) -> bool:
     """Whether `x` is of a tensor subclass that leaves the meaning of operators alone."""
     kind = type(x)
     if not issubclass(kind, torch.Tensor) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
     owner = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
-    return owner is torch.Tensor or (owner.__module__, owner.__name__) == (
-        "monai.data.meta_tensor",
-        "MetaTensor",
-    )
+    return owner is torch.Tensor or (owner.__module__, owner.__name__) == ("monai.data.meta_tensor", "MetaTensor")
 
 
 def _check_volume(x: torch.Tensor) -> None:
     check_tensor(x)
     if x.dim() not in (4, 5) or x.numel() == 0:
         raise Declined("the input is empty or not a volume")
+    check_kernels_work()
+
+
+def check_kernels_work() -> None:
     if failure := self_test.failure():
         raise KernelUnavailable(failure)
 
@@ -125,9 +130,7 @@ def triple(value: Any, least: int, single: bool = True) -> tuple[int, ...]:
 
 
 def needs_gradient(*arguments: object) -> bool:
-    return torch.is_grad_enabled() and any(
-        getattr(argument, "requires_grad", False) for argument in arguments
-    )
+    return torch.is_grad_enabled() and any(getattr(argument, "requires_grad", False) for argument in arguments)
 
 
 def autocast_dtype() -> torch.dtype | None:
@@ -146,9 +149,7 @@ def output_dtype(stock: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dty
 
 
 @functools.cache
-def _probe(
-    stock: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype, autocast: torch.dtype
-) -> torch.dtype:
+def _probe(stock: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype, autocast: torch.dtype) -> torch.dtype:
     try:
         return stock(torch.zeros(1, 1, 1, 1, 1, dtype=dtype)).dtype
     except RuntimeError as error:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from voxboost.core.geometry import has_adjacent_channels, is_dense
+from voxboost.core.geometry import has_adjacent_channels, is_channels_last, is_dense
 from voxboost.cpu import layout
 from voxboost.ops import dispatch, registry
 
@@ -19,9 +19,7 @@ def _remember_layout(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) ->
 
 def gradient_as(gradient: torch.Tensor, channels_first: bool) -> torch.Tensor:
     """For backward passes, whose tensors need no further checks."""
-    return (
-        gradient if has_adjacent_channels(gradient) != channels_first else relayout(gradient, channels_first)
-    )
+    return gradient if has_adjacent_channels(gradient) != channels_first else relayout(gradient, channels_first)
 
 
 relayout = registry.register(
@@ -55,3 +53,16 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
 def matching(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """A channels-last result `y`, made channels-first if `x` is so beyond doubt."""
     return y if has_adjacent_channels(x) else contiguous(y)
+
+
+def keep_gradient_channels_first(y: torch.Tensor) -> None:
+    """Shields the code that made `y` from a channels-last gradient.
+
+    Given one at batch 1, stock instance norm returns wrong gradients, without any error.
+    """
+    if y.grad_fn is not None and y.dim() in (4, 5) and y.is_cpu and y.layout == torch.strided and y.is_contiguous():
+        y.register_hook(_channels_first_gradient)
+
+
+def _channels_first_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return contiguous(gradient) if gradient is not None and is_channels_last(gradient) else gradient

@@ -24,13 +24,7 @@ _STOCK: dict[tuple[bool, bool], Callable[[torch.Tensor], torch.Tensor]] = {  # b
 
 @dispatch.operator
 def max_pool(
-    x: torch.Tensor,
-    kernel: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: bool,
-    return_indices: bool,
+    x: torch.Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, return_indices: bool
 ) -> Pooled:
     return _pool(x, windows.sliding(x, kernel, stride, padding, dilation, ceil_mode), return_indices)
 
@@ -63,9 +57,7 @@ def _max_pool(
     return y, indices
 
 
-def _fake_pool(
-    x: torch.Tensor, axes: list[int], adaptive: bool, *dtypes: torch.dtype
-) -> tuple[torch.Tensor, ...]:
+def _fake_pool(x: torch.Tensor, axes: list[int], adaptive: bool, *dtypes: torch.dtype) -> tuple[torch.Tensor, ...]:
     shape = (*x.shape[:2], *Windows(registry.unflatten_axes(axes)).output_size)
     return tuple(registry.fake_volume(x, shape, dtype, not has_adjacent_channels(x)) for dtype in dtypes)
 
@@ -77,13 +69,7 @@ def _save_indices(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor,
 
 
 def _differentiate(ctx: Any, gradient: torch.Tensor | None, _: None) -> tuple[torch.Tensor | None, ...]:
-    return (
-        None if gradient is None else unpool(gradient, *ctx.saved_tensors, *ctx.arguments),
-        None,
-        None,
-        None,
-        None,
-    )
+    return (None if gradient is None else unpool(gradient, *ctx.saved_tensors, *ctx.arguments), None, None, None, None)
 
 
 def _max_unpool(

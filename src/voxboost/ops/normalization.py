@@ -8,7 +8,7 @@ import torch
 
 from voxboost.core import torch_versions
 from voxboost.core.fusion import IDENTITY, Activation, Epilogue
-from voxboost.core.geometry import has_adjacent_channels, is_channels_last
+from voxboost.core.geometry import has_adjacent_channels
 from voxboost.ops import dispatch, layout
 from voxboost.ops.dispatch import Declined, require
 from voxboost.ops.normalize import FROZEN, OVER_BATCH, normalize
@@ -98,12 +98,18 @@ def frozen_epilogue(
 
 
 def stock(norm: Callable[..., torch.Tensor], x: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    """Runs a stock norm channels-first: on the CPU, its channels-last form is lost on a large mean."""
-    if torch_versions.is_intercepted() or not isinstance(x, torch.Tensor):
+    """Runs a stock norm channels-first, in both directions.
+
+    On the CPU, channels-last group norm loses all accuracy on a large mean, and its backward can crash.
+    """
+    if torch_versions.is_intercepted() or not isinstance(x, torch.Tensor) or x.dim() not in (4, 5) or not x.is_cpu:
         return norm(x, *arguments)
-    if x.dim() != 5 or not x.is_cpu or not is_channels_last(x):
-        return norm(x, *arguments)
-    return layout.channels_last(norm(layout.contiguous(x), *arguments))
+    interleaved = x.stride(1) == 1 and not x.is_contiguous()
+    y = norm(layout.contiguous(x) if interleaved else x, *arguments)
+    layout.keep_gradient_channels_first(y)
+    if not interleaved:
+        return y
+    return layout.channels_last(y) if y.dim() == 5 else y.contiguous(memory_format=torch.channels_last)
 
 
 def _check_layout(x: torch.Tensor) -> None:

@@ -47,9 +47,7 @@ def _share(values: torch.Tensor, groups: int) -> torch.Tensor:
     return grouped.mean(-1, keepdim=True).expand_as(grouped).flatten(-2)
 
 
-def _affine(
-    mean: torch.Tensor, variance: torch.Tensor, weight: Optional, bias: Optional, eps: float
-) -> kernels.Affine:
+def _affine(mean: torch.Tensor, variance: torch.Tensor, weight: Optional, bias: Optional, eps: float) -> kernels.Affine:
     scale = (variance + eps).rsqrt()
     shift = torch.zeros_like(mean) if bias is None else bias.double()
     return kernels.Affine(mean, scale if weight is None else scale * weight, shift).rounded()
@@ -71,9 +69,7 @@ def _forward(
         mean, mean_square = _share(kernels.moments(dense) / math.prod(x.shape[2:]), groups).unbind(1)
         variance = (mean_square - mean * mean).clamp_min(0)  # safe only because these are float64
     mean, variance = (x.new_empty(x.shape[:2], dtype=torch.float64).copy_(each) for each in (mean, variance))
-    y = kernels.apply(
-        dense, _affine(mean, variance, weight, bias, eps), activation, in_place or dense is not x
-    )
+    y = kernels.apply(dense, _affine(mean, variance, weight, bias, eps), activation, in_place or dense is not x)
     return y, mean, variance
 
 
@@ -143,9 +139,7 @@ def _definition(saved: recompute.Saved, groups: int, eps: float, kind: str, alph
     assert x is not None and mean is not None and variance is not None
     values = x.float()
     if groups == FROZEN:
-        y = (values - mean.float()[..., None, None, None]) * (variance + eps).rsqrt().float()[
-            ..., None, None, None
-        ]
+        y = (values - mean.float()[..., None, None, None]) * (variance + eps).rsqrt().float()[..., None, None, None]
     else:
         grouped = values if groups == OVER_BATCH else values.unflatten(1, (groups, -1))
         axes = (0, 2, 3, 4) if groups == OVER_BATCH else (2, 3, 4, 5)
@@ -177,9 +171,7 @@ def _differentiate(ctx: Any, gradient: torch.Tensor, *_: torch.Tensor) -> tuple[
     wanted = [tensor is not None and ctx.needs_input_grad[i] for i, tensor in enumerate(saved[:4])]
     if torch.is_grad_enabled():
         # Aliases stop the search at this operator, even where one of its inputs was made from another.
-        aliases = [
-            tensor.view_as(tensor) if want else tensor for tensor, want in zip(saved[:4], wanted, strict=True)
-        ]
+        aliases = [tensor.view_as(tensor) if want else tensor for tensor, want in zip(saved[:4], wanted, strict=True)]
         y = _definition([*aliases, *saved[4:]], *ctx.options)
         sources = [alias for alias, want in zip(aliases, wanted, strict=True) if want]
         found = iter(torch.autograd.grad(y, sources, gradient, create_graph=True))

@@ -18,6 +18,7 @@ def register(
     fake: Callable[..., Any],
     backward: Callable[..., Any] | None = None,
     setup_context: Callable[..., None] | None = None,
+    any_device: bool = False,
 ) -> Callable[..., Any]:
     """Defines the operator named after `kernel`, whose annotations give its schema.
 
@@ -26,13 +27,11 @@ def register(
     """
     name = kernel.__name__.lstrip("_")
     _LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=()))
-    _LIBRARY.impl(name, kernel, "CPU")
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd" if any_device else "CPU")
     torch.library.register_fake(f"voxboost::{name}", fake, lib=_LIBRARY)
     differentiable = registered = getattr(torch.ops.voxboost, name).default
     if backward is not None and setup_context is not None:
-        torch.library.register_autograd(
-            f"voxboost::{name}", backward, setup_context=setup_context, lib=_LIBRARY
-        )
+        torch.library.register_autograd(f"voxboost::{name}", backward, setup_context=setup_context, lib=_LIBRARY)
         differentiable = _autograd_function(name, kernel, backward, setup_context)
 
     def call(*arguments: Any) -> Any:

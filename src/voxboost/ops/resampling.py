@@ -63,17 +63,11 @@ def interpolate(
     factors = [0.0] * 3  # 0 lets the sizes decide
     if size is None:
         given = list(scale_factor) if isinstance(scale_factor, (tuple, list)) else [scale_factor] * 3
-        require(
-            len(given) == 3 and all(type(factor) in (int, float) and 0 < factor < 2**31 for factor in given)
-        )
+        require(len(given) == 3 and all(type(factor) in (int, float) and 0 < factor < 2**31 for factor in given))
         size = [math.floor(length * factor) for length, factor in zip(x.shape[2:], given, strict=True)]
         factors = factors if recompute_scale_factor else given
     where = windows.between(x.shape[2:], triple(size, 1, single=False))
-    return (
-        _adaptive_average(x, where)
-        if mode == "area"
-        else _apply(x, mode, where, bool(align_corners), factors)
-    )
+    return _adaptive_average(x, where) if mode == "area" else _apply(x, mode, where, bool(align_corners), factors)
 
 
 def _adaptive_average(x: torch.Tensor, where: Windows) -> torch.Tensor:
@@ -91,38 +85,22 @@ def _apply(x: torch.Tensor, method: str, where: Windows, flag: bool, factors: li
 
 
 @functools.lru_cache(256)
-def _plan(
-    method: str, axes: tuple[int, ...], flag: bool, factors: tuple[float, ...], adjoint: bool
-) -> kernels.Plan:
+def _plan(method: str, axes: tuple[int, ...], flag: bool, factors: tuple[float, ...], adjoint: bool) -> kernels.Plan:
     where = Windows(registry.unflatten_axes(axes), adaptive=method == "area")
     by_axis = resampling_weights.by_axis(method, where, flag, factors)
     if adjoint:
-        return kernels.Plan.of(
-            where.output_size, list(map(resampling_weights.transposed, by_axis, where.input_size))
-        )
+        return kernels.Plan.of(where.output_size, list(map(resampling_weights.transposed, by_axis, where.input_size)))
     return kernels.Plan.of(where.input_size, by_axis)
 
 
 def _resample(
-    x: torch.Tensor,
-    method: str,
-    axes: list[int],
-    flag: bool,
-    factors: list[float],
-    adjoint: bool,
-    dtype: torch.dtype,
+    x: torch.Tensor, method: str, axes: list[int], flag: bool, factors: list[float], adjoint: bool, dtype: torch.dtype
 ) -> torch.Tensor:
     return kernels.resample(x, _plan(method, tuple(axes), flag, tuple(factors), adjoint), dtype)
 
 
 def _fake(
-    x: torch.Tensor,
-    method: str,
-    axes: list[int],
-    flag: bool,
-    factors: list[float],
-    adjoint: bool,
-    dtype: torch.dtype,
+    x: torch.Tensor, method: str, axes: list[int], flag: bool, factors: list[float], adjoint: bool, dtype: torch.dtype
 ) -> torch.Tensor:
     where = Windows(registry.unflatten_axes(axes))
     shape = (*x.shape[:2], *(where.input_size if adjoint else where.output_size))

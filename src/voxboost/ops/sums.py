@@ -6,6 +6,7 @@ import torch
 
 from voxboost.cpu import layout, normalization
 from voxboost.ops import registry
+from voxboost.ops.layout import relayout
 
 
 def _voxel_sums(x: torch.Tensor) -> torch.Tensor:
@@ -19,9 +20,10 @@ def _remember_input(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> 
     ctx.shape, ctx.dtype = inputs[0].shape, inputs[0].dtype
 
 
+def _differentiate(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+    return relayout(gradient.to(ctx.dtype)[..., None, None, None].expand(ctx.shape), False)
+
+
 voxel_sums = registry.register(
-    _voxel_sums,
-    lambda x: x.new_empty(x.shape[:2], dtype=torch.float64),
-    lambda ctx, gradient: gradient.to(ctx.dtype)[..., None, None, None].expand(ctx.shape),
-    _remember_input,
+    _voxel_sums, lambda x: x.new_empty(x.shape[:2], dtype=torch.float64), _differentiate, _remember_input
 )

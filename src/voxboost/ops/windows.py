@@ -10,15 +10,11 @@ from voxboost.core.geometry import Axis, Windows
 from voxboost.ops.dispatch import require, triple
 
 
-def sliding(
-    x: torch.Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> Windows:
+def sliding(x: torch.Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Windows:
     require(type(ceil_mode) is bool)
     if stride is None or (isinstance(stride, (tuple, list)) and not stride):
         stride = kernel
-    return _sliding(
-        x.shape, triple(kernel, 1), triple(stride, 1), triple(padding, 0), triple(dilation, 1), ceil_mode
-    )
+    return _sliding(x.shape, triple(kernel, 1), triple(stride, 1), triple(padding, 0), triple(dilation, 1), ceil_mode)
 
 
 @functools.lru_cache(1024)
@@ -31,9 +27,7 @@ def _sliding(
     ceil_mode: bool,
 ) -> Windows:
     axes = []
-    for size, kernel, stride, padding, dilation in zip(
-        shape[-3:], kernels, strides, paddings, dilations, strict=True
-    ):
+    for size, kernel, stride, padding, dilation in zip(shape[-3:], kernels, strides, paddings, dilations, strict=True):
         room = size + 2 * padding - dilation * (kernel - 1) - 1
         output = (ceil_div(room, stride) if ceil_mode else room // stride) + 1
         if ceil_mode and (output - 1) * stride >= size + padding:
@@ -46,13 +40,9 @@ def _sliding(
 def adaptive(x: torch.Tensor, output_size: Any) -> Windows:
     sizes = x.shape[-3:]
     if isinstance(output_size, (tuple, list)) and len(output_size) == 3:
-        output_size = [
-            size if wanted is None else wanted for size, wanted in zip(sizes, output_size, strict=True)
-        ]
+        output_size = [size if wanted is None else wanted for size, wanted in zip(sizes, output_size, strict=True)]
     return between(sizes, triple(output_size, 1, single=False))
 
 
 def between(inputs: tuple[int, ...], outputs: tuple[int, ...]) -> Windows:
-    return Windows(
-        tuple(Axis(*sizes, 1, 1, 0, 1) for sizes in zip(inputs, outputs, strict=True)), adaptive=True
-    )
+    return Windows(tuple(Axis(*sizes, 1, 1, 0, 1) for sizes in zip(inputs, outputs, strict=True)), adaptive=True)

@@ -10,12 +10,7 @@ from voxboost.jit import threads
 
 
 def convolve(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    geometry: Convolution,
-    epilogue: Epilogue,
-    dtype: torch.dtype,
-    winograd: bool,
+    x: torch.Tensor, weight: torch.Tensor, geometry: Convolution, epilogue: Epilogue, dtype: torch.dtype, winograd: bool
 ) -> torch.Tensor:
     x, weight = layout.adjacent_channels(x), weight.contiguous()
     y = layout.empty(geometry.output_shape, dtype)

@@ -88,9 +88,7 @@ def _phases(scheme: Scheme) -> Iterator[_Correlation]:
             late = int(phase < scheme.first_output)  # this phase's first output belongs to the tile before
             outputs = [(late + i) * stride + phase - scheme.first_output for i in range(tile)]
             first = late - (len(taps) - 1)
-            yield _Correlation(
-                [i * (scheme.gaps + 1) for i in outputs], taps[::-1], range(first, first + span)
-            )
+            yield _Correlation([i * (scheme.gaps + 1) for i in outputs], taps[::-1], range(first, first + span))
         else:
             yield _Correlation(range(tile), taps, range(phase, phase + span * stride, stride))
 
@@ -107,9 +105,7 @@ def _pieces(scheme: Scheme) -> Iterator[_Correlation]:
 def _polynomial_with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
     coefficients = [Fraction(1)]
     for root in roots:
-        coefficients = [
-            low - root * high for low, high in zip([0, *coefficients], [*coefficients, 0], strict=True)
-        ]
+        coefficients = [low - root * high for low, high in zip([0, *coefficients], [*coefficients, 0], strict=True)]
     return coefficients
 
 
@@ -154,9 +150,7 @@ def algorithm(scheme: Scheme) -> Algorithm:
     pieces = sorted(_pieces(scheme), key=lambda piece: piece.taps[0])
     inputs, outputs = footprint(scheme)
 
-    def spread(
-        coefficients: Sequence[Fraction | int], at: Sequence[int], over: Sequence[int]
-    ) -> tuple[float, ...]:
+    def spread(coefficients: Sequence[Fraction | int], at: Sequence[int], over: Sequence[int]) -> tuple[float, ...]:
         known = dict(zip(at, coefficients, strict=True))
         return tuple(float(known.get(position, 0)) for position in over)
 

@@ -57,9 +57,7 @@ class Blocking(NamedTuple):
 
     def output_share(self, k: Builder, share: Value, shares: Value) -> Iterator[tuple[Value, int]]:
         """First channel and channel count of each output block in one of several even shares."""
-        for column in k.range(
-            self.output_blocks * share // shares, self.output_blocks * (share + 1) // shares
-        ):
+        for column in k.range(self.output_blocks * share // shares, self.output_blocks * (share + 1) // shares):
             output = column * self.output_block
             for outputs in k.block_at(output, self.outputs, self.output_block):
                 yield output, outputs

@@ -43,14 +43,10 @@ def _cycles(geometry: Convolution, schemes: Sequence[Scheme], isa: InstructionSe
     methods = [algorithm(scheme) for scheme in schemes]
     tiles = geometry.batch * math.prod(map(tiling.tile_count, geometry.axes, schemes))
     points, taps = math.prod(m.points for m in methods), math.prod(m.taps for m in methods)
-    input_vectors, output_vectors = (
-        ceil_div(count, isa.lanes) for count in (geometry.inputs, geometry.outputs)
-    )
+    input_vectors, output_vectors = (ceil_div(count, isa.lanes) for count in (geometry.inputs, geometry.outputs))
     weight_vectors = geometry.inputs * output_vectors
 
-    multiply = (
-        microkernel.covered_rows(isa, geometry.outputs, tiles) * points * weight_vectors * _MULTIPLY_ADD
-    )
+    multiply = microkernel.covered_rows(isa, geometry.outputs, tiles) * points * weight_vectors * _MULTIPLY_ADD
     moving = _transform_cycles(methods, [m.inputs for m in methods], input_vectors)
     if any(m.outputs > 1 for m in methods):
         moving += _transform_cycles(methods, [m.outputs for m in methods], output_vectors)
@@ -58,11 +54,7 @@ def _cycles(geometry: Convolution, schemes: Sequence[Scheme], isa: InstructionSe
     else:
         moving += _LOCATE_ROW + output_vectors * (_STORE_PRODUCT + _TRANSFORM)
     per_weight = taps * _LOAD_TAP + (points * _TRANSFORM_WEIGHT if any(s.tile > 1 for s in schemes) else 0)
-    return (
-        multiply
-        + tiles * moving
-        + weight_vectors * per_weight * ceil_div(tiles, _TILES_PER_WEIGHT_PASS) ** 0.5
-    )
+    return multiply + tiles * moving + weight_vectors * per_weight * ceil_div(tiles, _TILES_PER_WEIGHT_PASS) ** 0.5
 
 
 def _transform_cycles(methods: Sequence[Algorithm], voxels: Sequence[int], vectors: int) -> float:

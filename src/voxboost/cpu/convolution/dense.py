@@ -87,9 +87,7 @@ class _Multiplier:
                 matrices = self.weight + number * (blocking.points * block.size)
             else:
                 matrices = self.taps
-                weights.load_taps(
-                    k, blocking.part(self.weight, group, input, inputs, output, outputs), block, matrices
-                )
+                weights.load_taps(k, blocking.part(self.weight, group, input, inputs, output, outputs), block, matrices)
             multiply = functools.partial(self._multiply, tiles, inputs, outputs)
             if space.sums_points:
                 lengths = range(1, max(_LONGEST_SUM // inputs, 1) + 1)
@@ -105,9 +103,7 @@ class _Multiplier:
                     add = input > 0 if blocking.input_blocks > 1 else None
                     multiply(self.spectra.after(0, input + slot), row + w * block.size, products, 1, add)
 
-    def _rows_of_points(
-        self, matrices: Pointer, inputs: int, outputs: int
-    ) -> Iterator[tuple[Value, Value, Pointer]]:
+    def _rows_of_points(self, matrices: Pointer, inputs: int, outputs: int) -> Iterator[tuple[Value, Value, Pointer]]:
         k, methods, block = self.k, self.space.blocking.methods, self.space.block
         if self.space.row:
             transform = weights.Transform(k, methods, block, inputs, outputs)

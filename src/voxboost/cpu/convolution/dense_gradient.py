@@ -68,9 +68,7 @@ def accumulate(
     inputs = Grid(k, reads, [method.inputs for method in methods], zeros)
     outputs = Grid(k, writes, [method.outputs for method in methods], zeros)
     to_points = [method.to_points for method in methods]
-    from_outputs = [
-        identity(1) if blocking.is_direct else transposed(method.to_outputs) for method in methods
-    ]
+    from_outputs = [identity(1) if blocking.is_direct else transposed(method.to_outputs) for method in methods]
     plane = k.scratch() + space.margins
     row = plane + space.plane
     gradients = Matrix(row + space.row, space.gradients.tile_stride)
@@ -87,10 +85,7 @@ def accumulate(
         rows, columns, count = shape
         for column, width in k.blocks(round_up(columns, k.lanes), block.panel):
             for first, height in k.blocks(rows, microkernel.tile_heights(k.isa, block.panel)[0]):
-                factors = (
-                    Matrix(left + first, 1, spectra.row_stride),
-                    Matrix(right + column, gradients.row_stride),
-                )
+                factors = (Matrix(left + first, 1, spectra.row_stride), Matrix(right + column, gradients.row_stride))
                 accumulator = Accumulator(k, height, width)
                 accumulator.add_product(*factors, count, functools.partial(prefetch, *factors))
                 accumulator.store(Matrix(sums + block.offset(first, column), block.panel), add)
@@ -149,8 +144,6 @@ def collect(
                             total.value += (cell + number * slice_floats).load()
                         cell.store(total.value)
                         poison.value += total.value * 0.0
-                weights.store_taps(
-                    k, blocking.part(weight, group, input, inputs, output, outputs), block, taps
-                )
+                weights.store_taps(k, blocking.part(weight, group, input, inputs, output, outputs), block, taps)
     with k.when(poison.value.either_nan(0.0).any()):
         non_finite[0] = 1

@@ -52,9 +52,7 @@ class _Patch:
 
     def row(self, channel: Value, depth: Value, height: Value) -> list[Pointer]:
         _, rows, width = self.extents
-        first = (
-            self.start + channel * math.prod(self.extents) + (depth * rows + height) * (width * self.k.lanes)
-        )
+        first = self.start + channel * math.prod(self.extents) + (depth * rows + height) * (width * self.k.lanes)
         return [first + w * self.k.lanes for w in range(width)]
 
     def rows(self) -> Iterator[tuple[Value, Value]]:
@@ -88,17 +86,13 @@ def _matches(k: Builder, scheme: Scheme, member: int, key: Value) -> Iterator[li
     """Those of an axis's products that have `key` as this member."""
     products = sorted(direct_products(scheme), key=lambda product: product[member])
     keys = footprint(scheme)[1] if member == _OUTPUT else scheme.kernel
-    starts = k.constants(
-        [sum(product[member] < i for product in products) for i in range(keys + 1)], torch.int64
-    )
+    starts = k.constants([sum(product[member] < i for product in products) for i in range(keys + 1)], torch.int64)
     table = k.constants([number for product in products for number in product], torch.int64)
     for i in k.range(starts[key], starts[key + 1]):
         yield [table[i * 3 + each] for each in (_OUTPUT, _TAP, _INPUT)]
 
 
-def _row_of_taps(
-    k: Builder, spec: _Spec, taps: Pointer, channel: Value, depth: Index, height: Index
-) -> list[Pointer]:
+def _row_of_taps(k: Builder, spec: _Spec, taps: Pointer, channel: Value, depth: Index, height: Index) -> list[Pointer]:
     """Taps are stored as [channels / lanes][taps][lanes]."""
     _, rows, width = (scheme.kernel for scheme in spec.schemes)
     first = taps + channel * spec.taps + (depth * rows + height) * (width * k.lanes)
@@ -210,9 +204,7 @@ def _plan(
     return schemes, tiling.tables(geometry, schemes, input_strides, output_strides), scratch
 
 
-def convolve(
-    x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, geometry: Convolution, epilogue: Epilogue
-) -> None:
+def convolve(x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, geometry: Convolution, epilogue: Epilogue) -> None:
     schemes, tables, scratch = _plan(geometry, x.stride(), y.stride())
     spec = _Spec(schemes, geometry.groups, x.dtype, y.dtype, EpilogueSpec.of(epilogue))
     lanes = machine.host().isa.lanes
@@ -241,15 +233,7 @@ def weight_gradient(
     partials = buffers.flat(slices * round_up(spec.channels, lanes) * spec.taps).zero_()
     work = gradient.numel() * spec.taps
     _accumulate(
-        spec,
-        slices,
-        work,
-        scratch,
-        x=x,
-        gradient=gradient,
-        partials=partials,
-        slices=slices,
-        **tables._asdict(),
+        spec, slices, work, scratch, x=x, gradient=gradient, partials=partials, slices=slices, **tables._asdict()
     )
     total = partials.view(slices, -1, spec.taps, lanes).sum(0).mT.flatten(0, 1)[: spec.channels]
     return total.reshape(geometry.weight_shape).to(dtype).contiguous() if total.isfinite().all() else None

@@ -22,8 +22,7 @@ def apply(k: Builder, rows: Rows, vectors: Sequence[Value]) -> list[Value]:
         even, odd = (_sum(k, zip(part, values, strict=True)) for part in _split_by_sign(matrix[i], matrix[j]))
         results[i], results[j] = _plain(_sum(k, [even, odd])), _plain(_sum(k, [even, (-odd[0], odd[1])]))
     return [
-        results[i] if i in results else _plain(_sum(k, zip(row, values, strict=True)))
-        for i, row in enumerate(matrix)
+        results[i] if i in results else _plain(_sum(k, zip(row, values, strict=True))) for i, row in enumerate(matrix)
     ]
 
 

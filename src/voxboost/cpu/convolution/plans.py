@@ -47,12 +47,7 @@ def _blocking(
 @functools.lru_cache(512)
 class Forward:
     def __init__(
-        self,
-        geometry: Convolution,
-        strides: tuple[Strides, Strides],
-        dtype: torch.dtype,
-        winograd: bool,
-        threads: int,
+        self, geometry: Convolution, strides: tuple[Strides, Strides], dtype: torch.dtype, winograd: bool, threads: int
     ) -> None:
         isa, groups = machine.host().isa, geometry.groups
         schemes = costs.best_schemes(geometry, isa, winograd)
@@ -73,9 +68,7 @@ class Forward:
         tile_bytes = 4 * space.per_tile
         if not packed:
             limit = min(_UNPACKED_CACHE_SHARES * isa.block_bytes // tile_bytes, 192)
-        elif (
-            4 * weight_floats <= groups * isa.level2_bytes // 2
-        ):  # the weights stay near: so should the tiles
+        elif 4 * weight_floats <= groups * isa.level2_bytes // 2:  # the weights stay near: so should the tiles
             limit = min(isa.level2_bytes // 4 // tile_bytes, 96)
         else:
             limit = min(isa.block_bytes // tile_bytes, 24 if space.in_place else 48)
@@ -121,28 +114,19 @@ def _shares(tasks: int, threads: int, blocking: Blocking) -> int:
 @functools.lru_cache(512)
 class WeightGradient:
     def __init__(
-        self,
-        geometry: Convolution,
-        strides: tuple[Strides, Strides],
-        dtype: torch.dtype,
-        winograd: bool,
-        threads: int,
+        self, geometry: Convolution, strides: tuple[Strides, Strides], dtype: torch.dtype, winograd: bool, threads: int
     ) -> None:
         isa, groups = machine.host().isa, geometry.groups
         schemes = costs.best_schemes(geometry, isa, winograd)
         self.tables = tiling.tables(geometry, schemes, *strides)
-        self.blocking = blocking = _blocking(
-            geometry, schemes, 64, 64 if geometry.inputs < 128 else 32, dtype
-        )
+        self.blocking = blocking = _blocking(geometry, schemes, 64, 64 if geometry.inputs < 128 else 32, dtype)
         space = dense_gradient.Workspace(blocking, isa)
         tiles, self.slice_floats = self.tables.tiles, groups * space.group_floats
         self.work = tiles * groups * blocking.points * geometry.inputs * ceil_div(geometry.outputs, isa.lanes)
 
         limit = max(min(2 * isa.block_bytes // (4 * space.per_tile), 96), 32)
         affordable = _PACKED_CACHE_SHARES * isa.block_bytes // (4 * self.slice_floats)
-        slices = min(
-            ceil_div(tiles, limit), ceil_div(_TASKS_PER_THREAD * threads, groups), max(affordable, 1)
-        )
+        slices = min(ceil_div(tiles, limit), ceil_div(_TASKS_PER_THREAD * threads, groups), max(affordable, 1))
         self.slices = slices - slices % threads if slices > threads else slices
         self.block_tiles = even_block(ceil_div(tiles, self.slices), limit)
         self.groups, self.shares = groups, _shares(self.slices * groups, threads, blocking)

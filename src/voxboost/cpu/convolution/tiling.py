@@ -51,9 +51,7 @@ def _positions(axis: Axis, scheme: Scheme, padding_mode: str) -> tuple[Positions
         written = [padded_position(origin * write_stride + i, axis.output, "zeros") for i in writes]
         if any(position is not None for position in written):
             outputs.append(written)
-            inputs.append(
-                [padded_position(origin * read_stride + i, axis.input, padding_mode) for i in reads]
-            )
+            inputs.append([padded_position(origin * read_stride + i, axis.input, padding_mode) for i in reads])
     return inputs, outputs
 
 
@@ -68,10 +66,7 @@ class Tables(NamedTuple):
 
 
 def tables(
-    geometry: Convolution,
-    schemes: Sequence[Scheme],
-    input_strides: Sequence[int],
-    output_strides: Sequence[int],
+    geometry: Convolution, schemes: Sequence[Scheme], input_strides: Sequence[int], output_strides: Sequence[int]
 ) -> Tables:
     by_axis = [_positions(*pair, geometry.padding_mode) for pair in zip(geometry.axes, schemes, strict=True)]
     counts = [len(inputs) for inputs, _ in by_axis]
@@ -118,8 +113,7 @@ class Grid:
     def tile(self, volume: Pointer, number: Value) -> Tile:
         sample, *corner = unravel(number, *self.counts)
         depth, height, width = (
-            table + index * length
-            for table, index, length in zip(self.starts, corner, self.lengths, strict=True)
+            table + index * length for table, index, length in zip(self.starts, corner, self.lengths, strict=True)
         )
         origin = volume + sample * self.batch_stride
         return Tile(origin, depth, height, width, self.outside.cast(volume.dtype), self.ahead)

@@ -59,9 +59,7 @@ def margins(k: Builder, read: int) -> tuple[Pointer, Pointer]:
     return zeros, zeros + margin_floats(read, 0)
 
 
-def gather(
-    k: Builder, tile: Tile, maps: Sequence[Rows], channels: int, slots: Slots, points: Pointer
-) -> None:
+def gather(k: Builder, tile: Tile, maps: Sequence[Rows], channels: int, slots: Slots, points: Pointer) -> None:
     """Reads a tile and transforms it into `points`."""
     along_depth, along_height, along_width = maps
     depth, height, width = (len(rows[0]) for rows in maps)
@@ -117,9 +115,7 @@ def _transform_depth(
             _transform(k, rows, start + h * slots.row, slots.plane, width, channels, slots)
 
 
-def _transform(
-    k: Builder, rows: Rows, start: Pointer, stride: int, count: int, channels: int, slots: Slots
-) -> None:
+def _transform(k: Builder, rows: Rows, start: Pointer, stride: int, count: int, channels: int, slots: Slots) -> None:
     """Transforms `count` neighbouring slots along the axis that has this stride."""
     if rows == identity(len(rows)):
         return

@@ -78,9 +78,7 @@ def store_taps(k: Builder, part: Part, block: Block, matrices: Pointer) -> None:
         transpose_block(k, by_tap, by_output, taps, outputs)
 
 
-def _squares(
-    k: Builder, part: Part, block: Block, matrices: Pointer
-) -> Iterator[tuple[Matrix, Matrix, int, int]]:
+def _squares(k: Builder, part: Part, block: Block, matrices: Pointer) -> Iterator[tuple[Matrix, Matrix, int, int]]:
     width = min(part.taps, k.lanes)
     for output, outputs in k.vectors(part.outputs):
         for input in k.range(part.inputs):
@@ -97,9 +95,7 @@ class Transform:
     Descending one axis at a time keeps the work in cache, however many points there are.
     """
 
-    def __init__(
-        self, k: Builder, methods: Sequence[Algorithm], block: Block, inputs: int, outputs: int
-    ) -> None:
+    def __init__(self, k: Builder, methods: Sequence[Algorithm], block: Block, inputs: int, outputs: int) -> None:
         self.k, self.methods, self.block, self.inputs, self.outputs = k, methods, block, inputs, outputs
         self.row_size = methods[2].taps * block.size
         self.plane_size = methods[1].taps * self.row_size
@@ -125,16 +121,12 @@ class Transform:
                 row = rows.at(d, h)
                 for element in self._elements():
                     start = plane + self.block.offset(*element)
-                    line = [
-                        mix(height_factors, start + w, self.row_size) for w in range(0, self.row_size, size)
-                    ]
+                    line = [mix(height_factors, start + w, self.row_size) for w in range(0, self.row_size, size)]
                     for w, vector in enumerate(linear_maps.apply(k, self.methods[2].weights_to_points, line)):
                         (row + w * target.size + target.offset(*element)).store(vector)
                 yield d, h
 
-    def from_points(
-        self, row: Pointer, plane: Pointer, taps: Pointer, add: Value
-    ) -> Iterator[tuple[Value, Value]]:
+    def from_points(self, row: Pointer, plane: Pointer, taps: Pointer, add: Value) -> Iterator[tuple[Value, Value]]:
         """Yields each depth and height point for the caller to fill `row`, and sums the rows into `taps`."""
         k, size = self.k, self.block.size
 

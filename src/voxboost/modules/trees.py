@@ -1,0 +1,56 @@
+"""Finds and replaces the tensors in nested arguments and results."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def collect(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(collect, tree)
+    return found
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    """Lists and dictionaries are updated in place, since a module may fill one for its caller."""
+    return _Mapper(function).map(tree)
+
+
+class _Mapper:
+    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._function = function
+        self._done: dict[int, tuple[Any, Any]] = {}  # what appears twice stays one object
+
+    def map(self, node: Any) -> Any:
+        if id(node) not in self._done:
+            self._done[id(node)] = node, node
+            self._done[id(node)] = node, self._map_new(node)
+        return self._done[id(node)][1]
+
+    def _map_new(self, node: Any) -> Any:
+        if isinstance(node, torch.Tensor):
+            return self._function(node)
+        if isinstance(node, tuple):
+            items = [self.map(item) for item in node]
+            if all(new is old for new, old in zip(items, node, strict=True)):
+                return node
+            return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
+        if isinstance(node, (list, dict)):
+            for key, item in list(enumerate(node) if isinstance(node, list) else node.items()):
+                if (new := self.map(item)) is not item:
+                    node[key] = new
+        elif dataclasses.is_dataclass(node) and not isinstance(node, type):
+            for field in dataclasses.fields(node):
+                item = getattr(node, field.name, None)
+                if (new := self.map(item)) is not item:
+                    node = copy.copy(node)
+                    object.__setattr__(node, field.name, new)  # it may be frozen
+        return node
