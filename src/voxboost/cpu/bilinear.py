@@ -17,11 +17,12 @@ from voxboost.jit.builder import Builder, unravel
 from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Index, Pointer, Value
 
-BLOCK = 128  # of q and of r
+BLOCK = 256  # of q and of r
 BATCH_BLOCK = 192
 _PITCH = BLOCK + LINE_FLOATS  # an odd count of cache lines, and room for a tile to overhang
 _FACTOR_FLOATS = BATCH_BLOCK * _PITCH
 _CORE_FLOATS = _PITCH * _PITCH
+_PREFETCHED_ROWS = 6  # a block's rows are too short for the processor to see a stream in them
 _SLICES_AT_ONCE = 4  # values of p whose sums a task of `outer` keeps
 
 
@@ -39,6 +40,7 @@ def _copy(k: Builder, source: Matrix, target: Matrix, rows: Value, columns: Valu
         if not flipped:
             for column, lanes in k.vectors(columns):
                 target.at(row, column).store(source.at(row, column).load(lanes), lanes)
+                source.at(row + _PREFETCHED_ROWS, column).prefetch()
     if flipped:
         by_column = Matrix(source.start, source.column_stride)
         for column, width in k.vectors(columns):
