@@ -40,9 +40,8 @@ def segment(model: nn.Module, scan: torch.Tensor, name: str) -> tuple[torch.Tens
 def main() -> None:
     scan = torch.from_numpy(load_mni152_template(resolution=1).get_fdata()).float().contiguous()
     scan = (scan - scan.mean()) / scan.std()
-    print(
-        f"nnU-Net over the MNI152 template, {'×'.join(map(str, scan.shape))} voxels, on {torch.get_num_threads()} threads."
-    )
+    size = "×".join(map(str, scan.shape))
+    print(f"nnU-Net over the MNI152 template, {size} voxels, on {torch.get_num_threads()} threads.")
     print("The weights are untrained: the work is real, but the labels mean nothing.")
     model = untrained_nnunet()
     expected, stock_seconds = segment(model, scan, "stock")

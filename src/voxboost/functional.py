@@ -110,15 +110,15 @@ def max_pool3d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    y = max_pooling.max_pool(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-    if y is None:
-        return F.max_pool3d(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-    return y
+    arguments: Any = input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
+    y = max_pooling.max_pool(*arguments)
+    return F.max_pool3d(*arguments) if y is None else y
 
 
 def adaptive_max_pool3d(input: torch.Tensor, output_size: Any, return_indices: bool = False) -> Any:
-    y = max_pooling.adaptive_max_pool(input, output_size, return_indices)
-    return F.adaptive_max_pool3d(input, output_size, return_indices) if y is None else y
+    arguments: Any = input, output_size, return_indices
+    y = max_pooling.adaptive_max_pool(*arguments)
+    return F.adaptive_max_pool3d(*arguments) if y is None else y
 
 
 def avg_pool3d(
@@ -150,6 +150,6 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> torch.Tensor:
-    arguments: Any = input, size, scale_factor, mode, align_corners, recompute_scale_factor
-    y = None if antialias else resampling.interpolate(*arguments)
-    return F.interpolate(*arguments, antialias=antialias) if y is None else y
+    arguments: Any = input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+    y = None if antialias else resampling.interpolate(*arguments[:-1])
+    return F.interpolate(*arguments) if y is None else y

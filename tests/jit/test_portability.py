@@ -50,7 +50,8 @@ def test_properties_hold_between_guard_pages(options, isa, seeds):
 @on_linux
 @pytest.mark.parametrize(("side", "offset"), [("after", 100), ("before", -1)])
 def test_guard_pages_catch_a_stray_read(side, offset):
-    code = f"import ctypes, guard_pages as g; b = g.guarded_bytes(100, {side!r}); ctypes.string_at(b.data_ptr() + {offset}, 1)"
+    address = f"guard_pages.guarded_bytes(100, {side!r})"
+    code = f"import ctypes, guard_pages; kept = {address}; ctypes.string_at(kept.data_ptr() + {offset}, 1)"
     done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True)
     assert done.returncode == -signal.SIGSEGV
 

@@ -200,7 +200,8 @@ def test_nnunet_is_as_near_to_float64_as_stock():
 def test_nnunet_with_residual_encoder_and_deep_supervision():
     model = ResidualEncoderUNet(
         1, 3, (8, 16, 32), nn.Conv3d, [(1, 3, 3), 3, 3], [1, (1, 2, 2), 2], 2, 3, 1, True,
-        nn.InstanceNorm3d, {"affine": True}, nonlin=nn.LeakyReLU, nonlin_kwargs={"inplace": True}, deep_supervision=True,
+        nn.InstanceNorm3d, {"affine": True}, nonlin=nn.LeakyReLU, nonlin_kwargs={"inplace": True},
+        deep_supervision=True,
     )  # fmt: skip
     assert_same_as_stock(model, [scan()])
 

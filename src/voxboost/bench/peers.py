@@ -115,5 +115,6 @@ PEERS = {
     **{name: Peer(partial(_einsum, name.removeprefix("einsum-"))) for name in EINSUMS},
     "memory-floor": Peer(_memory_floor, channels_last=True),
     OURS: Peer(_voxboost, channels_last=True),
+    "voxboost-float32": Peer(lambda setting: _float32(setting._replace(model=_voxboost(setting)))),
     "voxboost-channels-first": Peer(_voxboost),
 }

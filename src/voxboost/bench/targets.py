@@ -102,7 +102,13 @@ TARGETS: dict[str, list[Target]] = {
         _memory(1),
     ],
     "nnunet-training": [_least("stock", ["stock"], 4), _memory(0.7)],
-    "nnunet-bfloat16": [_least("stock", ["stock"], 1), _least("OpenVINO", ["openvino"], 1), _error_beside("stock")],
+    "nnunet-bfloat16": [
+        _least("stock", ["stock"], 1),
+        _least("OpenVINO", ["openvino"], 1),
+        _least("our own float32", ["voxboost-float32"], 1),
+        _error_beside("stock"),
+        _error_beside("openvino"),
+    ],
     "meshnet": [
         _least("stock", ["stock"], 4),
         Target("share of labels equal", lambda r: _known(r.timings[OURS].labels_equal), 0.9999),

@@ -150,7 +150,9 @@ def suites(real_data: Path) -> dict[str, list[Workload]]:
         "bilinear-double-backward": list(_bilinear("twice", 6)),
         "nnunet": [nnunet],
         "nnunet-training": [training],
-        "nnunet-bfloat16": [nnunet._replace(autocast=True, peers=("stock-float32", "stock", "openvino", OURS))],
+        "nnunet-bfloat16": [
+            nnunet._replace(autocast=True, peers=("stock-float32", "stock", "openvino", OURS, "voxboost-float32"))
+        ],
         "monai": [_network(name, partial(networks.monai_network, name), batch, 96) for name, batch in batches.items()],
         "meshnet": [meshnet._replace(scan=partial(networks.head_scan, real_data))],
     }

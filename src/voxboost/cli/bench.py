@@ -102,10 +102,8 @@ def run(options: argparse.Namespace) -> int:
         verdicts = list(targets.verdicts(name, results))
         failed |= any(result.timings[workloads.OURS].error for result in results)
         console.print(_table(name, described))
-        for verdict in verdicts:
-            console.print(
-                f"{'met' if verdict.met else 'MISSED':7}{verdict.description}: {verdict.reached:.6g} (goal {verdict.goal:g})"
-            )
+        for description, reached, goal, met in verdicts:
+            console.print(f"{'met' if met else 'MISSED':7}{description}: {reached:.6g} (goal {goal:g})")
         document["suites"][name] = {"workloads": described, "targets": [verdict._asdict() for verdict in verdicts]}
         if options.json:
             _write_whole(options.json, json.dumps(document, indent=2))

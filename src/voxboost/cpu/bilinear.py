@@ -134,8 +134,8 @@ def _contract(
                         scale = by_p.at(first + (row + i).minimum(rows - 1), p)[0]
                         for j, vector in vectors:
                             sums_r.at(row + i, j).store(vector * scale + sums_r.at(row + i, j).load())
-            for i in k.range((rows - row).minimum(height) if spec.for_p else 0):
-                result_p[(first + row + i) * size_p + p] += (dots + i * k.lanes).load().total()
+            for real in k.range((rows - row).minimum(height) if spec.for_p else 0):
+                result_p[(first + row + real) * size_p + p] += (dots + real * k.lanes).load().total()
 
     for task in k.tasks():
         block, share = unravel(task, shares)

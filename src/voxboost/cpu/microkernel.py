@@ -36,10 +36,7 @@ class Accumulator:
         self, left: Matrix, right: Matrix, depth: Index, prefetch: Callable[[Value, int], None] | None = None
     ) -> None:
         """Adds left[rows, :depth] @ right[:depth, columns]. `prefetch` runs before each stretch of depth."""
-        if isinstance(depth, int):
-            stretches = self.k.blocks(depth, STRETCH)
-        else:
-            stretches = self.k.pieces(depth, STRETCH // 2)
+        stretches = self.k.blocks(depth, STRETCH) if isinstance(depth, int) else self.k.pieces(depth, STRETCH // 2)
         for start, length in stretches:
             if prefetch:
                 prefetch(start, length)

@@ -37,9 +37,10 @@ class Accelerated(nn.Module):
         return boundary.call_with_hooks(self, super().__call__, args, kwargs)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        maker, arguments, *state = super().__reduce_ex__(max(int(protocol), 2))
+        reduced: Any = super().__reduce_ex__(max(int(protocol), 2))
+        maker, _, *state = reduced
         if maker is not copyreg.__newobj__:  # type: ignore[attr-defined]
-            return maker, arguments, *state
+            return reduced
         return rebuild, (self._voxboost_stock, self._voxboost_options._asdict()), *state
 
     def __prepare_scriptable__(self) -> nn.Module:
@@ -48,7 +49,7 @@ class Accelerated(nn.Module):
         return getattr(twin, "__prepare_scriptable__", lambda: twin)()
 
 
-def rebuild(stock: type[nn.Module], options: Mapping[str, bool]) -> nn.Module:
+def rebuild(stock: type, options: Mapping[str, bool]) -> nn.Module:
     """Pickles name this function, so it must keep its name, its module and its signature."""
     accelerated = _accelerated_class(stock, Options(**options))
     return accelerated.__new__(accelerated)
@@ -72,7 +73,7 @@ def uninstall(module: nn.Module) -> None:
         _set_class(module, module._voxboost_stock)
 
 
-def _own_class(module: nn.Module) -> type[nn.Module]:
+def _own_class(module: nn.Module) -> type:
     return parametrize.type_before_parametrizations(module)
 
 
@@ -95,7 +96,7 @@ def _stock_twin(module: nn.Module) -> nn.Module:
 
 
 @functools.cache
-def _accelerated_class(stock: type[nn.Module], options: Options) -> type[nn.Module]:
+def _accelerated_class(stock: Any, options: Options) -> type[nn.Module]:
     base = _replaced_base(stock)
     bases = (stock,) if base is None else (_REPLACEMENTS[base],) if stock is base else (stock, _REPLACEMENTS[base])
     changed = _overrides(stock, base)

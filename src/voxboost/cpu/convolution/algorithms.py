@@ -105,7 +105,8 @@ def _pieces(scheme: Scheme) -> Iterator[_Correlation]:
 def _polynomial_with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
     coefficients = [Fraction(1)]
     for root in roots:
-        coefficients = [low - root * high for low, high in zip([0, *coefficients], [*coefficients, 0], strict=True)]
+        raised, kept = [Fraction(0), *coefficients], [*coefficients, Fraction(0)]
+        coefficients = [a - root * b for a, b in zip(raised, kept, strict=True)]
     return coefficients
 
 

@@ -71,7 +71,9 @@ class Forward:
         elif 4 * weight_floats <= groups * isa.level2_bytes // 2:  # the weights stay near: so should the tiles
             limit = min(isa.level2_bytes // 4 // tile_bytes, 96)
         else:
-            limit = min(isa.block_bytes // tile_bytes, (12 if weight_floats < 1 << 19 else 24) if space.in_place else 48)
+            limit = min(
+                isa.block_bytes // tile_bytes, (12 if weight_floats < 1 << 19 else 24) if space.in_place else 48
+            )
         blocks = ceil_div(tiles, max(limit // tall, 1 if packed else 3) * tall)
         if packed:
             blocks = max(blocks, min(ceil_div(threads, groups), ceil_div(tiles, tall)))

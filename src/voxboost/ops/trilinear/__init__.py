@@ -26,7 +26,7 @@ def trilinear(
     sumdim: Sequence[int],
     unroll_dim: int | None = None,
 ) -> torch.Tensor: ...
-def trilinear(  # type: ignore[misc]
+def trilinear(
     a: Any,
     b: Any,
     c: Any,
@@ -114,8 +114,8 @@ def _contract(labels: Sequence[str], operands: Sequence[torch.Tensor]) -> torch.
         lonely = [i for i, label in enumerate(own) if everywhere.count(label) == 1]
         reduced.append(operand.sum(lonely) if lonely else operand)
         kept.append("".join(label for label in own if everywhere.count(label) > 1))
-    y = _in_two_steps(kept, output, reduced) if torch.is_grad_enabled() else None
-    y = derivatives.contract((*kept, output), reduced) if y is None else y
+    stepwise = _in_two_steps(kept, output, reduced) if torch.is_grad_enabled() else None
+    y = derivatives.contract((*kept, output), reduced) if stepwise is None else stepwise
     return y if len(output) == len(labels[3]) else y.view([sizes[label] for label in labels[3]])
 
 

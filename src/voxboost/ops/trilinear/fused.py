@@ -144,9 +144,12 @@ def _passes(
         rows = batch + _PACKING_ROWS[roles[2] not in adjacent] * ceil_div(batch, kernels.BATCH_BLOCK)
         return p * steps * round_up(r, _TYPICAL_PANEL) * rows
 
-    pairs = [[pair, *((slot,) for slot in wanted if slot not in pair)] for pair in itertools.combinations(wanted, 2)]
+    divisions: list[list[tuple[int, ...]]] = [[(slot,) for slot in wanted]]
+    divisions += [
+        [pair, *((slot,) for slot in wanted if slot not in pair)] for pair in itertools.combinations(wanted, 2)
+    ]
     plans = []
-    for division in ([(slot,) for slot in wanted], *pairs):
+    for division in divisions:
         options = [[roles for roles in assignments if roles[1] not in outputs] for outputs in division]
         if all(options):
             plans.append([(min(each, key=cost), outputs) for each, outputs in zip(options, division, strict=True)])
