@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from monai.data import MetaTensor
 from support import distance, on_kernels, twins
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
@@ -148,7 +149,7 @@ def test_hooks_see_what_they_saw(watched, x):
 def test_runs_fuse_through_nested_sequences_and_idle_dropout(x):
     with trace.recording() as records, torch.no_grad():
         voxboost.accelerate(Net().eval())(x)
-    assert [record.operator for record in records] == ["frozen_epilogue", "convolution", "convolution", "convert"]
+    assert [record.operator for record in records] == ["convolution", "convolution", "convert"]
 
 
 def test_active_dropout_still_drops(x):
@@ -188,6 +189,31 @@ def test_captured_graphs_are_right_on_new_input(capture, x):
     captured = CAPTURES[capture](ours, torch.zeros_like(x))
     assert distance(captured(x), exact(x.double())) < 1e-5
     assert_works(ours, exact, x)
+
+
+def test_metadata_does_not_disturb_fused_layers(x):
+    class Tagged(torch.Tensor):
+        pass
+
+    model = Net().eval()
+    model.body[1][1].running_mean.fill_(0.5)
+    ours, exact = twins(model)
+    for given in (x.as_subclass(Tagged), MetaTensor(x)):
+        with on_kernels(), torch.no_grad():
+            y = ours(given)
+        assert type(y) is type(given) and distance(y, exact(x.double())) < 1e-5
+
+
+class DoubledNorm(nn.InstanceNorm3d):
+    def _apply_instance_norm(self, x):
+        return 2 * super()._apply_instance_norm(x)
+
+
+def test_overridden_methods_still_run(x):
+    ours, exact = twins(nn.Sequential(nn.Conv3d(2, 4, 3), nn.SiLU(), DoubledNorm(4), nn.SiLU()))
+    for model in (ours, exact):
+        model[0]._conv_forward = lambda x, weight, bias: F.conv3d(x, -weight, bias)
+    assert distance(ours(x), exact(x.double())) < 1e-5
 
 
 def test_lazy_layers_and_output_size(x):

@@ -153,6 +153,101 @@ def test_an_error_that_we_cause_names_the_escape(x):
         assert voxboost.accelerate(model, channels_last=False)(x).shape == (2, 8 * 6 * 7 * 8)
 
 
+class Helper(nn.Module):
+    def rows(self, x):
+        return as_rows(x)
+
+
+class CallsAHelper(Around):
+    def forward(self, x):
+        return self.function.rows(self.convolution(x))
+
+
+class NamesItsBase(nn.GroupNorm):
+    def forward(self, x):
+        return nn.GroupNorm.forward(self, x + 1000)
+
+
+def writes_through_flatten(y):
+    y.flatten(1)[:, :100] = 0
+    return y
+
+
+@dataclasses.dataclass
+class State:
+    features: torch.Tensor
+
+
+class UpdatesState(nn.Module):
+    def forward(self, state):
+        state.features = as_rows(state.features) * 2
+
+
+class PassesState(Around):
+    def forward(self, x):
+        self.function(state := State(self.convolution(x)))
+        return state.features
+
+
+@pytest.mark.parametrize(
+    "model",
+    [CallsAHelper(Helper()), Around(NamesItsBase(2, 8)), Around(writes_through_flatten), PassesState(UpdatesState())],
+)
+def test_less_obvious_dependence_on_layout(model, x):
+    ours, exact = twins(model)
+    assert distance(ours(x), exact(x.double())) < 2e-4
+
+
+class Chain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps = nn.ModuleList([nn.Conv3d(2, 8, 3), nn.Sigmoid()])
+
+    def forward(self, x):
+        for step in self.steps:
+            x = step(x)
+        return x
+
+
+def test_layers_and_hooks_added_later(x):
+    model, sealed = voxboost.accelerate(Chain()), voxboost.accelerate(Around(nn.Identity()))
+    model.steps.append(Flatten())
+    sealed.function = torch.fx.symbolic_trace(Flatten())
+    assert model(x).shape == sealed(x).shape == (2, 8 * 6 * 7 * 8)
+    seen = []
+    model.steps[1].register_forward_hook(lambda _, inputs, output: seen.append(as_rows(output)))
+    assert torch.equal(model(x), seen[0])
+    assert distance(torch.compile(model, backend="eager", fullgraph=True)(x), seen[0]) < 1e-5
+    assert distance(torch.jit.script(voxboost.accelerate(chain := Chain()))(x), chain(x)) < 1e-5
+
+
+class ReturnsFeatures(Around):
+    def forward(self, x):
+        features = self.convolution(x)
+        return self.function(features) + features, features
+
+
+@pytest.mark.parametrize("source", ["result", "hook"])
+def test_features_stay_in_the_graph(source, x):
+    slopes, kept = [], []
+    for model, given in zip(twins(ReturnsFeatures(nn.Conv3d(8, 8, 1))), (x, x.double()), strict=True):
+        if source == "hook":
+            model.function.register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0]))
+        y, features = model(given)
+        features = kept[-1] if kept else features
+        assert y.is_contiguous() and features.is_contiguous()
+        slopes.append(torch.autograd.grad(y.sin().sum(), [features, model.function.weight]))
+    assert max(map(distance, *slopes)) < 1e-5
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_fortran_ordered_and_sliced_scans_give_contiguous_results(channels):
+    ours, exact = twins(nn.Sequential(nn.Conv3d(channels, 8, 3), nn.ELU()))
+    for x in (torch.randn(9, 8, 7, channels).permute(3, 2, 1, 0)[None], torch.randn(1, channels, 7, 8, 18)[..., ::2]):
+        for y in (ours(x), ours[1](ours[0](x))):
+            assert y.is_contiguous() and distance(y, exact(x.double())) < 1e-5
+
+
 class Unpooling(nn.Module):
     def __init__(self):
         super().__init__()

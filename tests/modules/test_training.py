@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import distance, on_kernels, python, twins
+from support import distance, last, on_kernels, python, twins
 from torch import nn
-from torch.utils.checkpoint import checkpoint_sequential
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import voxboost
 from voxboost.bench import networks
@@ -46,6 +46,32 @@ def test_activation_checkpointing(reentrant):
     checkpoint_sequential(ours, 3, x, use_reentrant=reentrant).square().sum().backward()
     exact(x.double()).square().sum().backward()
     assert distance(gradients(ours), gradients(exact)) < 1e-5
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, channels, reentrant):
+        super().__init__()
+        self.first, self.norm, self.second = nn.Conv3d(channels, 8, 3), nn.InstanceNorm3d(8), nn.Conv3d(8, 2, 3)
+        self.reentrant = reentrant
+
+    def block(self, x):
+        return self.second(nn.functional.dropout(self.norm(self.first(x))))
+
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    ("channels", "layout"), [(1, torch.Tensor.contiguous), (3, torch.Tensor.contiguous), (3, last)]
+)
+def test_checkpointing_a_method_replays_its_dropout(channels, layout, reentrant):
+    stock, x = Checkpointed(channels, reentrant), torch.randn(2, channels, 7, 8, 9)
+    ours, _ = twins(stock)
+    for model, given in ((ours, layout(x)), (stock, x)):
+        torch.manual_seed(1)
+        model(given.detach().requires_grad_()).square().sum().backward()
+    assert distance(gradients(ours), gradients(stock)) < 1e-5
 
 
 def test_a_gradient_penalty_trains_as_stock_does():

@@ -25,6 +25,23 @@ class Activation(NamedTuple):
 IDENTITY = Activation()
 
 
+class FixedNorm(NamedTuple):
+    """A batch norm in evaluation mode."""
+
+    mean: torch.Tensor
+    variance: torch.Tensor
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
+    eps: float
+
+
+class Fused(NamedTuple):
+    """The layers after a convolution that it takes on."""
+
+    norm: FixedNorm | None = None
+    activation: Activation = IDENTITY
+
+
 class Epilogue(NamedTuple):
     """activation(x · scale + shift), with a scale and a shift for each channel."""
 

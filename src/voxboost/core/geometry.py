@@ -27,7 +27,10 @@ def has_adjacent_channels(volume: torch.Tensor) -> bool:
 
 def is_channels_last(volume: torch.Tensor) -> bool:
     """Whether a volume is channels-last and could not equally be called channels-first."""
-    return volume.stride()[-4] == 1 and not volume.is_contiguous() and volume.shape[-4] > 1
+    if volume.stride()[-4] != 1 or volume.is_contiguous() or volume.shape[-4] == 1:
+        return False
+    spatial = [stride for stride, size in zip(volume.stride()[-3:], volume.shape[-3:], strict=True) if size > 1]
+    return spatial == sorted(spatial, reverse=True)  # which a Fortran-ordered scan's are not
 
 
 class Axis(NamedTuple):

@@ -67,3 +67,7 @@ _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_
 def has_hooks(module: torch.nn.Module) -> bool:
     own, shared = vars(module), vars(torch.nn.modules.module)
     return any(own.get(f"_{kind}", True) or shared.get(f"_global_{kind}") for kind in _HOOKS)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None

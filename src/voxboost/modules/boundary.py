@@ -50,7 +50,9 @@ def deliver(y: Any, x: torch.Tensor, channels_last: bool, stock_keeps_layout: bo
     return tuple(map(layout.contiguous, y)) if isinstance(y, tuple) else layout.contiguous(y)
 
 
-def cross(function: Callable[..., Any], strict: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def cross(
+    function: Callable[..., Any], strict: bool, args: tuple[Any, ...], kwargs: dict[str, Any], recomputes: bool = False
+) -> Any:
     """Calls a module's code, converting what goes in and what comes out as far as either side needs."""
     caller = _state.receiver
     if caller is Receiver.TOLERANT and not strict:
@@ -60,23 +62,19 @@ def cross(function: Callable[..., Any], strict: bool, args: tuple[Any, ...], kwa
         return function(*args, **kwargs)
     if caller is Receiver.TOLERANT:
         return _enter_strict(function, args, kwargs)
-    if torch.is_grad_enabled():
-        args = tuple(map(_hookable, args))
-        given = tensors_in((args, kwargs))
-        for tensor in given:
-            layout.keep_gradient_channels_first(tensor)
-    result = _call_for(Receiver.STRICT if strict else Receiver.TOLERANT, function, args, kwargs)
+    for tensor in given:
+        layout.keep_gradient_channels_first(tensor)
+    if recomputes:  # only from channels-first input does code give the same layouts inside a model and outside
+        result = _enter_strict(function, args, kwargs)
+    else:
+        result = _call_for(Receiver.STRICT if strict else Receiver.TOLERANT, function, args, kwargs)
     volumes = [tensor for tensor in given if tensor.dim() in (4, 5)]
-    if caller is Receiver.OUTSIDE and volumes and _is_interleaved(volumes[0]):
+    if caller is Receiver.OUTSIDE and volumes and _asks_for_channels_last(volumes[0]):
         return map_tensors(_channels_last, result)
     unchanged = set(map(id, given))
-    return map_tensors(lambda tensor: tensor if id(tensor) in unchanged else _channels_first(tensor), result)
-
-
-def _hookable(argument: Any) -> Any:
-    """A hook on a leaf would outlive this call, so it goes on an alias."""
-    is_volume = isinstance(argument, torch.Tensor) and argument.dim() == 5 and argument.layout == torch.strided
-    return argument.view_as(argument) if is_volume and argument.requires_grad and argument.is_leaf else argument
+    # One result may lie upstream of another, as when a model returns its features for Grad-CAM.
+    convert = _restride if sum(tensor.requires_grad for tensor in tensors_in(result)) > 1 else _channels_first
+    return map_tensors(lambda tensor: tensor if id(tensor) in unchanged else convert(tensor), result)
 
 
 def _enter_strict(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -104,6 +102,9 @@ def _call_for(receiver: Receiver, function: Callable[..., Any], args: tuple[Any,
 def call_with_hooks(module: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Hooks are code that we have not read, so they are treated as strict."""
     if inside_tolerant_module() and torch_versions.has_hooks(module):
+        for tensor in tensors_in((args, kwargs)):
+            if tensor.grad_fn is not None and not torch_versions.is_view(tensor):
+                _restride(tensor)  # a hook that keeps it must see the gradient of all its uses
         return cross(call, True, args, kwargs)
     return call(*args, **kwargs)
 
@@ -143,6 +144,20 @@ def _is_interleaved(tensor: torch.Tensor) -> bool:
 
 def _channels_first(tensor: torch.Tensor) -> torch.Tensor:
     return layout.contiguous(tensor) if _is_interleaved(tensor) else tensor
+
+
+def _restride(tensor: torch.Tensor) -> torch.Tensor:
+    """Channels-first, and where it can be, still the same node of the autograd graph."""
+    if tensor.grad_fn is None or torch_versions.is_view(tensor) or not _is_interleaved(tensor):
+        return _channels_first(tensor)
+    tensor.data = layout.contiguous(tensor.detach())
+    return tensor
+
+
+def _asks_for_channels_last(x: torch.Tensor) -> bool:
+    if not _is_interleaved(x):
+        return False
+    return is_channels_last(x) or (x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last))
 
 
 def _channels_last(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Reads a module's code for signs that it depends on layout, or on ties between pooled values."""
 
+import dis
 import functools
 import inspect
 import types
@@ -19,6 +20,9 @@ _LAYOUT_DEPENDENT = frozenset(
     }
 )
 _FOREIGN_KERNEL = "<autograd function>"  # which may hand its tensors to code that assumes they are contiguous
+_MAY_COPY = frozenset({"flatten", "ravel", "rearrange", "reshape", "reshape_as"})  # a view only in some layouts
+_ITEM_ASSIGNMENT = "<item assignment>"
+_ENTRIES = ("forward", "_conv_forward", "_apply_instance_norm")
 _DEEPEST_CALL = 6
 
 
@@ -27,7 +31,10 @@ def names_used(module: nn.Module, replaced: type | None) -> set[str]:
     classes = [
         base for base in type(module).__mro__ if base is not nn.Module and not (replaced and issubclass(replaced, base))
     ]
-    names, seen = {"forward", "_conv_forward"}, set()
+    # A module may call its descendants' other methods, which no boundary of theirs then guards.
+    inner = {base for each in module.modules() if each is not module for base in type(each).__mro__}
+    helpers = [vars(base) for base in inner if not base.__module__.startswith(("torch.", "builtins"))]
+    names, seen = set(_ENTRIES), set()
 
     def visit(thing: Any, depth: int) -> None:
         if id(thing) in seen or depth > _DEEPEST_CALL or isinstance(thing, nn.Module):
@@ -59,6 +66,8 @@ def names_used(module: nn.Module, replaced: type | None) -> set[str]:
     def members(wanted: set[str]) -> Iterator[Any]:
         for namespace in (vars(module), *map(vars, classes)):
             yield from (namespace[name] for name in wanted - {"__init__"} if name in namespace)
+        for namespace in helpers:
+            yield from (namespace[name] for name in wanted - {"__init__", *_ENTRIES} if name in namespace)
 
     kept: list[Any] = []  # so that no id is reused
     for entry in list(members(names)):
@@ -67,7 +76,14 @@ def names_used(module: nn.Module, replaced: type | None) -> set[str]:
 
 
 def depends_on_layout(names: set[str]) -> bool:
+    writes = _ITEM_ASSIGNMENT in names or any(name.endswith("_") and not name.startswith("_") for name in names)
+    if writes and not names.isdisjoint(_MAY_COPY):
+        return True
     return _FOREIGN_KERNEL in names or not names.isdisjoint(_LAYOUT_DEPENDENT)
+
+
+def recomputes(names: set[str]) -> bool:
+    return not names.isdisjoint({"checkpoint", "checkpoint_sequential"})
 
 
 def uses_pooling_indices(module: nn.Module, names: set[str]) -> bool:
@@ -85,6 +101,8 @@ def _is_library_function(function: types.FunctionType) -> bool:
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
+    if any(dis.opname[operation] in ("STORE_SUBSCR", "STORE_SLICE") for operation in code.co_code[::2]):
+        yield _ITEM_ASSIGNMENT
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)
@@ -104,7 +122,6 @@ def _referenced(function: types.FunctionType, names: set[str]) -> Iterator[Any]:
     while pending:
         thing = pending.pop()
         yield thing
-        is_helper_class = inspect.isclass(thing) and not issubclass(thing, nn.Module)
-        if (inspect.ismodule(thing) or is_helper_class) and id(thing) not in opened:
+        if (inspect.ismodule(thing) or (inspect.isclass(thing) and thing is not nn.Module)) and id(thing) not in opened:
             opened.add(id(thing))
             pending.extend(vars(thing)[name] for name in names if name in vars(thing))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from voxboost.core.fusion import IDENTITY, Activation, Epilogue
+from voxboost.core.fusion import IDENTITY, Activation, FixedNorm, Fused
 from voxboost.modules import boundary
 from voxboost.modules.options import Options
 from voxboost.ops import convolution, max_pooling, normalization, resampling, trilinear
@@ -32,11 +32,11 @@ class Layer(nn.Module):
 
 
 class Conv3d(Layer, nn.Conv3d):
-    def _voxboost_run(self, x: torch.Tensor, epilogue: Epilogue | None = None) -> Optional:
+    def _voxboost_run(self, x: torch.Tensor, epilogue: Fused | None = None) -> Optional:
         return self._voxboost_convolve(x, self.weight, self.bias, epilogue)
 
     def _voxboost_convolve(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: Optional, epilogue: Epilogue | None
+        self, x: torch.Tensor, weight: torch.Tensor, bias: Optional, epilogue: Fused | None
     ) -> Optional:
         arguments = weight, bias, self.stride, self.padding, self.dilation, self.groups
         winograd = self._voxboost_options.winograd
@@ -53,11 +53,11 @@ class Conv3d(Layer, nn.Conv3d):
 
 
 class ConvTranspose3d(Layer, nn.ConvTranspose3d):
-    def _voxboost_run(self, x: torch.Tensor, epilogue: Epilogue | None = None) -> Optional:
+    def _voxboost_run(self, x: torch.Tensor, epilogue: Fused | None = None) -> Optional:
         return self._voxboost_convolve(x, self.weight, self.bias, self.output_padding, epilogue)
 
     def _voxboost_convolve(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: Optional, extra: Any, epilogue: Epilogue | None
+        self, x: torch.Tensor, weight: torch.Tensor, bias: Optional, extra: Any, epilogue: Fused | None
     ) -> Optional:
         arguments = weight, bias, self.stride, self.padding, self.dilation, self.groups
         winograd = self._voxboost_options.winograd
@@ -106,13 +106,10 @@ class BatchNorm3d(Norm, nn.BatchNorm3d):
             counter.add_(1)
         return y
 
-    def _voxboost_epilogue(self, x: torch.Tensor, activation: Activation) -> Epilogue | None:
-        """This layer as the last step of the convolution that takes `x`, if its statistics are fixed."""
+    def _voxboost_fixed_statistics(self) -> FixedNorm | None:
         if self.training or self.running_mean is None or self.running_var is None:
             return None
-        return normalization.frozen_epilogue(
-            x, self.running_mean, self.running_var, self.weight, self.bias, self.eps, activation
-        )
+        return FixedNorm(self.running_mean, self.running_var, self.weight, self.bias, self.eps)
 
 
 class InstanceNorm3d(Norm, nn.InstanceNorm3d):

@@ -9,3 +9,4 @@ class Options(NamedTuple):
     winograd: bool = True
     channels_last: bool = True
     strict: bool = False  # the module's own code must see channels-first tensors
+    recomputes: bool = False  # it checkpoints, so some of its code runs again outside its `forward`

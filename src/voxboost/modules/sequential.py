@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from voxboost.core import torch_versions
-from voxboost.core.fusion import IDENTITY, Epilogue
+from voxboost.core.fusion import IDENTITY, Fused
 from voxboost.modules import boundary, layers
 from voxboost.ops import dispatch
 
 _DROPOUTS = (nn.Dropout, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+COMPUTING_METHODS = ("forward", "__call__", "__iter__", "_conv_forward", "_apply_instance_norm", "_check_input_dim")
 
 
 class Sequential(nn.Sequential):
@@ -25,18 +26,23 @@ class Sequential(nn.Sequential):
         return input
 
 
+def is_patched(module: nn.Module) -> bool:
+    """Whether one of the methods that compute was replaced on the instance."""
+    return not vars(module).keys().isdisjoint(COMPUTING_METHODS)
+
+
 def _is_transparent(module: nn.Module) -> bool:
     """Whether the module is known to do nothing but its stock class's work, with nobody watching."""
     return (
         vars(type(module)).get("_voxboost_is_plain", False)
-        and "forward" not in vars(module)
+        and not is_patched(module)
         and not torch_versions.has_hooks(module)
     )
 
 
 def _is_idle(module: Any) -> bool:
     idle = type(module) is nn.Identity or (type(module) in _DROPOUTS and not (module.training and module.p))
-    return idle and "forward" not in vars(module) and not torch_versions.has_hooks(module)
+    return idle and not is_patched(module) and not torch_versions.has_hooks(module)
 
 
 def _steps(sequence: nn.Sequential) -> Iterator[nn.Module]:
@@ -75,9 +81,8 @@ def _run_fused(steps: Sequence[nn.Module], x: Any) -> tuple[torch.Tensor, int] |
         return boundary.deliver(y, x, run[0]._voxboost_options.channels_last, keeps_layout), taken
 
     if convolution and not dispatch.needs_gradient(x, *(p for layer in run for p in layer.parameters())):
-        epilogue = None if norm else Epilogue(activation=activation)
-        if isinstance(norm, layers.BatchNorm3d):
-            epilogue = norm._voxboost_epilogue(x, activation)
+        statistics = norm._voxboost_fixed_statistics() if isinstance(norm, layers.BatchNorm3d) else None
+        epilogue = Fused(statistics, activation) if statistics or not norm else None
         if epilogue and (fused := result(convolution._voxboost_run(x, epilogue), len(run))):
             return fused
     y = producer._voxboost_run(x) if producer else x

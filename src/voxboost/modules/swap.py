@@ -17,7 +17,7 @@ from torch.nn.utils import parametrize
 from voxboost.core import torch_versions
 from voxboost.modules import boundary, layers
 from voxboost.modules.options import Options
-from voxboost.modules.sequential import Sequential
+from voxboost.modules.sequential import COMPUTING_METHODS, Sequential
 
 _REPLACEMENTS: dict[type, type] = {
     next(base for base in ours.__bases__ if base.__module__.startswith("torch.")): ours
@@ -61,20 +61,19 @@ def replaced_base(module: nn.Module) -> type | None:
 
 
 def _replaced_base(kind: type) -> type | None:
-    return next((base for base in kind.__mro__ if base in _REPLACEMENTS), None)
+    base = next((base for base in kind.__mro__ if base in _REPLACEMENTS), None)
+    bypassed = "_apply_instance_norm"  # which our instance norm would never call
+    return base if getattr(kind, bypassed, None) is getattr(base, bypassed, None) else None
 
 
 def install(module: nn.Module, options: Options) -> None:
-    _set_class(module, _accelerated_class(_own_class(module), options))
+    uninstall(module)
+    _set_class(module, _accelerated_class(parametrize.type_before_parametrizations(module), options))
 
 
 def uninstall(module: nn.Module) -> None:
     if isinstance(module, Accelerated):
         _set_class(module, module._voxboost_stock)
-
-
-def _own_class(module: nn.Module) -> type:
-    return parametrize.type_before_parametrizations(module)
 
 
 def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:
@@ -109,24 +108,42 @@ def _accelerated_class(stock: Any, options: Options) -> type[nn.Module]:
         "_voxboost_is_plain": base is not None and not changed and not options.strict,
     }
     kind: Any = types.new_class(stock.__name__, (Accelerated, *bases), exec_body=lambda body: body.update(namespace))
-    if options.channels_last and (base in (None, nn.Sequential) or changed):
-        kind.forward = _bounded(kind, stock, options.strict)
+    if options.channels_last and has_forward(stock) and (base in (None, nn.Sequential) or changed):
+        kind.forward = _bounded(kind, stock, options)
     return kind
 
 
 def _overrides(kind: type, base: type | None) -> bool:
     """Whether a subclass changes how `base` computes."""
-    computing = ("forward", "__call__", "__iter__", "_conv_forward", "_apply_instance_norm", "_check_input_dim")
-    return any(getattr(kind, name, None) is not getattr(base, name, None) for name in computing)
+    return any(getattr(kind, name, None) is not getattr(base, name, None) for name in COMPUTING_METHODS)
 
 
-def _bounded(kind: Any, stock: type[nn.Module], strict: bool) -> Any:
+def has_forward(kind: Any) -> bool:
+    return kind.forward is not nn.Module.forward
+
+
+def _has_unguarded_hooks(module: nn.Module) -> bool:
+    """Whether a hook watches a stock child, such as a sigmoid, which cannot convert for it."""
+    for child in module._modules.values():
+        if child is None:
+            continue
+        if not has_forward(type(child)):
+            if _has_unguarded_hooks(child):
+                return True
+        elif not isinstance(child, Accelerated) and torch_versions.has_hooks(child):
+            return True
+    return False
+
+
+def _bounded(kind: Any, stock: type[nn.Module], options: Options) -> Any:
     inner = kind.forward
+    watches_children = not kind._voxboost_is_plain  # a plain Sequential minds its children's hooks itself
 
     @functools.wraps(stock.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch_versions.is_intercepted():
             return inner(self, *args, **kwargs)
-        return boundary.cross(functools.partial(inner, self), strict, args, kwargs)
+        strict = options.strict or (watches_children and _has_unguarded_hooks(self))
+        return boundary.cross(functools.partial(inner, self), strict, args, kwargs, options.recomputes)
 
     return forward

@@ -1,6 +1,5 @@
 """Finds and replaces the tensors in nested arguments and results."""
 
-import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +19,7 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
-    """Lists and dictionaries are updated in place, since a module may fill one for its caller."""
+    """Lists, dictionaries and dataclasses are updated in place, since a module may fill one for its caller."""
     return _Mapper(function).map(tree)
 
 
@@ -51,6 +50,5 @@ class _Mapper:
             for field in dataclasses.fields(node):
                 item = getattr(node, field.name, None)
                 if (new := self.map(item)) is not item:
-                    node = copy.copy(node)
                     object.__setattr__(node, field.name, new)  # it may be frozen
         return node

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from voxboost.core.fusion import IDENTITY, Epilogue
+from voxboost.core.fusion import Epilogue, Fused
 from voxboost.core.geometry import Axis, Convolution, has_adjacent_channels
 from voxboost.cpu import convolution as kernels
 from voxboost.jit import machine
@@ -35,7 +35,7 @@ def convolution(
     output_padding: Any = 0,
     padding_mode: str = "zeros",
     winograd: bool = True,
-    epilogue: Epilogue | None = None,
+    epilogue: Fused | None = None,
 ) -> torch.Tensor:
     """A channels-last result. An epilogue has no gradient."""
     volume = dispatch.batched(x)
@@ -49,7 +49,7 @@ def convolution(
     dispatch.check_per_channel(geometry.groups * geometry.outputs, bias)
     dtype = _result_dtype(x, weight, bias, geometry)
     if not dispatch.needs_gradient(x, weight, bias):
-        fused = _with_bias(epilogue, bias, geometry, dtype)
+        fused = normalization.as_epilogue(epilogue or Fused(), bias, geometry.output_shape[1], dtype)
         return dispatch.batched_like(kernels.convolve(volume, weight, geometry, fused, dtype, winograd), x)
     require(epilogue is None)
     if padding_mode != "zeros":
@@ -114,20 +114,6 @@ def _result_dtype(
     if dtype == torch.bfloat16 and machine.host().has_matrix_unit and not geometry.is_depthwise:
         raise Declined("stock bfloat16 convolution uses this processor's matrix unit")
     return dtype
-
-
-def _with_bias(
-    epilogue: Epilogue | None, bias: torch.Tensor | None, geometry: Convolution, dtype: torch.dtype
-) -> Epilogue:
-    if epilogue is None:
-        return Epilogue(None, bias, IDENTITY)
-    scale, shift, activation = epilogue
-    channels = geometry.groups * geometry.outputs
-    normalization.check_activation(activation, channels, dtype)
-    if scale is None or shift is None:
-        return Epilogue(None, bias, activation)
-    require(scale.shape == shift.shape == (channels,))
-    return epilogue if bias is None else Epilogue(scale, shift + scale * bias, activation)
 
 
 def _padded(x: torch.Tensor, geometry: Convolution) -> tuple[torch.Tensor, Convolution]:

@@ -51,8 +51,8 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
 
 
 def matching(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """A channels-last result `y`, made channels-first if `x` is so beyond doubt."""
-    return y if has_adjacent_channels(x) else contiguous(y)
+    """A channels-last result `y`, made channels-first unless `x` could be called channels-last."""
+    return y if x.shape[-4] == 1 or is_channels_last(x) else contiguous(y)
 
 
 def keep_gradient_channels_first(y: torch.Tensor) -> None:

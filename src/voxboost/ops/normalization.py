@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from voxboost.core import torch_versions
-from voxboost.core.fusion import IDENTITY, Activation, Epilogue
+from voxboost.core.fusion import IDENTITY, Activation, Epilogue, Fused
 from voxboost.core.geometry import has_adjacent_channels
 from voxboost.ops import dispatch, layout
 from voxboost.ops.dispatch import Declined, require
@@ -75,26 +75,20 @@ def group_norm(
 @dispatch.operator
 def activate(x: torch.Tensor, activation: Activation, in_place: bool = False) -> torch.Tensor:
     _check_layout(x)
-    check_activation(activation, x.shape[1], x.dtype)
+    _check_activation(activation, x.shape[1], x.dtype)
     zeros = torch.zeros(x.shape[1], dtype=torch.float64)
     return normalize(x, None, None, zeros, zeros + 1, FROZEN, 0.0, activation, in_place)[0]
 
 
-@dispatch.operator
-def frozen_epilogue(
-    x: torch.Tensor,
-    mean: torch.Tensor,
-    variance: torch.Tensor,
-    weight: Optional,
-    bias: Optional,
-    eps: float,
-    activation: Activation,
-) -> Epilogue:
-    """A norm with fixed statistics, as the last step of the convolution that takes `x`."""
-    require(x.dim() == 5 and mean.dim() == 1)
-    _check_parameters(len(mean), dispatch.autocast_dtype() or x.dtype, eps, mean, variance, weight, bias)
-    scale = (variance.double() + eps).rsqrt() * (1 if weight is None else weight)
-    return Epilogue(scale, (0 if bias is None else bias) - mean * scale, activation)
+def as_epilogue(fused: Fused, bias: Optional, channels: int, dtype: torch.dtype) -> Epilogue:
+    """A convolution's bias and the layers after it, as one scale and shift."""
+    _check_activation(fused.activation, channels, dtype)
+    if (norm := fused.norm) is None:
+        return Epilogue(None, bias, fused.activation)
+    _check_parameters(channels, dtype, norm.eps, norm.mean, norm.variance, norm.weight, norm.bias)
+    scale = (norm.variance.double() + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
+    offset = (0 if bias is None else bias) - norm.mean.double()
+    return Epilogue(scale, offset * scale + (0 if norm.bias is None else norm.bias), fused.activation)
 
 
 def stock(norm: Callable[..., torch.Tensor], x: torch.Tensor, *arguments: Any) -> torch.Tensor:
@@ -118,7 +112,7 @@ def _check_layout(x: torch.Tensor) -> None:
         raise Declined("channels-first input, which stock handles without converting")
 
 
-def check_activation(activation: Activation, channels: int, dtype: torch.dtype) -> None:
+def _check_activation(activation: Activation, channels: int, dtype: torch.dtype) -> None:
     require(isinstance(activation.alpha, (int, float)))
     if (slopes := activation.slopes) is not None:
         dispatch.check_tensor(slopes)
@@ -136,7 +130,7 @@ def _check_parameters(channels: int, dtype: torch.dtype, eps: float, *parameters
 
 def _check(x: torch.Tensor, eps: float, activation: Activation, *parameters: Optional) -> None:
     _check_parameters(x.shape[1], x.dtype, eps, *parameters)
-    check_activation(activation, x.shape[1], x.dtype)
+    _check_activation(activation, x.shape[1], x.dtype)
 
 
 def _tracked(
