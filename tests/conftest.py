@@ -17,6 +17,11 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def tiny_poolings_reach_the_kernel(monkeypatch):
+    monkeypatch.setattr("voxboost.ops.max_pooling.LEAST_COMPARISONS", 0)
+
+
 def pytest_addoption(parser):
     parser.addoption("--guard", choices=["before", "after"], help="put a forbidden page beside every buffer")
     parser.addoption("--tiles-of", help="use this row of the machine table, on this processor's instructions")

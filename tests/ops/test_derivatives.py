@@ -118,16 +118,16 @@ def test_an_input_changed_before_it_is_saved_is_not_recomputed():
     assert distance(ours[1].weight.grad, exact[1].weight.grad) < 1e-5
 
 
-def test_only_the_gradients_asked_for_are_computed(monkeypatch):
-    from voxboost.cpu import convolution
-
+@pytest.mark.parametrize("other_is_frozen", [False, True])
+def test_only_the_gradients_asked_for_are_computed(other_is_frozen, monkeypatch):
     x, weight = volume(1, 4, 5, 5, 5), torch.randn(4, 4, 3, 3, 3)
-    for needed, skipped in ((x, "weight_gradient"), (weight, "convolve")):
-        y = voxboost.functional.conv3d(x.requires_grad_(needed is x), weight.requires_grad_(needed is weight))
+    for needed, other, skipped in ((x, weight, "weight_gradient"), (weight, x, "convolve")):
+        needed.requires_grad_(), other.requires_grad_(not other_is_frozen)
+        y = voxboost.functional.conv3d(x, weight)
         with monkeypatch.context() as patch:
-            patch.setattr(convolution, skipped, lambda *_: pytest.fail("computed needlessly"))
-            y.sum().backward()
-        assert distance(needed.grad, torch.autograd.grad(F.conv3d(x, weight).sum(), needed)[0]) < 1e-5
+            patch.setattr(f"voxboost.cpu.convolution.{skipped}", lambda *_: pytest.fail("computed needlessly"))
+            (gradient,) = torch.autograd.grad(y.sum(), needed)
+        assert distance(gradient, torch.autograd.grad(F.conv3d(x, weight).sum(), needed)[0]) < 1e-5
 
 
 def operator_samples():

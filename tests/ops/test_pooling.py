@@ -3,6 +3,7 @@ import torch
 from support import check, is_last, on_kernels, volume
 
 from voxboost import functional
+from voxboost.core import trace
 
 NAN, INF = float("nan"), float("inf")
 
@@ -20,6 +21,16 @@ def test_ties_and_nans(values, maxima, indices):
         y, where = functional.max_pool3d(torch.tensor(values).float().view(1, 1, 2, 2, -1), 2, return_indices=True)
     torch.testing.assert_close(y.flatten(), torch.tensor(maxima).float(), equal_nan=True)
     assert where.flatten().tolist() == indices
+
+
+def test_only_tiny_poolings_take_the_stock_path(monkeypatch):
+    monkeypatch.undo()
+    with trace.recording() as records:
+        for side in (4, 32):
+            x = volume(2, 16, side, side, side)
+            y = functional.max_pool3d(x, 2)
+            assert is_last(y) and torch.equal(y, torch.max_pool3d(x, 2))
+    assert [record.fallback is None for record in records] == [False, True]
 
 
 def test_integers_take_the_stock_path():

@@ -98,7 +98,9 @@ def test_gradcheck(workspace):
 
 
 @pytest.mark.parametrize("shape", [(70, 20, 33, 9), (400, 5, 6, 7), (9, 40, 40, 1)])
-def test_three_orders_of_derivative_on_the_kernels(shape):
+@pytest.mark.parametrize("room", [0, 1 << 20])
+def test_three_orders_of_derivative_on_the_kernels(shape, room, monkeypatch):
+    monkeypatch.setattr("voxboost.ops.trilinear.stepwise.LARGEST_KEPT_BYTES", room)
     batch, first, second, outputs = shape
     tensors = [torch.randn(size) / 3 for size in [(batch, first), (batch, second), (outputs, first, second)]]
 

@@ -18,6 +18,7 @@ _dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
 _function_modes = _private("_C._is_torch_function_mode_enabled", lambda: True)
 _func_transforms = _private("_C._are_functorch_transforms_active", lambda: True)
 _saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+_engine_will_run = _private("_C._will_engine_execute_node", lambda _: True)
 _has_storage = _private("_C._has_storage", lambda _: False)
 
 
@@ -67,6 +68,21 @@ _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_
 def has_hooks(module: torch.nn.Module) -> bool:
     own, shared = vars(module), vars(torch.nn.modules.module)
     return any(own.get(f"_{kind}", True) or shared.get(f"_global_{kind}") for kind in _HOOKS)
+
+
+def wanted_gradients(ctx: Any) -> list[bool]:
+    """`ctx.needs_input_grad`, less the inputs that this particular backward pass was not asked about."""
+    if is_intercepted():
+        return list(ctx.needs_input_grad)
+    parents = (node for node, _ in ctx.next_functions if node is not None)
+    return [needed and _will_run(next(parents)) for needed in ctx.needs_input_grad]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return _engine_will_run(node)
+    except RuntimeError:  # torch refuses to say for the very leaves that `autograd.grad` is after
+        return True
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from voxboost.core import torch_versions
 from voxboost.core.fusion import Epilogue, Fused
 from voxboost.core.geometry import Axis, Convolution, has_adjacent_channels
 from voxboost.cpu import convolution as kernels
@@ -169,7 +170,7 @@ def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> N
 def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     weight, restore_input = recompute.restore(ctx)
     gradient = layout.gradient_as(gradient, channels_first=False)
-    wanted, for_input, for_weight, for_bias = ctx.needs_input_grad, None, None, None
+    wanted, for_input, for_weight, for_bias = torch_versions.wanted_gradients(ctx), None, None, None
     if wanted[1]:  # first, so that a recomputed input is gone before the input's gradient is allocated
         for_weight = weight_gradient(restore_input(), gradient, _flatten(ctx.geometry), weight.dtype, ctx.winograd)
     if ctx.bias_dtype is not None and wanted[2]:
@@ -203,7 +204,7 @@ def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> No
 
 
 def _differentiate_weight_gradient(ctx: Any, weight: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    (x, gradient), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    (x, gradient), wanted = ctx.saved_tensors, torch_versions.wanted_gradients(ctx)
     for_input = _run(gradient, weight, None, ctx.geometry.adjoint(), x.dtype, ctx.winograd) if wanted[0] else None
     for_gradient = _run(x, weight, None, ctx.geometry, gradient.dtype, ctx.winograd) if wanted[1] else None
     return for_input, for_gradient, None, None, None

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -135,6 +136,11 @@ def needs_gradient(*arguments: object) -> bool:
 
 def autocast_dtype() -> torch.dtype | None:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
 def output_dtype(stock: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Max pooling, sliding and adaptive. Results keep the input's layout."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from voxboost.core.arithmetic import ceil_div
 from voxboost.core.geometry import Windows, has_adjacent_channels
 from voxboost.cpu import max_pooling as kernels
 from voxboost.ops import dispatch, registry, windows
 from voxboost.ops.dispatch import Declined
 
 Pooled = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+
+LEAST_COMPARISONS = 1 << 15  # about 25 µs of stock's time
 
 _STOCK: dict[tuple[bool, bool], Callable[[torch.Tensor], torch.Tensor]] = {  # by adaptive, then with indices
     (False, False): lambda x: F.max_pool3d(x, 1),
@@ -26,7 +30,18 @@ _STOCK: dict[tuple[bool, bool], Callable[[torch.Tensor], torch.Tensor]] = {  # b
 def max_pool(
     x: torch.Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, return_indices: bool
 ) -> Pooled:
-    return _pool(x, windows.sliding(x, kernel, stride, padding, dilation, ceil_mode), return_indices)
+    where = windows.sliding(x, kernel, stride, padding, dilation, ceil_mode)
+    values_only = not (return_indices or x.requires_grad)
+    if values_only and x.dim() == 5 and x.stride(1) == 1 and _comparisons(x.shape, where) <= LEAST_COMPARISONS:
+        raise Declined("so small that stock finishes before a kernel could start")
+    return _pool(x, where, return_indices)
+
+
+@functools.lru_cache(1024)
+def _comparisons(shape: tuple[int, ...], where: Windows) -> int:
+    """What stock does in channels-last, where it compares whole vectors of channels."""
+    vectors = ceil_div(shape[-4], 8) if shape[-4] >= 8 else shape[-4]
+    return math.prod(shape[:-4]) * vectors * math.prod(axis.output * axis.kernel for axis in where.axes)
 
 
 @dispatch.operator

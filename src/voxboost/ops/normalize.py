@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from voxboost.core import torch_versions
 from voxboost.core.fusion import Activation
 from voxboost.core.geometry import has_adjacent_channels
 from voxboost.cpu import layout as layouts
@@ -168,7 +169,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Result) -> None:
 def _differentiate(ctx: Any, gradient: torch.Tensor, *_: torch.Tensor) -> tuple[Optional, ...]:
     saved = ctx.saved_tensors
     x, weight, bias, slopes = saved[:4]
-    wanted = [tensor is not None and ctx.needs_input_grad[i] for i, tensor in enumerate(saved[:4])]
+    wanted = torch_versions.wanted_gradients(ctx)[:4]
     if torch.is_grad_enabled():
         # Aliases stop the search at this operator, even where one of its inputs was made from another.
         aliases = [tensor.view_as(tensor) if want else tensor for tensor, want in zip(saved[:4], wanted, strict=True)]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
@@ -11,6 +11,14 @@ from voxboost.core.geometry import Axis, dense_strides
 from voxboost.ops import dispatch
 
 _LIBRARY = torch.library.Library("voxboost", "DEF")
+_SCHEMA_TYPES: dict[Any, str] = {
+    torch.Tensor: "Tensor",
+    torch.Tensor | None: "Tensor?",
+    torch.dtype: "ScalarType",
+    list[int]: "SymInt[]",
+    list[float]: "float[]",
+    **{kind: kind.__name__ for kind in (bool, int, float, str)},
+}
 
 
 def register(
@@ -26,7 +34,7 @@ def register(
     autograd wrapper costs more than a small layer does.
     """
     name = kernel.__name__.lstrip("_")
-    _LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=()))
+    _LIBRARY.define(name + _schema(kernel))
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd" if any_device else "CPU")
     torch.library.register_fake(f"voxboost::{name}", fake, lib=_LIBRARY)
     differentiable = registered = getattr(torch.ops.voxboost, name).default
@@ -41,6 +49,13 @@ def register(
         return differentiable(*arguments) if dispatch.needs_gradient(*tensors) else kernel(*arguments)
 
     return call
+
+
+def _schema(kernel: Callable[..., Any]) -> str:
+    # torch's own `infer_schema` rejects `list[int]` before version 2.7.
+    *parameters, (_, result) = kernel.__annotations__.items()
+    arguments = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in parameters)
+    return f"({arguments}) -> ({', '.join(_SCHEMA_TYPES[kind] for kind in get_args(result) or [result])})"
 
 
 def _autograd_function(

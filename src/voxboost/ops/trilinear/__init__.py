@@ -9,8 +9,7 @@ import torch.nn.functional as F
 
 from voxboost.core import torch_versions
 from voxboost.ops.trilinear import derivatives, notation
-
-_LARGEST_KEPT_BYTES = 16 << 20
+from voxboost.ops.trilinear.stepwise import LARGEST_KEPT_BYTES
 
 
 @overload
@@ -125,7 +124,7 @@ def _in_two_steps(labels: Sequence[str], output: str, operands: Sequence[torch.T
         first, second = (slot for slot in range(3) if slot != last)
         pair, third = set(labels[first] + labels[second]), operands[last]
         only_scales = set(labels[last]) == pair & set(labels[last] + output) and pair > set(labels[last])
-        if only_scales and set(output) <= set(labels[last]) and third.numel() * third.itemsize <= _LARGEST_KEPT_BYTES:
+        if only_scales and set(output) <= set(labels[last]) and third.numel() * third.itemsize <= LARGEST_KEPT_BYTES:
             factors = operands[first], operands[second], third.new_ones(())
             product = derivatives.contract((labels[first], labels[second], "", labels[last]), factors) * third
             summed = [i for i, label in enumerate(labels[last]) if label not in output]

@@ -1,6 +1,5 @@
 """One operator gives any of a four-slot form's derivatives, so it is closed under differentiation."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from voxboost.core import torch_versions, trace
 from voxboost.core.contraction import SLOTS, Labels, Slots, sizes_of
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.ops import dispatch, registry
-from voxboost.ops.trilinear import blocked, fused
+from voxboost.ops.trilinear import blocked, fused, stepwise
 from voxboost.ops.trilinear.notation import LETTERS
 
 Optional = torch.Tensor | None
@@ -37,8 +36,7 @@ def _replaced(tensors: Slots, slot: int, tensor: Optional) -> list[Optional]:
 
 def _add_derivatives(labels: Labels, tensors: Slots, wanted: Sequence[int], totals: dict[int, torch.Tensor]) -> None:
     """Adds in place, because a weight's gradient may be far larger than the workspace we allow."""
-    device = next(tensor for tensor in tensors if tensor is not None).device.type
-    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext():
+    with dispatch.without_autocast(next(tensor for tensor in tensors if tensor is not None).device):
         try:
             fused.add_derivatives(labels, tensors, wanted, totals)
             trace.note("trilinear")
@@ -74,17 +72,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Four) -> None:
 
 def _differentiate(ctx: Any, *gradients: Optional) -> tuple[Optional, ...]:
     """A derivative is linear in the other three slots: put its gradient in its own slot, and derive again."""
-    saved = ctx.saved_tensors
+    saved, needed = ctx.saved_tensors, torch_versions.wanted_gradients(ctx)
     totals: dict[int, torch.Tensor] = {}
     recorded = torch.is_grad_enabled() or torch_versions.is_intercepted()
     for source in ctx.wanted:
         gradient = gradients[source]
-        wanted = [slot for slot in SLOTS if slot != source and saved[slot] is not None and ctx.needs_input_grad[slot]]
+        wanted = [slot for slot in SLOTS if slot != source and saved[slot] is not None and needed[slot]]
         if gradient is None or not wanted:
             continue
         tensors = _replaced(saved, source, gradient)
         if recorded or not all(torch_versions.owns_memory(each) for each in gradients if each is not None):
-            found = _derive(ctx.labels, tensors, wanted)
+            found = stepwise.pair_of_derivatives(ctx.labels, tensors, wanted) if torch.is_grad_enabled() else {}
+            if rest := [slot for slot in wanted if slot not in found]:
+                found.update(
+                    (slot, each) for slot, each in enumerate(_derive(ctx.labels, tensors, rest)) if slot in rest
+                )
             totals.update({slot: totals[slot] + found[slot] if slot in totals else found[slot] for slot in wanted})
         else:
             _add_derivatives(ctx.labels, tensors, wanted, totals)

@@ -1,0 +1,42 @@
+"""Where a product of two slots is small, letting autograd keep it spares later passes from redoing it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from voxboost.core.contraction import SLOTS, Labels, Slots, sizes_of
+from voxboost.ops import dispatch
+
+LARGEST_KEPT_BYTES = 12 << 20
+
+
+def pair_of_derivatives(labels: Labels, tensors: Slots, wanted: Sequence[int]) -> dict[int, torch.Tensor]:
+    """Two of the wanted derivatives, from one differentiable product of the other two slots; or none."""
+    sizes = sizes_of(labels, tensors)
+    present = {slot: tensor for slot, tensor in enumerate(tensors) if tensor is not None}
+
+    def volume(own: str) -> int:
+        return math.prod(sizes[label] for label in set(own))
+
+    for pair in itertools.combinations(wanted, 2):
+        first, second = (slot for slot in SLOTS if slot not in pair)
+        outer, inner = labels[pair[0]] + labels[pair[1]], labels[first] + labels[second]
+        middle = "".join(label for label in dict.fromkeys(inner) if label in outer)
+        room = LARGEST_KEPT_BYTES // present[first].itemsize
+        worth_keeping = volume(middle) <= room and volume(inner) > volume(outer)
+        small = (present[i].numel() <= room or _is_matrix(present[i], labels[i], middle) for i in (first, second))
+        if worth_keeping and all(small):
+            with dispatch.without_autocast(present[first].device):
+                kept = torch.einsum(f"{labels[first]},{labels[second]}->{middle}", present[first], present[second])
+                return {
+                    slot: torch.einsum(f"{middle},{labels[other]}->{labels[slot]}", kept, present[other])
+                    for slot, other in (pair, pair[::-1])
+                }
+    return {}
+
+
+def _is_matrix(tensor: torch.Tensor, own: str, kept: str) -> bool:
+    """Whether einsum can multiply it without a copy: its summed dimensions all lead, or all trail."""
+    return tensor.is_contiguous() and len(list(itertools.groupby(label in kept for label in own))) <= 2
