@@ -21,7 +21,8 @@ def pair_of_derivatives(labels: Labels, tensors: Slots, wanted: Sequence[int]) -
         return math.prod(sizes[label] for label in set(own))
 
     for pair in itertools.combinations(wanted, 2):
-        first, second = (slot for slot in SLOTS if slot not in pair)
+        # With the larger operand second, einsum reads it in place, and its gradient needs no transposing.
+        first, second = sorted((slot for slot in SLOTS if slot not in pair), key=lambda slot: volume(labels[slot]))
         outer, inner = labels[pair[0]] + labels[pair[1]], labels[first] + labels[second]
         middle = "".join(label for label in dict.fromkeys(inner) if label in outer)
         room = LARGEST_KEPT_BYTES // present[first].itemsize
