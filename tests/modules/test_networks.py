@@ -182,6 +182,8 @@ class NamedOutputs(nn.ModuleDict):
 def test_monai(name, monkeypatch):
     helpers = SimpleNamespace(_utils=SimpleNamespace(IntermediateLayerGetter=NamedOutputs))
     monkeypatch.setattr("monai.networks.blocks.backbone_fpn_utils.torchvision_models", helpers)
+    # `randn_like` fills in memory order, and stock's own layout after attention varies with its thread count.
+    monkeypatch.setattr(torch, "randn_like", lambda like: torch.randn(like.shape))
     build, *arguments = MONAI[name]
     # In evaluation mode, VarAutoEncoder overwrites a tensor that its own backward pass needs.
     assert_same_as_stock(build(), arguments[0]() if arguments else [scan()], name != "VarAutoEncoder")
