@@ -76,12 +76,12 @@ def compare(steps: int, patch: int, resolution: int) -> dict[str, Run]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--plot", default="training.png", help="where to draw the loss curves")
     options = parser.parse_args()
     figure = Figure(figsize=(7, 3.5), layout="constrained")
     axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "cross-entropy", "yscale": "log"})
-    for (name, run), style in zip(compare(options.steps, patch=48, resolution=1).items(), ("-", "--"), strict=True):
+    for (name, run), style in zip(compare(options.steps, patch=32, resolution=2).items(), ("-", "--"), strict=True):
         scores = ", ".join(f"{tissue} {dice:.3f}" for tissue, dice in zip(TISSUES.values(), run.dice, strict=True))
         print(f"{name}: {run.seconds:.0f} s, held-out Dice {scores}")
         axes.plot(run.losses, style, linewidth=1, label=name)
