@@ -13,7 +13,9 @@ from support import python, twins, volume
 from torch import nn
 
 from voxboost import functional
+from voxboost.core.fusion import Activation
 from voxboost.cpu import layout
+from voxboost.graph import steps
 from voxboost.jit import compiler, machine, symbols
 from voxboost.jit.kernel import Kernel
 from voxboost.jit.machine import KernelUnavailable, Machine
@@ -74,6 +76,14 @@ def exercise_every_kernel():
             functional.bilinear(*tensors).sum().backward()
         with torch.no_grad():
             layout.convert(layout.convert(ours(x), True), False)
+            exercise_fused_steps(volume(2, 20, 16, 16, 16).to(dtype))
+
+
+def exercise_fused_steps(x):
+    deferred = steps.norm(x, "instance", None, None, 1e-5, activation=Activation("leaky_relu", 0.1), defer=True)
+    weight, joined = torch.randn(20, 40, 3, 3, 3, dtype=x.dtype), steps.cat([deferred, x], defer=True)
+    steps.convolution(joined, weight, None, 1, 1, 1, 1, False, 0, True, residual=x, moments=steps.moments())
+    steps.add(deferred, x, Activation("gelu"))
 
 
 @pytest.mark.parametrize("name", TARGETS)

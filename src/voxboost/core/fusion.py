@@ -35,16 +35,49 @@ class FixedNorm(NamedTuple):
     eps: float
 
 
+class Moments:
+    """Carries Σx and Σx² from a convolution to the norm after it. `sums` stays None if it took none."""
+
+    sums: torch.Tensor | None = None
+
+
+class Shortcuts(NamedTuple):
+    """What a norm may do, but need not, when no gradient is wanted."""
+
+    in_place: bool = False
+    moments: Moments | None = None  # of its input
+    defer: bool = False  # return a Source, and leave the arithmetic to whoever reads it
+
+
+NO_SHORTCUTS = Shortcuts()
+
+
 class Fused(NamedTuple):
     """The layers after a convolution that it takes on."""
 
     norm: FixedNorm | None = None
     activation: Activation = IDENTITY
+    residual: torch.Tensor | None = None  # added between the two
+    moments: Moments | None = None
 
 
 class Epilogue(NamedTuple):
-    """activation(x · scale + shift), with a scale and a shift for each channel."""
+    """activation(x · scale + shift + residual), with a scale and a shift for each channel."""
 
     scale: torch.Tensor | None = None
     shift: torch.Tensor | None = None
     activation: Activation = IDENTITY
+    residual: torch.Tensor | None = None
+    moments: torch.Tensor | None = None  # float64 [samples, 2, channels], to which the result's Σx and Σx² are added
+
+
+class Source(NamedTuple):
+    """A volume, and the norm and activation that whoever reads it has still to apply."""
+
+    volume: torch.Tensor
+    affine: torch.Tensor | None = None  # float32 [samples, 2, channels]: a scale and a shift
+    activation: Activation = IDENTITY
+
+    @property
+    def is_pending(self) -> bool:
+        return self.affine is not None or self.activation.kind != "identity"

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from voxboost.core import timeline
+
 
 class Record(NamedTuple):
     operator: str
@@ -25,6 +27,8 @@ def recording() -> Iterator[list[Record]]:
 
 
 def note(operator: str, fallback: str | None = None) -> None:
+    if fallback and (step := timeline.open_step()):
+        step.fallback = fallback
     if _recordings:
         for records in list(_recordings.values()):
             records.append(Record(operator, fallback))

@@ -116,21 +116,24 @@ class EpilogueSpec(NamedTuple):
     scaled: bool
     shifted: bool
     activation: str
+    has_residual: bool
+    measures: bool
 
     @classmethod
     def of(cls, epilogue: Epilogue) -> "EpilogueSpec":
-        return cls(epilogue.scale is not None, epilogue.shift is not None, epilogue.activation.kind)
+        scale, shift, activation, residual, moments = epilogue
+        return cls(scale is not None, shift is not None, activation.kind, residual is not None, moments is not None)
 
-    def bind(
-        self, scale: Pointer, shift: Pointer, slopes: Pointer, alpha: Value
-    ) -> Callable[[Value, Value, int], Value]:
-        """A function of a vector, its first channel and its lane count."""
+    def bind(self, scale: Pointer, shift: Pointer, slopes: Pointer, alpha: Value) -> Callable[..., Value]:
+        """A function of a vector, its first channel, its lane count and its residual, if it has one."""
 
-        def finish(x: Value, channel: Value, lanes: int) -> Value:
+        def finish(x: Value, channel: Value, lanes: int, residual: Pointer | None = None) -> Value:
             if self.scaled:
                 x = x * (scale + channel).load(lanes)
             if self.shifted:
                 x = x + (shift + channel).load(lanes)
+            if residual is not None:
+                x = x + residual.load(lanes)
             slope = (slopes + channel).load(lanes) if self.activation == "prelu" else alpha
             return activate(self.activation, x, slope)
 

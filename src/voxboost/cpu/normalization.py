@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from voxboost.core.arithmetic import ceil_div
-from voxboost.core.fusion import Activation
+from voxboost.core.fusion import Activation, Source
 from voxboost.cpu import layout
 from voxboost.cpu.activation import activate, activation_arguments, backpropagate
 from voxboost.cpu.microkernel import LINE_FLOATS
@@ -235,6 +235,14 @@ def apply(x: torch.Tensor, affine: Affine, activation: Activation, in_place: boo
     y = x if in_place else layout.empty(x.shape, x.dtype)
     _launch(_apply, x, activation, y=y, table=_table(x, affine))
     return y
+
+
+def deferred(x: torch.Tensor, affine: Affine, activation: Activation) -> Source:
+    """`apply`, left to the reader. It has no centre: the shift rounds no worse than `x` itself did."""
+    scale = affine.scale.float()
+    table = _table(x, [scale, torch.addcmul(affine.shift, affine.centre, scale, value=-1)])
+    slopes = activation.slopes
+    return Source(x, table, activation._replace(slopes=None if slopes is None else slopes.clone()))
 
 
 def gradient_sums(x: torch.Tensor, gradient: torch.Tensor, affine: Affine, activation: Activation) -> torch.Tensor:

@@ -5,7 +5,7 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from voxboost.core.fusion import Epilogue
+from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Axis, Convolution
 from voxboost.cpu import convolution
 from voxboost.jit.machine import KernelUnavailable
@@ -25,7 +25,7 @@ def failure() -> str | None:
     weight = _noise(_CHANNELS, _CHANNELS, 3, 3, 3)
     geometry = Convolution(1, 1, _CHANNELS, _CHANNELS, (Axis(_SIZE, _SIZE, 3, 1, 1, 1),) * 3)
     try:
-        y = convolution.convolve(x, weight, geometry, Epilogue(), torch.float32, winograd=True)
+        y = convolution.convolve([Source(x)], weight, geometry, Epilogue(), torch.float32, winograd=True)
     except KernelUnavailable as error:
         return str(error)
     expected = F.conv3d(x.double(), weight.double(), padding=1)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from voxboost.core.arithmetic import round_up
 from voxboost.jit.machine import CACHE_LINE
 
 _CPU = torch.device("cpu")
@@ -26,6 +27,18 @@ def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def release(tensor: torch.Tensor, start: int, stop: int) -> None:
+    """Gives back the memory behind these bytes of a dense tensor, whose values there are lost.
+
+    Only whole huge pages go, so it rounds both ends down, but never to before the tensor's start.
+    """
+    base = tensor.data_ptr()
+    first = max((base + start) // _HUGE_PAGE * _HUGE_PAGE, round_up(base, _HUGE_PAGE))
+    last = (base + stop) // _HUGE_PAGE * _HUGE_PAGE
+    if sys.platform == "linux" and first < last:
+        _madvise(first, last - first, mmap.MADV_DONTNEED)
 
 
 def flat(count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:

@@ -147,12 +147,12 @@ class Builder:
     def scratch(self) -> Pointer:
         """This thread's private memory, aligned to a cache line. It holds rubbish at first."""
         start = self._frame[frame.SCRATCH] + self._thread * self._frame[frame.SCRATCH_BYTES]
-        return self._address(start, torch.float32)
+        return self.address(start, torch.float32)
 
     def argument(self, index: int, kind: str) -> Value | Pointer:
         word = self._frame[frame.HEADER + index]
         if kind in ("Pointer", "Table"):
-            return self._address(word, torch.int64 if kind == "Table" else torch.float32)
+            return self.address(word, torch.int64 if kind == "Table" else torch.float32)
         return word.reinterpret("double").to("float") if kind == "Real" else word
 
     def finish(self) -> str:
@@ -161,7 +161,8 @@ class Builder:
         header = f"define void @{ENTRY_POINT}(ptr %frame) {attributes} {{"
         return "\n".join([*self._code.globals, header, *self._variables, *self._code.lines, "ret void", "}"])
 
-    def _address(self, word: Value, dtype: torch.dtype) -> Pointer:
+    def address(self, word: Value, dtype: torch.dtype) -> Pointer:
+        """The memory at an address that was passed as a number."""
         return Pointer(self._code, self._code.assign(f"inttoptr {word} to ptr"), dtype)
 
     def _claim(self, counter: Pointer) -> Value:

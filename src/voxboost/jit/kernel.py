@@ -6,6 +6,7 @@ import inspect
 import os
 import struct
 import threading
+import time
 from array import array
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-from voxboost.core import disk_cache
+from voxboost.core import disk_cache, timeline
 from voxboost.core.arithmetic import round_up
 from voxboost.jit import buffers, compiler, frame, machine, threads
 from voxboost.jit.builder import Builder
@@ -29,11 +30,11 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def _address(memory: torch.Tensor | array | None) -> int:
+def address(memory: torch.Tensor | array | None) -> int:
     return 0 if memory is None else memory.buffer_info()[0] if isinstance(memory, array) else memory.data_ptr()
 
 
-_WORD_OF: dict[str, Callable[[Any], float]] = {"Pointer": _address, "Table": _address, "Real": float, "Value": int}
+_WORD_OF: dict[str, Callable[[Any], float]] = {"Pointer": address, "Table": address, "Real": float, "Value": int}
 
 
 class Kernel:
@@ -62,7 +63,10 @@ class Kernel:
         values = [word(arguments[name]) for name, word in self._words]
         header = (0, count, tasks, self._frame.size // 8 + frame.COUNTER_STRIDE, scratch.data_ptr(), scratch_bytes)
         words = array("q", self._frame.pack(*header, *values) + bytes(8 * frame.COUNTER_STRIDE * (count + 1)))
+        start = time.perf_counter()
         threads.run(function, words.buffer_info()[0], count)
+        if step := timeline.open_step():
+            step.kernels.append((self.name.removeprefix("voxboost.cpu."), time.perf_counter() - start))
 
     def compile(self, spec: Hashable, target: Machine) -> bytes:
         builder = Builder(target.isa)

@@ -82,6 +82,11 @@ def depends_on_layout(names: set[str]) -> bool:
     return _FOREIGN_KERNEL in names or not names.isdisjoint(_LAYOUT_DEPENDENT)
 
 
+def layout_dependent(names: set[str]) -> list[str]:
+    """Those of the names that alone make a module strict."""
+    return sorted(names & _LAYOUT_DEPENDENT)
+
+
 def recomputes(names: set[str]) -> bool:
     return not names.isdisjoint({"checkpoint", "checkpoint_sequential"})
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from voxboost.core.fusion import IDENTITY, Activation, FixedNorm, Fused
+from voxboost.core.fusion import IDENTITY, Activation, FixedNorm, Fused, Shortcuts
 from voxboost.modules import boundary
 from voxboost.modules.options import Options
 from voxboost.ops import convolution, max_pooling, normalization, resampling, trilinear
@@ -100,7 +100,7 @@ class BatchNorm3d(Norm, nn.BatchNorm3d):
         mean, variance = (self.running_mean, self.running_var) if uses_running else (None, None)
         training = self.training or (mean is None and variance is None)
         y = normalization.batch_norm(
-            x, mean, variance, self.weight, self.bias, training, momentum, self.eps, activation, in_place
+            x, mean, variance, self.weight, self.bias, training, momentum, self.eps, activation, Shortcuts(in_place)
         )
         if y is not None and counter is not None:
             counter.add_(1)
@@ -118,12 +118,14 @@ class InstanceNorm3d(Norm, nn.InstanceNorm3d):
     def _voxboost_run(self, x: torch.Tensor, activation: Activation = IDENTITY, in_place: bool = False) -> Optional:
         own_statistics = self.training or not self.track_running_stats
         arguments = (self.running_mean, self.running_var, self.weight, self.bias, own_statistics, self.momentum or 0.0)
-        return normalization.instance_norm(x, *arguments, self.eps, activation, in_place, self.num_features)
+        return normalization.instance_norm(x, *arguments, self.eps, activation, Shortcuts(in_place), self.num_features)
 
 
 class GroupNorm(Norm, nn.GroupNorm):
     def _voxboost_run(self, x: torch.Tensor, activation: Activation = IDENTITY, in_place: bool = False) -> Optional:
-        return normalization.group_norm(x, self.num_groups, self.weight, self.bias, self.eps, activation, in_place)
+        return normalization.group_norm(
+            x, self.num_groups, self.weight, self.bias, self.eps, activation, Shortcuts(in_place)
+        )
 
 
 class MaxPool3d(Layer, nn.MaxPool3d):

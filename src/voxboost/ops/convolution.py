@@ -5,17 +5,18 @@ Each of its two large gradients is a convolution again, so every order of deriva
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from voxboost.core import torch_versions
-from voxboost.core.fusion import Epilogue, Fused
+from voxboost.core.fusion import Epilogue, Fused, Source
 from voxboost.core.geometry import Axis, Convolution, has_adjacent_channels
 from voxboost.cpu import convolution as kernels
 from voxboost.jit import machine
-from voxboost.ops import dispatch, layout, normalization, recompute, registry, sums
+from voxboost.ops import combination, dispatch, layout, normalization, recompute, registry, sums
 from voxboost.ops.dispatch import Declined, require, triple
 
 _MOST_TAPS = 4096  # a tile's scratch grows with them
@@ -37,25 +38,46 @@ def convolution(
     padding_mode: str = "zeros",
     winograd: bool = True,
     epilogue: Fused | None = None,
+    sources: Sequence[Source] = (),
+    spent: bool = False,
 ) -> torch.Tensor:
-    """A channels-last result. An epilogue has no gradient."""
+    """A channels-last result. `sources`, of which `x` is the first's volume, are read in its place.
+
+    They and an epilogue have no gradient. With `spent`, the input may be destroyed.
+    """
     volume = dispatch.batched(x)
+    shape = combination.joined_shape(sources) if sources else volume.shape
     dispatch.check_tensor(weight)
     require(type(groups) is int)
     padding = padding if isinstance(padding, str) else triple(padding, 0)
     extra = triple(output_padding, 0) if transposed else None
     geometry = _geometry(
-        volume.shape, weight.shape, triple(stride, 1), padding, triple(dilation, 1), groups, extra, padding_mode
+        shape, weight.shape, triple(stride, 1), padding, triple(dilation, 1), groups, extra, padding_mode
     )
     dispatch.check_per_channel(geometry.groups * geometry.outputs, bias)
     dtype = _result_dtype(x, weight, bias, geometry)
     if not dispatch.needs_gradient(x, weight, bias):
-        fused = normalization.as_epilogue(epilogue or Fused(), bias, geometry.output_shape[1], dtype)
-        return dispatch.batched_like(kernels.convolve(volume, weight, geometry, fused, dtype, winograd), x)
-    require(epilogue is None)
+        require(groups == 1 or not sources)
+        finish = _epilogue(epilogue or Fused(), bias, geometry, dtype)
+        y = kernels.convolve(sources or [Source(volume)], weight, geometry, finish, dtype, winograd, spent)
+        if epilogue and epilogue.moments:
+            epilogue.moments.sums = finish.moments
+        return dispatch.batched_like(y, x)
+    require(epilogue is None and not sources)
     if padding_mode != "zeros":
         volume, geometry = _padded(volume, geometry)
     return dispatch.batched_like(_run(volume, weight, bias, geometry, dtype, winograd), x)
+
+
+def _epilogue(fused: Fused, bias: torch.Tensor | None, geometry: Convolution, dtype: torch.dtype) -> Epilogue:
+    shape, moments = geometry.output_shape, None
+    if (residual := fused.residual) is not None:
+        dispatch.check_tensor(residual)
+        if (residual.shape, residual.dtype, geometry.groups) != (shape, dtype, 1):
+            raise Declined("a residual of another shape or dtype")
+    if fused.moments and dtype == torch.float32 and geometry.groups == 1:  # half precision rounds after the sums
+        moments = torch.zeros(shape[0], 2, shape[1], dtype=torch.float64)
+    return normalization.as_epilogue(fused, bias, shape[1], dtype)._replace(residual=residual, moments=moments)
 
 
 @functools.lru_cache(1024)
@@ -157,7 +179,7 @@ def _convolve(
     dtype: torch.dtype,
     winograd: bool,
 ) -> torch.Tensor:
-    return kernels.convolve(x, weight, _unflatten(geometry), Epilogue(shift=bias), dtype, winograd)
+    return kernels.convolve([Source(x)], weight, _unflatten(geometry), Epilogue(shift=bias), dtype, winograd)
 
 
 def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

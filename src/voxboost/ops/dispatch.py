@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch.overrides import handle_torch_function
 
-from voxboost.core import torch_versions, trace
+from voxboost.core import timeline, torch_versions, trace
 from voxboost.cpu import self_test
 from voxboost.jit import machine
 from voxboost.jit.machine import KernelUnavailable
@@ -35,6 +35,11 @@ def operator(
     def guarded(x: torch.Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
         if torch.compiler.is_compiling():
             return None
+        if (watcher := timeline.watched.timeline) and watcher.open is None:
+            with watcher.step(function.__name__) as step:
+                answer = guarded(x, *args, **kwargs)
+                step.is_refusal = answer is None
+                return answer
         try:
             if torch_versions.is_intercepted():
                 raise Declined("a tracer, mode or transform is active")

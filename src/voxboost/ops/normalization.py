@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from voxboost.core import torch_versions
-from voxboost.core.fusion import IDENTITY, Activation, Epilogue, Fused
+from voxboost.core import timeline, torch_versions
+from voxboost.core.fusion import IDENTITY, NO_SHORTCUTS, Activation, Epilogue, Fused, Shortcuts
 from voxboost.core.geometry import has_adjacent_channels
 from voxboost.ops import dispatch, layout
 from voxboost.ops.dispatch import Declined, require
@@ -27,12 +27,11 @@ def batch_norm(
     momentum: float,
     eps: float,
     activation: Activation = IDENTITY,
-    in_place: bool = False,
-) -> torch.Tensor:
-    """`in_place` allows, but does not demand, that `x` be overwritten."""
+    shortcuts: Shortcuts = NO_SHORTCUTS,
+) -> Any:
     _check_layout(x)
     groups = OVER_BATCH if training else FROZEN
-    return _tracked(x, running_mean, running_var, weight, bias, groups, momentum, eps, activation, in_place)
+    return _tracked(x, running_mean, running_var, weight, bias, groups, momentum, eps, activation, shortcuts)
 
 
 @dispatch.operator
@@ -46,13 +45,13 @@ def instance_norm(
     momentum: float,
     eps: float,
     activation: Activation = IDENTITY,
-    in_place: bool = False,
+    shortcuts: Shortcuts = NO_SHORTCUTS,
     expected_channels: int | None = None,
-) -> torch.Tensor:
+) -> Any:
     _check_layout(x)
     require(expected_channels in (None, x.shape[1]))
     groups = x.shape[1] if use_input_stats else FROZEN
-    return _tracked(x, running_mean, running_var, weight, bias, groups, momentum, eps, activation, in_place)
+    return _tracked(x, running_mean, running_var, weight, bias, groups, momentum, eps, activation, shortcuts)
 
 
 @dispatch.operator
@@ -63,26 +62,28 @@ def group_norm(
     bias: Optional,
     eps: float,
     activation: Activation = IDENTITY,
-    in_place: bool = False,
-) -> torch.Tensor:
+    shortcuts: Shortcuts = NO_SHORTCUTS,
+) -> Any:
     _check_layout(x)
     require(type(groups) is int and groups > 0 and x.shape[1] % groups == 0)
     require(x.numel() > groups)
     _check(x, eps, activation, weight, bias)
-    return normalize(x, weight, bias, None, None, groups, eps, activation, in_place)[0]
+    return normalize(x, weight, bias, None, None, groups, eps, activation, shortcuts)[0]
 
 
 @dispatch.operator
 def activate(x: torch.Tensor, activation: Activation, in_place: bool = False) -> torch.Tensor:
     _check_layout(x)
-    _check_activation(activation, x.shape[1], x.dtype)
+    check_activation(activation, x.shape[1], x.dtype)
     zeros = torch.zeros(x.shape[1], dtype=torch.float64)
-    return normalize(x, None, None, zeros, zeros + 1, FROZEN, 0.0, activation, in_place)[0]
+    return normalize(x, None, None, zeros, zeros + 1, FROZEN, 0.0, activation, Shortcuts(in_place))[0]
 
 
 def as_epilogue(fused: Fused, bias: Optional, channels: int, dtype: torch.dtype) -> Epilogue:
     """A convolution's bias and the layers after it, as one scale and shift."""
-    _check_activation(fused.activation, channels, dtype)
+    check_activation(fused.activation, channels, dtype)
+    timeline.note_fused("bias" * (bias is not None), "batch norm" * (fused.norm is not None))
+    timeline.note_fused("residual add" * (fused.residual is not None), fused.activation.kind)
     if (norm := fused.norm) is None:
         return Epilogue(None, bias, fused.activation)
     _check_parameters(channels, dtype, norm.eps, norm.mean, norm.variance, norm.weight, norm.bias)
@@ -112,7 +113,7 @@ def _check_layout(x: torch.Tensor) -> None:
         raise Declined("channels-first input, which stock handles without converting")
 
 
-def _check_activation(activation: Activation, channels: int, dtype: torch.dtype) -> None:
+def check_activation(activation: Activation, channels: int, dtype: torch.dtype) -> None:
     require(isinstance(activation.alpha, (int, float)))
     if (slopes := activation.slopes) is not None:
         dispatch.check_tensor(slopes)
@@ -130,7 +131,8 @@ def _check_parameters(channels: int, dtype: torch.dtype, eps: float, *parameters
 
 def _check(x: torch.Tensor, eps: float, activation: Activation, *parameters: Optional) -> None:
     _check_parameters(x.shape[1], x.dtype, eps, *parameters)
-    _check_activation(activation, x.shape[1], x.dtype)
+    check_activation(activation, x.shape[1], x.dtype)
+    timeline.note_fused(activation.kind)
 
 
 def _tracked(
@@ -143,18 +145,18 @@ def _tracked(
     momentum: float,
     eps: float,
     activation: Activation,
-    in_place: bool,
-) -> torch.Tensor:
+    shortcuts: Shortcuts,
+) -> Any:
     """A norm that may use running statistics, or update them."""
     _check(x, eps, activation, running_mean, running_var, weight, bias)
     require((running_mean is None) == (running_var is None) and isinstance(momentum, (int, float)))
     require(not dispatch.needs_gradient(running_mean, running_var))
     if groups == FROZEN:
         require(running_mean is not None)
-        return normalize(x, weight, bias, running_mean, running_var, groups, eps, activation, in_place)[0]
+        return normalize(x, weight, bias, running_mean, running_var, groups, eps, activation, shortcuts)[0]
     count = math.prod(x.shape[2:]) * (len(x) if groups == OVER_BATCH else 1)
     require(count > 1)
-    y, mean, variance = normalize(x, weight, bias, None, None, groups, eps, activation, in_place)
+    y, mean, variance = normalize(x, weight, bias, None, None, groups, eps, activation, shortcuts)
     if running_mean is not None and running_var is not None:
         # Through `.data`, because stock's update is not a change that autograd objects to.
         for running, observed in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):

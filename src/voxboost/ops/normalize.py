@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from voxboost.core import torch_versions
-from voxboost.core.fusion import Activation
+from voxboost.core.fusion import NO_SHORTCUTS, Activation, Shortcuts
 from voxboost.core.geometry import has_adjacent_channels
 from voxboost.cpu import layout as layouts
 from voxboost.cpu import normalization as kernels
@@ -29,13 +29,13 @@ def normalize(
     groups: int,
     eps: float,
     activation: Activation,
-    in_place: bool,
-) -> _Result:
+    shortcuts: Shortcuts,
+) -> tuple[Any, torch.Tensor, torch.Tensor]:
     """The channels-last result, and the float64 mean and variance used for each sample and channel."""
     kind, alpha, slopes = activation
     if dispatch.needs_gradient(x, weight, bias, slopes):
         return operator(x, weight, bias, slopes, mean, variance, groups, eps, kind, alpha)
-    return _forward(x, weight, bias, mean, variance, groups, eps, activation, in_place)
+    return _forward(x, weight, bias, mean, variance, groups, eps, activation, shortcuts)
 
 
 def _share(values: torch.Tensor, groups: int) -> torch.Tensor:
@@ -63,15 +63,19 @@ def _forward(
     groups: int,
     eps: float,
     activation: Activation,
-    in_place: bool,
-) -> _Result:
+    shortcuts: Shortcuts,
+) -> tuple[Any, torch.Tensor, torch.Tensor]:
     dense = layouts.dense_as(x, channels_first=False)
     if mean is None or variance is None:
-        mean, mean_square = _share(kernels.moments(dense) / math.prod(x.shape[2:]), groups).unbind(1)
+        sums = shortcuts.moments.sums if shortcuts.moments else None
+        sums = kernels.moments(dense) if sums is None else sums
+        mean, mean_square = _share(sums / math.prod(x.shape[2:]), groups).unbind(1)
         variance = (mean_square - mean * mean).clamp_min(0)  # safe only because these are float64
     mean, variance = (x.new_empty(x.shape[:2], dtype=torch.float64).copy_(each) for each in (mean, variance))
-    y = kernels.apply(dense, _affine(mean, variance, weight, bias, eps), activation, in_place or dense is not x)
-    return y, mean, variance
+    affine = _affine(mean, variance, weight, bias, eps)
+    if shortcuts.defer:
+        return kernels.deferred(dense, affine, activation), mean, variance
+    return kernels.apply(dense, affine, activation, shortcuts.in_place or dense is not x), mean, variance
 
 
 def _normalize(
@@ -86,7 +90,7 @@ def _normalize(
     kind: str,
     alpha: float,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    return _forward(x, weight, bias, mean, variance, groups, eps, Activation(kind, alpha, slopes), False)
+    return _forward(x, weight, bias, mean, variance, groups, eps, Activation(kind, alpha, slopes), NO_SHORTCUTS)
 
 
 def _fake(x: torch.Tensor, *_: object) -> _Result:
@@ -148,7 +152,7 @@ def _definition(saved: recompute.Saved, groups: int, eps: float, kind: str, alph
         y = ((grouped - mean) * (variance + eps).rsqrt()).reshape(x.shape)
     y = y if weight is None else y * weight[:, None, None, None]
     y = y if bias is None else y + bias[:, None, None, None]
-    with torch.autocast("cpu", enabled=False):
+    with dispatch.without_autocast(x.device):
         return Activation(kind, alpha, None if slopes is None else slopes.float()).stock(y).to(x.dtype)
 
 

@@ -1,26 +1,47 @@
 """Convolution and its gradients. `algorithms` explains the method, and `dense` is the main kernel."""
 
+from collections.abc import Sequence
+
 import torch
 
-from voxboost.core.fusion import Epilogue
+from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import layout
-from voxboost.cpu.convolution import depthwise, plans
+from voxboost.cpu.convolution import depthwise, plans, slabs
 from voxboost.jit import threads
 
 
 def convolve(
-    x: torch.Tensor, weight: torch.Tensor, geometry: Convolution, epilogue: Epilogue, dtype: torch.dtype, winograd: bool
+    sources: Sequence[Source],
+    weight: torch.Tensor,
+    geometry: Convolution,
+    epilogue: Epilogue,
+    dtype: torch.dtype,
+    winograd: bool,
+    spent: bool = False,
 ) -> torch.Tensor:
-    x, weight = layout.adjacent_channels(x), weight.contiguous()
-    y = layout.empty(geometry.output_shape, dtype)
+    """Reads the sources as if their channels were side by side. If they are `spent`, it may destroy them.
+
+    Several or pending sources, a residual and moments need a convolution with one group.
+    """
+    sources = [source._replace(volume=layout.adjacent_channels(source.volume)) for source in sources]
+    weight, y = weight.contiguous(), layout.empty(geometry.output_shape, dtype)
     if geometry.is_depthwise:
-        depthwise.convolve(x, weight, y, geometry, epilogue)
+        depthwise.convolve(sources[0].volume, weight, y, geometry, epilogue)
         return y
-    strides = x.stride(), y.stride()
-    if not plans.Forward(geometry, strides, weight.dtype, winograd, threads.count())(x, weight, y, epilogue):
-        plans.Forward(geometry, strides, weight.dtype, False, threads.count())(x, weight, y, epilogue)
+    if epilogue.residual is not None:
+        epilogue = epilogue._replace(residual=layout.dense_as(epilogue.residual, channels_first=False))
+    whole = slabs.Job(sources, y, geometry, epilogue)
+    for job in slabs.consuming(whole) if spent else [whole]:
+        if not _run(job, weight, winograd):
+            _run(job, weight, winograd=False)
     return y
+
+
+def _run(job: slabs.Job, weight: torch.Tensor, winograd: bool) -> bool:
+    strides = *(source.volume.stride() for source in job.sources), job.y.stride()
+    plan = plans.Forward(job.geometry, strides, weight.dtype, winograd, threads.count())
+    return plan(job.sources, weight, job.y, job.epilogue)
 
 
 def weight_gradient(

@@ -40,6 +40,10 @@ class Blocking(NamedTuple):
         return all(scheme.tile == 1 for scheme in self.schemes)
 
     @property
+    def description(self) -> str:
+        return "direct" if self.is_direct else "Winograd " + "×".join(str(scheme.tile) for scheme in self.schemes)
+
+    @property
     def input_blocks(self) -> int:
         return ceil_div(self.inputs, self.input_block)
 

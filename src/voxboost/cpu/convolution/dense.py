@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,9 +13,11 @@ from voxboost.cpu.activation import EpilogueSpec
 from voxboost.cpu.convolution import transforms, weights
 from voxboost.cpu.convolution.algorithms import identity
 from voxboost.cpu.convolution.blocking import Blocking
+from voxboost.cpu.convolution.finishing import Finisher
 from voxboost.cpu.convolution.tiling import Grid
 from voxboost.cpu.convolution.transforms import Slots
 from voxboost.cpu.microkernel import LINE_FLOATS, STRETCH, Accumulator, Matrix
+from voxboost.cpu.sources import Reader, SourceSpec
 from voxboost.jit.builder import Builder, unravel
 from voxboost.jit.kernel import Kernel
 from voxboost.jit.machine import InstructionSet
@@ -27,7 +29,7 @@ _LONGEST_SUM = 512  # products summed in registers at once, so that their weight
 class Spec(NamedTuple):
     blocking: Blocking
     packed: bool  # or else each task transforms the weights that it needs, as it goes
-    input_dtype: torch.dtype
+    sources: tuple[SourceSpec, ...]  # their channels count as side by side; grouped convolutions have one, as it is
     output_dtype: torch.dtype
     epilogue: EpilogueSpec
 
@@ -158,10 +160,9 @@ class _Multiplier:
 def convolve(
     k: Builder,
     spec: Spec,
-    x: Pointer,
+    sources: Table,
     weight: Pointer,
     y: Pointer,
-    reads: Table,
     writes: Table,
     tiles: Value,
     block_tiles: Value,
@@ -172,36 +173,45 @@ def convolve(
     shift: Pointer,
     slopes: Pointer,
     alpha: Real,
+    residual: Pointer,
+    moments: Pointer,
     non_finite: Table,
 ) -> None:
-    """A task takes one block of tiles, one group, and one of `shares` runs of that group's outputs."""
+    """A task takes one block of tiles, one group, and one of `shares` runs of that group's outputs.
+
+    `moments` has a row for each block of each sample, at the sum of the two's numbers.
+    """
     blocking, methods = spec.blocking, spec.blocking.methods
     space = Workspace(blocking, spec.packed, k.isa)
     zeros, discarded = transforms.margins(k, blocking.inputs)
-    inputs = Grid(k, reads, [method.inputs for method in methods], zeros)
+    readers = [Reader(k, source, sources, index) for index, source in enumerate(spec.sources)]
+    inputs = [Grid(k, reader.table, [method.inputs for method in methods], zeros) for reader in readers]
     outputs = Grid(k, writes, [method.outputs for method in methods], discarded)
     to_points = [identity(1) if space.shares_input else method.to_points for method in methods]
     to_outputs = [identity(1) if space.sums_points else method.to_outputs for method in methods]
     multiply = _Multiplier(k, space, weight, k.scratch() + space.margins, block_rows)
     epilogue = spec.epilogue.bind(scale, shift, slopes, alpha)
-    poison = k.variable(k.vector(0.0))  # zero times every result: NaN once any is not finite
-
-    def finish(first_channel: Value, row: Sequence[Value], channel: Value, lanes: int) -> list[Value]:
-        if not blocking.is_direct:
-            poison.value += sum(row[1:], row[0]) * 0.0
-        return [epilogue(vector, first_channel + channel, lanes) for vector in row]
+    finisher = Finisher(k, spec.epilogue, epilogue, groups * blocking.outputs, blocking.is_direct)
 
     for task in k.tasks():
         block, group, share = unravel(task, groups, shares)
         first = block * block_tiles
         count = (tiles - first).minimum(block_tiles)
-        for i, tile in inputs.tiles(x.cast(spec.input_dtype) + group * blocking.inputs, first, count):
-            transforms.gather(k, tile, to_points, blocking.inputs, space.spectra, multiply.spectra.at(i, 0))
+        gathered = 0
+        for reader, grid in zip(readers, inputs, strict=True):
+            channels = min(reader.spec.channels, blocking.inputs)
+            pending = reader.pending if reader.spec.is_pending else None
+            for i, tile in grid.tiles(reader.volume + group * blocking.inputs, first, count):
+                spectra = multiply.spectra.at(i, 0)
+                transforms.gather(k, tile, to_points, channels, space.spectra, spectra, gathered, pending)
+            gathered += channels
         for output, channels in blocking.output_share(k, share, shares):
             multiply(count, group, output, channels)
             first_channel = group * blocking.outputs + output
             for i, tile in outputs.tiles(y.cast(spec.output_dtype) + first_channel, first, count):
-                products, finishing = multiply.products.at(i, 0), functools.partial(finish, first_channel)
-                transforms.scatter(k, tile, to_outputs, channels, space.products, products, finishing)
-    with k.when(poison.value.either_nan(0.0).any()):
+                origin = residual.cast(spec.output_dtype) + first_channel + tile.sample * outputs.batch_stride
+                sums = moments.cast(torch.float64) + (block + tile.sample) * 2 * finisher.channels
+                finish = functools.partial(finisher.row, first_channel, tile._replace(origin=origin), sums)
+                transforms.scatter(k, tile, to_outputs, channels, space.products, multiply.products.at(i, 0), finish)
+    with k.when(finisher.saw_non_finite()):
         non_finite[0] = 1

@@ -6,17 +6,20 @@ A plan's compiled part never depends on the thread count, so neither do a forwar
 import functools
 import math
 from array import array
+from collections.abc import Sequence
 
 import torch
 
+from voxboost.core import timeline
 from voxboost.core.arithmetic import ceil_div, even_block, round_up
-from voxboost.core.fusion import Epilogue
+from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import layout, microkernel
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
 from voxboost.cpu.convolution import costs, dense, dense_gradient, packing, tiling
 from voxboost.cpu.convolution.algorithms import Scheme, algorithm
 from voxboost.cpu.convolution.blocking import Blocking
+from voxboost.cpu.sources import Addresses, SourceSpec
 from voxboost.jit import buffers, machine
 
 _PACKED_CACHE_SHARES = 6  # packed weights, which all threads share, may take this many threads' cache
@@ -47,11 +50,13 @@ def _blocking(
 @functools.lru_cache(512)
 class Forward:
     def __init__(
-        self, geometry: Convolution, strides: tuple[Strides, Strides], dtype: torch.dtype, winograd: bool, threads: int
+        self, geometry: Convolution, strides: tuple[Strides, ...], dtype: torch.dtype, winograd: bool, threads: int
     ) -> None:
+        """`strides` are those of each source, and then the output's."""
         isa, groups = machine.host().isa, geometry.groups
         schemes = costs.best_schemes(geometry, isa, winograd)
-        self.tables = tiling.tables(geometry, schemes, *strides)
+        by_source = [tiling.tables(geometry, schemes, source, strides[-1]) for source in strides[:-1]]
+        self.tables, self.reads = by_source[0], [tables.reads for tables in by_source]
         tiles, points = self.tables.tiles, math.prod(algorithm(scheme).points for scheme in schemes)
         weight_floats = groups * points * geometry.inputs * round_up(geometry.outputs, isa.lanes)
         self.work = tiles * weight_floats // isa.lanes
@@ -84,26 +89,42 @@ class Forward:
         self.block_rows = microkernel.covered_rows(isa, space.block.panel, self.block_tiles)
         self.scratch, self.groups = space.floats(self.block_rows), groups
 
-    def __call__(self, x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, epilogue: Epilogue) -> bool:
+    def __call__(self, sources: Sequence[Source], weight: torch.Tensor, y: torch.Tensor, epilogue: Epilogue) -> bool:
         """Whether the result stands. Winograd's does not, if it has spread a NaN or an infinity."""
-        non_finite = array("q", [0])
+        non_finite, addresses = array("q", [0]), Addresses(sources, self.reads)
+        read, partial_moments = tuple(map(SourceSpec.of, sources)), None
+        if epilogue.moments is not None:
+            rows = ceil_div(self.tables.tiles, self.block_tiles) + len(y) - 1
+            partial_moments = torch.zeros(rows, 2, y.shape[1], dtype=torch.float64)
+        if step := timeline.open_step():
+            step.method = self.blocking.description
         dense.convolve(
-            dense.Spec(self.blocking, self.packer is not None, x.dtype, y.dtype, EpilogueSpec.of(epilogue)),
+            dense.Spec(self.blocking, self.packer is not None, read, y.dtype, EpilogueSpec.of(epilogue)),
             self.tasks,
             self.work,
             self.scratch,
-            x=x,
+            sources=addresses.words,
             weight=self.packer(weight) if self.packer else weight,
             y=y,
             block_tiles=self.block_tiles,
             block_rows=self.block_rows,
             groups=self.groups,
             shares=self.shares,
+            residual=epilogue.residual,
+            moments=partial_moments,
             non_finite=non_finite,
             **self.tables._asdict(),
             **epilogue_arguments(epilogue, y.shape[1]),
         )
+        if epilogue.moments is not None and partial_moments is not None and not non_finite[0]:
+            self._collect(partial_moments, epilogue.moments)
         return not non_finite[0]
+
+    def _collect(self, partial_moments: torch.Tensor, moments: torch.Tensor) -> None:
+        tiles = self.tables.tiles // len(moments)
+        for sample, total in enumerate(moments):
+            first, stop = sample * tiles // self.block_tiles, ceil_div((sample + 1) * tiles, self.block_tiles)
+            total += partial_moments[sample + first : sample + stop].sum(0)
 
 
 def _shares(tasks: int, threads: int, blocking: Blocking) -> int:

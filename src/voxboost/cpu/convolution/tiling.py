@@ -13,7 +13,7 @@ from voxboost.core.arithmetic import ceil_div
 from voxboost.core.geometry import Axis, Convolution, padded_position
 from voxboost.cpu.convolution.algorithms import Scheme, footprint
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.values import Index, Pointer, Table, Value
+from voxboost.jit.values import Index, Pointer, Value
 
 ABSENT = -(1 << 60)  # any sum of offsets that includes it is negative
 _HEADER = 5  # the tile count of each axis, the batch stride, and how far ahead to prefetch
@@ -86,23 +86,30 @@ def tables(
 class Tile(NamedTuple):
     """One tile's voxels, inside a kernel."""
 
-    sample: Pointer
+    sample: Value
+    origin: Pointer  # of the sample
     depth: Pointer  # this tile's offsets along each axis
     height: Pointer
     width: Pointer
     outside: Pointer  # stands in for voxels that do not exist
     ahead: Value  # from a voxel to its counterpart in a later tile, for prefetching
 
-    def row(self, depth: Index, height: Index, length: int) -> list[Pointer]:
+    def offsets(self, depth: Index, height: Index, length: int) -> list[Value]:
+        """Of a row's voxels from the origin. They are negative outside the volume."""
         start = self.depth[depth] + self.height[height]
-        offsets = [start + self.width[i] for i in range(length)]
-        return [(self.sample + offset).where(offset >= 0, self.outside) for offset in offsets]
+        return [start + self.width[i] for i in range(length)]
+
+    def at(self, offsets: Sequence[Value]) -> list[Pointer]:
+        return [(self.origin + offset).where(offset >= 0, self.outside) for offset in offsets]
+
+    def row(self, depth: Index, height: Index, length: int) -> list[Pointer]:
+        return self.at(self.offsets(depth, height, length))
 
 
 class Grid:
     """Walks one side's table inside a kernel. `lengths` gives a tile's voxels along each axis."""
 
-    def __init__(self, k: Builder, table: Table, lengths: Sequence[int], outside: Pointer) -> None:
+    def __init__(self, k: Builder, table: Pointer, lengths: Sequence[int], outside: Pointer) -> None:
         self.k, self.lengths, self.outside = k, lengths, outside
         self.counts = [table[axis] for axis in range(3)]
         self.batch_stride, self.ahead = table[3], table[4]
@@ -116,7 +123,7 @@ class Grid:
             table + index * length for table, index, length in zip(self.starts, corner, self.lengths, strict=True)
         )
         origin = volume + sample * self.batch_stride
-        return Tile(origin, depth, height, width, self.outside.cast(volume.dtype), self.ahead)
+        return Tile(sample, origin, depth, height, width, self.outside.cast(volume.dtype), self.ahead)
 
     def tiles(self, volume: Pointer, first: Value, count: Value) -> Iterator[tuple[Value, Tile]]:
         """Numbers `count` consecutive tiles from 0. It divides only once for each row of them."""

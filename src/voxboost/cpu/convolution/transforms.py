@@ -1,5 +1,6 @@
 """Moves one tile between a volume and its points, one axis at a time and in place."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -59,20 +60,49 @@ def margins(k: Builder, read: int) -> tuple[Pointer, Pointer]:
     return zeros, zeros + margin_floats(read, 0)
 
 
-def gather(k: Builder, tile: Tile, maps: Sequence[Rows], channels: int, slots: Slots, points: Pointer) -> None:
-    """Reads a tile and transforms it into `points`."""
+def gather(
+    k: Builder,
+    tile: Tile,
+    maps: Sequence[Rows],
+    channels: int,
+    slots: Slots,
+    points: Pointer,
+    first_channel: int = 0,
+    pending: Callable[[Value, Index, int], Callable[[Value], Value]] | None = None,
+) -> None:
+    """Reads a tile and transforms it into `points`, from `first_channel` of each slot on.
+
+    `pending` gives what is to be done to the voxels first, from their sample, channel and lanes.
+    """
     along_depth, along_height, along_width = maps
     depth, height, width = (len(rows[0]) for rows in maps)
+    points, used = points + first_channel, min(round_up(channels, k.lanes), slots.pitch - first_channel)
+
+    def read_row(d: Value, h: Value, voxels: Sequence[Pointer], inside: Sequence[Value] = ()) -> None:
+        for channel, lanes in k.vectors(channels):
+            vectors = [(voxel + channel).load(lanes) for voxel in voxels]
+            _prefetch(voxels[-4:], channel, tile)  # the next tile shares the others with this one
+            if pending:
+                vectors = list(map(pending(tile.sample, channel, lanes), vectors))
+            if inside:  # padding stays zero
+                vectors = [exists.choose(vector, 0.0) for exists, vector in zip(inside, vectors, strict=True)]
+            stored = lanes if lanes == k.lanes else used - (channels - lanes)
+            for w, vector in enumerate(linear_maps.apply(k, along_width, vectors)):
+                (points + slots.offset(d, h, w) + channel).store(vector, stored)
+
     for d in k.range(depth):
         for h in k.range(height):
-            voxels = tile.row(d, h, width)
-            for channel, lanes in k.vectors(channels):
-                vectors = [(voxel + channel).load(lanes) for voxel in voxels]
-                _prefetch(voxels[-4:], channel, tile)  # the next tile shares the others with this one
-                for w, vector in enumerate(linear_maps.apply(k, along_width, vectors)):
-                    (points + slots.offset(d, h, w) + channel).store(vector, min(k.lanes, slots.pitch))
-        _transform(k, along_height, points + d * slots.plane, slots.row, len(along_width), channels, slots)
-    _transform_depth(k, along_depth, points, len(along_height), len(along_width), channels, slots)
+            offsets = tile.offsets(d, h, width)
+            if not pending:
+                read_row(d, h, tile.at(offsets))
+                continue
+            is_whole = functools.reduce(Value.__or__, offsets) >= 0
+            with k.when(is_whole):
+                read_row(d, h, [tile.origin + offset for offset in offsets])
+            with k.when(~is_whole):
+                read_row(d, h, tile.at(offsets), [offset >= 0 for offset in offsets])
+        _transform(k, along_height, points + d * slots.plane, slots.row, len(along_width), used, slots)
+    _transform_depth(k, along_depth, points, len(along_height), len(along_width), used, slots)
 
 
 def scatter(
@@ -82,19 +112,21 @@ def scatter(
     channels: int,
     slots: Slots,
     points: Pointer,
-    finish: Callable[[Sequence[Value], Value, int], Sequence[Value]],
+    finish: Callable[[Sequence[Value], Sequence[Value], Value, int], Sequence[Value]],
 ) -> None:
-    """Transforms `points` and writes the tile. `finish` takes a row's vectors, their channel and lanes."""
+    """Transforms `points` and writes the tile. `finish` takes a row's vectors, offsets, channel and lanes."""
     along_depth, along_height, along_width = maps
     height, width = len(along_height[0]), len(along_width[0])
-    _transform_depth(k, along_depth, points, height, width, channels, slots)
+    used = min(round_up(channels, k.lanes), slots.pitch)
+    _transform_depth(k, along_depth, points, height, width, used, slots)
     for d in k.range(len(along_depth)):
-        _transform(k, along_height, points + d * slots.plane, slots.row, width, channels, slots)
+        _transform(k, along_height, points + d * slots.plane, slots.row, width, used, slots)
         for h in k.range(len(along_height)):
-            voxels = tile.row(d, h, len(along_width))
+            offsets = tile.offsets(d, h, len(along_width))
+            voxels = tile.at(offsets)
             for channel, lanes in k.vectors(channels):
                 vectors = [(points + slots.offset(d, h, w) + channel).load() for w in range(width)]
-                results = finish(linear_maps.apply(k, along_width, vectors), channel, lanes)
+                results = finish(linear_maps.apply(k, along_width, vectors), offsets, channel, lanes)
                 for voxel, vector in zip(voxels, results, strict=True):
                     (voxel + channel).store(vector, lanes)
                 _prefetch(voxels, channel, tile)
@@ -105,21 +137,18 @@ def _prefetch(voxels: Sequence[Pointer], channel: Value, tile: Tile) -> None:
         (voxel + channel + tile.ahead).prefetch()
 
 
-def _transform_depth(
-    k: Builder, rows: Rows, start: Pointer, height: int, width: int, channels: int, slots: Slots
-) -> None:
+def _transform_depth(k: Builder, rows: Rows, start: Pointer, height: int, width: int, used: int, slots: Slots) -> None:
     if width == slots.extents[2]:
-        _transform(k, rows, start, slots.plane, height * width, channels, slots)
+        _transform(k, rows, start, slots.plane, height * width, used, slots)
     else:
         for h in k.range(height):
-            _transform(k, rows, start + h * slots.row, slots.plane, width, channels, slots)
+            _transform(k, rows, start + h * slots.row, slots.plane, width, used, slots)
 
 
-def _transform(k: Builder, rows: Rows, start: Pointer, stride: int, count: int, channels: int, slots: Slots) -> None:
-    """Transforms `count` neighbouring slots along the axis that has this stride."""
+def _transform(k: Builder, rows: Rows, start: Pointer, stride: int, count: int, used: int, slots: Slots) -> None:
+    """Transforms `used` floats of `count` neighbouring slots, along the axis that has this stride."""
     if rows == identity(len(rows)):
         return
-    used = min(round_up(channels, k.lanes), slots.pitch)
     runs, length = (1, count * used) if used == slots.pitch else (count, used)
     for run in k.range(runs):
         for offset, lanes in k.vectors(length):

@@ -1,0 +1,55 @@
+"""What a dense convolution does to its results as it writes them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from voxboost.cpu.activation import EpilogueSpec
+from voxboost.cpu.convolution.tiling import Tile
+from voxboost.jit.builder import Builder
+from voxboost.jit.values import Pointer, Value
+
+
+class Finisher:
+    """Applies the epilogue, sums the results' moments, and watches for values that are not finite."""
+
+    def __init__(
+        self, k: Builder, spec: EpilogueSpec, epilogue: Callable[..., Value], channels: Value, is_direct: bool
+    ) -> None:
+        self.k, self.spec, self.epilogue, self.channels, self.is_direct = k, spec, epilogue, channels, is_direct
+        self._poison = k.variable(k.vector(0.0))  # zero times every result: NaN once any is not finite
+
+    def saw_non_finite(self) -> Value:
+        return self._poison.value.either_nan(0.0).any()
+
+    def row(
+        self,
+        first_channel: Value,
+        residual: Tile,
+        moments: Pointer,
+        row: Sequence[Value],
+        offsets: Sequence[Value],
+        channel: Value,
+        lanes: int,
+    ) -> list[Value]:
+        """`moments` is a [2, channels] array that no other task adds these channels to."""
+        if not self.is_direct:
+            self._poison.value += sum(row[1:], row[0]) * 0.0
+        addends = [voxel + channel if self.spec.has_residual else None for voxel in residual.at(offsets)]
+        for addend in filter(None, addends):
+            (addend + residual.ahead).prefetch()
+        channel = first_channel + channel
+        results = [self.epilogue(x, channel, lanes, addend) for x, addend in zip(row, addends, strict=True)]
+        if self.spec.measures:
+            self._measure(results, offsets, moments.cast(torch.float64) + channel, lanes)
+        return results
+
+    def _measure(self, results: Sequence[Value], offsets: Sequence[Value], moments: Pointer, lanes: int) -> None:
+        """In float64 throughout, so that a large mean costs no accuracy."""
+        masks = [(offset >= 0).to("i32") for offset in offsets]
+        wide = [
+            (x.reinterpret("i32") & mask).reinterpret("float").to("double")
+            for x, mask in zip(results, masks, strict=True)
+        ]
+        for cell, terms in ((moments, wide), (moments + self.channels, [x * x for x in wide])):
+            cell.store(cell.load(lanes) + sum(terms[1:], terms[0]), lanes)
