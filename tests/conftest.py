@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import guard_pages
 import pytest
@@ -7,9 +8,12 @@ import torch
 from voxboost.jit import buffers, machine
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    os.environ.setdefault("VOXBOOST_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+def pytest_configure(config):
+    """Parallel workers inherit this kernel cache."""
+    if "VOXBOOST_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="voxboost-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["VOXBOOST_CACHE_DIR"] = cache.name
 
 
 @pytest.fixture(autouse=True)

@@ -55,7 +55,7 @@ def on_kernels():
     with trace.recording() as records:
         yield records
     assert records
-    assert [record for record in records if record.fallback] == []
+    assert not (fallbacks := [record for record in records if record.fallback]), fallbacks
 
 
 def check(name, *arguments, tolerance=1e-5, gradient_view="last", **keywords):

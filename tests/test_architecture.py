@@ -5,7 +5,10 @@ from pathlib import Path
 import voxboost
 
 PACKAGE = Path(voxboost.__file__).parent
-LAYERS = ["__main__", "cli", "bench", "__init__", "accelerate functional", "modules", "ops", "cpu", "jit", "core"]
+LAYERS = [
+    *("__main__", "cli", "bench", "__init__", "explain integrations", "volume", "accelerate functional"),
+    *("modules graph", "ops", "cpu", "jit", "core"),
+]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 
 

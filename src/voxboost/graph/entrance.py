@@ -1,0 +1,89 @@
+"""The module that `accelerate` returns for TorchScript and for exported programs."""
+
+import contextlib
+import copy
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from voxboost.core import timeline, torch_versions, trace
+from voxboost.graph.optimiser import Optimised, Settings
+from voxboost.graph.tracing import Traces, Untraceable
+from voxboost.ops import dispatch
+
+
+def accepts(model: object) -> bool:
+    kinds = (torch.jit.ScriptModule, torch.export.ExportedProgram, OptimisedModule)
+    return isinstance(model, kinds) or torch_versions.is_exported(model)
+
+
+def enter(model: Any, settings: Settings) -> nn.Module:
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
+    if isinstance(model, torch.jit.ScriptModule) and not hasattr(model, "inlined_graph"):
+        raise TypeError("accelerate needs a TorchScript module that has a forward method")
+    return OptimisedModule(leave(model), settings)
+
+
+def leave(model: nn.Module) -> nn.Module:
+    return model.original if isinstance(model, OptimisedModule) else model
+
+
+class OptimisedModule(nn.Module):
+    """Shares the original's parameters, buffers and submodules, under the same names."""
+
+    original: Any
+
+    def __init__(self, original: nn.Module, settings: Settings) -> None:
+        super().__init__()
+        vars(self).update(original=original, _settings=settings, training=original.training)
+        for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+            vars(self)[name] = getattr(original, name)
+        self._traces = Traces(original, settings)
+        self._exported = Optimised(original, settings) if isinstance(original, torch.fx.GraphModule) else None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch_versions.is_intercepted():
+            return self.original(*args, **kwargs)
+        # An export's recorded dtypes do not hold under autocast, so it is then traced like the rest.
+        if self._exported and dispatch.autocast_dtype() is None:
+            inputs = torch_versions.exported_inputs(self.original, args, kwargs)
+            return self.original.graph.process_outputs(self._exported(*inputs))
+        try:
+            call = self._traces(args, kwargs)
+        except Untraceable as reason:
+            watcher = timeline.watched.timeline
+            with watcher.step("whole model") if watcher else contextlib.nullcontext():
+                result = self.original(*args, **kwargs)  # first, since its error would say more than our warning
+                trace.note("graph", str(reason))
+            warnings.warn(
+                f"voxboost runs this model on PyTorch's own operators: {reason}", RuntimeWarning, stacklevel=2
+            )
+            return result
+        return call()
+
+    def train(self, mode: bool = True) -> "OptimisedModule":
+        self.training = mode
+        if not self._exported:  # an export's mode is fixed, and it raises if asked
+            self.original.train(mode)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("original"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or name.startswith("_"):
+            vars(self)[name] = value
+        else:
+            setattr(self.original, name, value)
+
+    def __reduce__(self) -> Any:
+        return OptimisedModule, (self.original, self._settings)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "OptimisedModule":
+        return OptimisedModule(copy.deepcopy(self.original, memo), self._settings)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return self.original

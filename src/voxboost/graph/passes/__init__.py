@@ -1,0 +1,1 @@
+"""Rewrites of a graph, one in each file. `graph/optimiser.py` gives their order."""

@@ -1,0 +1,29 @@
+"""Leaves a norm and its activation to the steps that read its result, so that it is never stored."""
+
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from voxboost.core.fusion import IDENTITY
+from voxboost.graph import steps
+from voxboost.graph.effects import Effects
+from voxboost.graph.passes.editing import reads_on_the_fly
+
+# A convolution's tiles overlap, so it reads each voxel three times or more.
+_CHEAP_ACTIVATIONS = ("identity", "relu", "leaky_relu", "prelu")
+
+
+def run(graph: Graph) -> None:
+    effects = Effects(graph)
+    for node in graph.nodes:
+        is_stable = steps.is_step(node, steps.norm) and not effects.is_written(node.kwargs["x"])
+        if is_stable and node.users and all(_can_apply(user, node) for user in node.users):
+            node.update_kwarg("defer", True)
+
+
+def _can_apply(user: Node, norm: Node) -> bool:
+    if steps.is_step(user, steps.add, steps.cat) and not user.kwargs.get("defer"):
+        return True
+    activation: Any = norm.kwargs.get("activation", IDENTITY)
+    is_cheap = activation.kind in _CHEAP_ACTIVATIONS
+    return is_cheap and (steps.is_step(user, steps.cat) or reads_on_the_fly(user, norm))

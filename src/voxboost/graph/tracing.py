@@ -1,0 +1,158 @@
+"""Turns a module into graphs by tracing it, anew for each kind of call.
+
+A trace follows one path, so its key holds all that could steer the code: shapes, plain arguments and
+the module's attributes. Code that is steered by a tensor's values cannot be traced.
+"""
+
+import operator
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule, Node
+
+from voxboost.core import torch_versions
+from voxboost.core.timeline import Origin
+from voxboost.graph import calls
+from voxboost.graph.optimiser import Optimised, Settings
+from voxboost.ops import dispatch
+
+_KEPT_TRACES = 32
+_SIDE_EFFECTS = {
+    "prim::SetAttr": "it changes its own attributes",
+    "prim::Print": "it prints",
+    "prim::PythonOp": "it calls Python",
+    "prim::CallMethod": "it calls a method that TorchScript cannot inline",
+    "prim::ModuleContainerIndex": "it picks a submodule while it runs",
+    "prim::fork": "it forks",
+}
+_READS_VALUES = {"item", "is_nonzero", "_local_scalar_dense", "equal", "allclose"}
+_PLAIN_VALUES = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_tracing = threading.Lock()  # torch keeps the tracer's state in globals
+
+
+class Untraceable(Exception):
+    """The message says why."""
+
+
+class Traces:
+    def __init__(self, module: nn.Module, settings: Settings) -> None:
+        self._module, self._settings = module, settings
+        self._obstacle, self._attributes = None, []
+        if isinstance(module, torch.jit.ScriptModule):
+            graph: Any = module.inlined_graph
+            self._obstacle = next((why for kind, why in _SIDE_EFFECTS.items() if graph.findNode(kind)), None)
+            self._attributes = [operator.attrgetter(path) for path in sorted(set(_attribute_paths(graph)))]
+        self._traces: dict[Hashable, Callable[..., Any] | str] = {}
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        """The optimised call, ready to run."""
+        if self._obstacle:
+            raise Untraceable(self._obstacle)
+        leaves, structure = torch_versions.flatten((args, kwargs))
+        tensors = list({id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}.values())
+        state, state_structure = torch_versions.flatten(self._state())
+        places = {id(tensor): place for place, tensor in enumerate(tensors)}
+        key = (
+            *(repr(structure), repr(state_structure), torch.is_grad_enabled(), dispatch.autocast_dtype()),
+            *((_describe(leaf), places.get(id(leaf))) for leaf in leaves),
+            *((_describe(leaf), isinstance(leaf, torch.Tensor) and id(leaf)) for leaf in state),
+        )
+        with _tracing:
+            if key not in self._traces:
+                if len(self._traces) >= _KEPT_TRACES:
+                    del self._traces[next(iter(self._traces))]
+                self._traces[key] = self._trace(leaves, structure, tensors, state)
+            trace = self._traces[key]
+        if isinstance(trace, str):
+            raise Untraceable(trace)
+        return lambda: trace(*tensors)
+
+    def _state(self) -> list[Any]:
+        if isinstance(self._module, torch.jit.ScriptModule):
+            return [get(self._module) for get in self._attributes]
+        return [
+            *self._module.parameters(),
+            *self._module.buffers(),
+            *(each.training for each in self._module.modules()),
+        ]
+
+    def _trace(
+        self, leaves: list[Any], structure: Any, tensors: list[torch.Tensor], state: list[Any]
+    ) -> Callable[..., Any] | str:
+        result_structure = None
+
+        def flat(*stand_ins: torch.Tensor) -> list[Any]:
+            nonlocal result_structure
+            by_id = dict(zip(map(id, tensors), stand_ins, strict=True))
+            args, kwargs = torch_versions.unflatten([by_id.get(id(leaf), leaf) for leaf in leaves], structure)
+            results, result_structure = torch_versions.flatten(self._module(*args, **kwargs))
+            return results
+
+        held = [leaf for leaf in state if isinstance(leaf, torch.Tensor)]
+        scalars = [(tensor, tensor.detach().clone()) for tensor in held if tensor.numel() == 1]
+        try:
+            with torch.jit.optimized_execution(False):
+                traced = torch_versions.trace_with_fake_tensors(flat, *tensors)
+        except Exception as error:  # if the input is at fault, stock will say so
+            is_steered = "data-dependent" in str(error).lower() or "DataDependent" in str(error)
+            return "it branches on a tensor's values" if is_steered else f"tracing raised {type(error).__name__}"
+        finally:
+            for tensor, value in scalars:  # the tracer really computes with these, such as a count of batches
+                tensor.data.copy_(value)
+        if _reads_values(traced, held):
+            return "it branches on a tensor's values"
+        _name_layers(traced, self._module)
+        optimised = Optimised(traced, self._settings)
+
+        def run(*inputs: torch.Tensor) -> Any:
+            return torch_versions.unflatten(list(optimised(*inputs)), result_structure)
+
+        run.keeps = held  # type: ignore[attr-defined]  # so that no id in the key is reused
+        return run
+
+
+def _describe(leaf: Any) -> Hashable:
+    if type(leaf) in (torch.Tensor, nn.Parameter) and leaf.layout == torch.strided and not leaf.is_nested:
+        return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad
+    if isinstance(leaf, _PLAIN_VALUES):
+        return repr(leaf)
+    raise Untraceable(f"it takes or holds a {type(leaf).__name__}")
+
+
+def _attribute_paths(graph: Any) -> Iterator[str]:
+    """Of all that a TorchScript graph reads from its module, apart from submodules."""
+    module = next(graph.inputs())
+    for node in graph.findAllNodes("prim::GetAttr"):
+        if any(use.user.kind() != "prim::GetAttr" for use in node.output().uses()):
+            path = [node.s("name")]
+            while node.input().node().kind() == "prim::GetAttr":
+                node = node.input().node()
+                path.append(node.s("name"))
+            if node.input().unique() == module.unique():
+                yield ".".join(reversed(path))
+
+
+def _reads_values(traced: GraphModule, held: list[torch.Tensor]) -> bool:
+    """Whether a number was taken from an input or a buffer. Those made from sizes are safe."""
+    changing: set[Node] = set()
+    for node in traced.graph.nodes:
+        is_held = node.op == "get_attr" and any(getattr(traced, node.target) is tensor for tensor in held)
+        is_derived = not changing.isdisjoint(node.all_input_nodes)
+        if is_derived and calls.name_of(node) in _READS_VALUES:
+            return True
+        if node.op == "placeholder" or is_held or is_derived:
+            changing.add(node)
+    return False
+
+
+def _name_layers(traced: GraphModule, module: nn.Module) -> None:
+    """A trace keeps no names, so each node is named after the owner of the last parameter used."""
+    owners = {id(parameter): name.rpartition(".")[0] for name, parameter in module.named_parameters()}
+    layer = ""
+    for node in traced.graph.nodes:
+        if node.op == "get_attr":
+            layer = owners.get(id(getattr(traced, node.target)), layer)
+        node.meta["origin"] = Origin(layer)
