@@ -2,6 +2,7 @@
 
 from voxboost import functional
 from voxboost.accelerate import accelerate, restore
+from voxboost.explain import explain
 
-__all__ = ["accelerate", "functional", "restore"]
+__all__ = ["accelerate", "explain", "functional", "restore"]
 __version__ = "0.1.0"

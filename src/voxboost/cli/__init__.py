@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import voxboost
-from voxboost.cli import bench, info
+from voxboost.cli import bench, explain, info
 from voxboost.jit.machine import KernelUnavailable
 
 
@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="voxboost", description="Faster 3D networks for PyTorch.")
     parser.add_argument("--version", action="version", version=voxboost.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in (("info", info), ("bench", bench)):
+    for name, command in (("info", info), ("explain", explain), ("bench", bench)):
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

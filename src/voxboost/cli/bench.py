@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,10 @@ from voxboost.bench import limits, report, targets, workloads
 from voxboost.bench.peers import PEERS
 from voxboost.bench.runner import Runner
 from voxboost.cli import info
+from voxboost.cli.arguments import positive
+from voxboost.core import files
 
 _REAL_FILES = ("meshnet18.safetensors", "head_t1.nii.gz")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,18 +30,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PEER",
         help=f"only this peer; may be repeated: {', '.join(PEERS)}",
     )
-    add("--threads", type=_positive, default=torch.get_num_threads(), help="for every peer (default: torch's)")
-    add("--rounds", type=_positive, default=5, help="timed rounds, after one call to warm up (default: 5)")
+    add("--threads", type=positive, default=torch.get_num_threads(), help="for every peer (default: torch's)")
+    add("--rounds", type=positive, default=5, help="timed rounds, after one call to warm up (default: 5)")
     add(
         "--budget",
-        type=_positive,
+        type=positive,
         default=20,
         metavar="SECONDS",
         help="a peer stops once its rounds have taken this long (default: 20)",
     )
     add(
         "--timeout",
-        type=_positive,
+        type=positive,
         default=900,
         metavar="SECONDS",
         help="give up on a peer that takes longer for one step (default: 900)",
@@ -56,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=Path(),
         metavar="FOLDER",
-        help=f"holds {' and '.join(_REAL_FILES)}, for the meshnet suite",
+        help=f"holds {' and '.join(_REAL_FILES)}, for meshnet and deepbet",
     )
     add("--json", type=Path, metavar="FILE", help="also write the results here")
 
@@ -70,10 +65,11 @@ def _chosen(options: argparse.Namespace) -> dict[str, list[workloads.Workload]]:
         chosen[name] = [workload for workload in suites[name] if options.match in workload.name]
         if not chosen[name]:
             raise ValueError(f"no workload of {name} has {options.match!r} in its name")
-    if "meshnet" in chosen and not all((options.data / name).is_file() for name in _REAL_FILES):
-        raise ValueError(f"meshnet needs --data, a folder with {' and '.join(_REAL_FILES)}")
-    if options.json and (options.json.is_dir() or not os.access(options.json.parent, os.W_OK)):
-        raise ValueError(f"cannot write {options.json}")
+    for name, needed in (("meshnet", _REAL_FILES), ("deepbet", _REAL_FILES[1:])):
+        if name in chosen and not all((options.data / file).is_file() for file in needed):
+            raise ValueError(f"{name} needs --data, a folder with {' and '.join(needed)}")
+    if options.json:
+        files.check_writable(options.json)
     return chosen
 
 
@@ -106,7 +102,7 @@ def run(options: argparse.Namespace) -> int:
             console.print(f"{'met' if met else 'MISSED':7}{description}: {reached:.6g} (goal {goal:g})")
         document["suites"][name] = {"workloads": described, "targets": [verdict._asdict() for verdict in verdicts]}
         if options.json:
-            _write_whole(options.json, json.dumps(document, indent=2))
+            files.write_text(options.json, json.dumps(document, indent=2) + "\n")
     return int(failed)
 
 
@@ -132,12 +128,3 @@ def _table(title: str, described: list[dict[str, Any]]) -> Any:
             cells = ("" if timing[key] is None else show(timing[key]) for key, (_, show) in formats.items())
             table.add_row(f"  {peer}: {timing['error']}" if timing["error"] else f"  {peer}", *cells)
     return table
-
-
-def _write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_text(text + "\n", encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
