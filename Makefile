@@ -7,10 +7,10 @@ BIN := $(VENV)/bin
 .PHONY: demo test test-huge lint
 
 demo: $(VENV)/.demo
-	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/demo.py $(SCAN)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2
 
 test-huge: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m huge
@@ -21,10 +21,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 # torchvision arrives with nnU-Net's architectures. Nothing here needs it, and it fails to import
-# beside a CPU-only torch.
+# beside a CPU-only torch. Of deepbet and pydeface, only a model and a scan are used.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
 	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-deps deepbet==1.0.2 pydeface==2.1.0
 	$(BIN)/python -m pip uninstall --quiet --yes torchvision
 	touch $@

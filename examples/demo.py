@@ -1,55 +1,87 @@
-"""Runs nnU-Net's architecture over a real MRI, stock and then accelerated.
+"""Extracts the brain from an MRI with deepbet's pretrained network, stock and then accelerated.
 
-The scan is the MNI152 2009 template (McConnell Brain Imaging Centre), as nilearn ships it.
+    python examples/demo.py [SCAN.nii.gz]
+
+Without an argument, the scan is the averaged T1 head in the pydeface package. Both it and deepbet are
+under the MIT licence, and only their data files are used.
 """
 
-import itertools
+import argparse
+import importlib.metadata
+import statistics
 import time
+from pathlib import Path
 
+import matplotlib.pyplot as plt
+import nibabel
 import torch
-from dynamic_network_architectures.architectures.unet import PlainConvUNet
-from nilearn.datasets import load_mni152_template
-from rich.progress import track
-from torch import nn
+import torch.nn.functional as F
 
 import voxboost
+from voxboost.bench.networks import deepbet
 
-PATCH = 128
+SIDE, CALLS = 256, 3
 
 
-def untrained_nnunet() -> nn.Module:
-    torch.manual_seed(0)
-    return PlainConvUNet(
-        1, 6, [32, 64, 128, 256, 320, 320], nn.Conv3d, 3, [1, 2, 2, 2, 2, 2], 2, 25, 2,
-        conv_bias=True, norm_op=nn.InstanceNorm3d, norm_op_kwargs={"affine": True},
-        nonlin=nn.LeakyReLU, nonlin_kwargs={"inplace": True},
-    ).eval()  # fmt: skip
+def example_scan() -> Path:
+    return Path(str(importlib.metadata.distribution("pydeface").locate_file("pydeface/data/mean_reg2mean.nii.gz")))
+
+
+def as_trained(scan: torch.Tensor, side: int) -> torch.Tensor:
+    """The size and the intensities that deepbet's networks expect."""
+    scan = F.interpolate(scan[None, None], (side,) * 3, mode="nearest-exact")
+    scan = scan.clamp(*scan[..., ::2, ::2, ::2].quantile(torch.tensor([0.005, 0.995])))
+    return ((scan - scan.mean()) / scan.std() * 0.226 + 0.449).contiguous()
 
 
 @torch.no_grad()
-def segment(model: nn.Module, scan: torch.Tensor, name: str) -> tuple[torch.Tensor, float]:
-    """Labels for the whole scan, patch by patch, and the seconds that they took."""
-    labels, start = torch.empty(scan.shape, dtype=torch.uint8), time.perf_counter()
-    corners = itertools.product(*([*range(0, size - PATCH, PATCH), size - PATCH] for size in scan.shape))
-    for corner in track(list(corners), f"{name:8}"):
-        window = tuple(slice(first, first + PATCH) for first in corner)
-        labels[window] = model(scan[window][None, None]).max(1).indices[0]
-    return labels, time.perf_counter() - start
+def around_the_brain(path: Path) -> torch.Tensor:
+    """A second, coarse network finds the box that the main one looks at."""
+    image = nibabel.as_closest_canonical(nibabel.squeeze_image(nibabel.load(path)))
+    scan = torch.from_numpy(image.get_fdata().copy()).float()
+    rough, box = deepbet("bbox_model")(as_trained(scan, 128))[0, 1] > 0.5, []
+    for axis, size in enumerate(scan.shape):
+        found = (rough.movedim(axis, 0).float().mean((1, 2)) > 0.02).nonzero() * size / 128
+        margin = (found.max() - found.min()) / 10
+        box.append(slice(max(int(found.min() - margin), 0), int(found.max() + margin)))
+    return as_trained(scan[tuple(box)], SIDE)
+
+
+@torch.no_grad()
+def extract(model: torch.nn.Module, scan: torch.Tensor, name: str) -> tuple[torch.Tensor, float]:
+    seconds = []
+    for _ in range(1 + CALLS):
+        start = time.perf_counter()
+        probabilities = model(scan)
+        seconds.append(time.perf_counter() - start)
+    median = statistics.median(seconds[1:])
+    print(f"{name:10}{median:6.2f} s a scan (first call {seconds[0]:.1f} s)")
+    return probabilities[0, 1] > 0.5, median
+
+
+def draw(scan: torch.Tensor, masks: dict[str, torch.Tensor], path: Path) -> None:
+    figure, rows = plt.subplots(len(masks), 3, figsize=(9, 6.6), layout="constrained", subplot_kw={"frame_on": False})
+    for (title, mask), row in zip(masks.items(), rows, strict=True):
+        row[1].set_title(title)
+        for axis, panel in enumerate(row):
+            panel.imshow(scan.select(axis, SIDE // 2).T, cmap="gray", origin="lower")
+            panel.contour(mask.select(axis, SIDE // 2).T, [0.5], colors="#e69f00", linewidths=1.2)
+            panel.set(xticks=[], yticks=[])
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
-    scan = torch.from_numpy(load_mni152_template(resolution=1).get_fdata()).float().contiguous()
-    scan = (scan - scan.mean()) / scan.std()
-    size = "×".join(map(str, scan.shape))
-    print(f"nnU-Net over the MNI152 template, {size} voxels, on {torch.get_num_threads()} threads.")
-    print("The weights are untrained: the work is real, but the labels mean nothing.")
-    model = untrained_nnunet()
-    expected, stock_seconds = segment(model, scan, "stock")
-    model = voxboost.accelerate(model)
-    labels, seconds = segment(model, scan, "voxboost")
-    print(f"stock     {stock_seconds:6.1f} s")
-    print(f"voxboost  {seconds:6.1f} s, {stock_seconds / seconds:.1f} times faster, compiling included")
-    print(f"{(labels == expected).double().mean():.4%} of the labels agree")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("scan", nargs="?", type=Path, help="a T1 scan of a head")
+    path = parser.parse_args().scan or example_scan()
+    scan = around_the_brain(path)
+    print(f"deepbet on {path.name}, at {SIDE}³, on {torch.get_num_threads()} threads.")
+    model = deepbet()
+    expected, stock_seconds = extract(model, scan, "stock")
+    mask, seconds = extract(voxboost.accelerate(model), scan, "voxboost")
+    print(f"{stock_seconds / seconds:.1f} times faster. {(mask != expected).sum()} of {mask.numel():,} voxels differ.")
+    draw(scan[0, 0], {f"stock, {stock_seconds:.2f} s": expected, f"voxboost, {seconds:.2f} s": mask}, Path("demo.png"))
+    print("The picture is demo.png.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The benchmark networks, built from their own packages' classes."""
 
+import importlib.metadata
+import warnings
 from pathlib import Path
 
 import torch
@@ -57,3 +59,21 @@ def head_scan(folder: Path) -> torch.Tensor:
 
     scan = numpy.asarray(nibabel.load(folder / "head_t1.nii.gz").dataobj, dtype=numpy.float32)
     return torch.from_numpy(scan / numpy.percentile(scan, 95)).float().contiguous()[None, None]
+
+
+def deepbet(name: str = "model") -> nn.Module:
+    """The pretrained brain extraction network in the `deepbet` package, which is TorchScript."""
+    try:
+        path = importlib.metadata.distribution("deepbet").locate_file(f"data/models/{name}.pt")
+    except importlib.metadata.PackageNotFoundError:
+        raise ValueError("this needs deepbet's model: pip install --no-deps deepbet") from None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that TorchScript is deprecated
+        return torch.jit.load(str(path), map_location="cpu").eval()
+
+
+def normalised_head_scan(folder: Path) -> torch.Tensor:
+    """With the mean and the spread that deepbet was trained on."""
+    scan = head_scan(folder)
+    scan = scan.clamp(max=float(scan.flatten()[::8].quantile(0.995)))
+    return (scan - scan.mean()) / scan.std() * 0.226 + 0.449

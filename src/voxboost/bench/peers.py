@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from voxboost.accelerate import accelerate
-from voxboost.bench.workloads import EINSUMS, OURS, Workload
+from voxboost.bench.workloads import COMPILED, EINSUMS, OURS, Workload
 from voxboost.jit import buffers
 
 
@@ -110,11 +110,13 @@ PEERS = {
     "stock-huge-pages": Peer(_stock, environment=(("THP_MEM_ALLOC_ENABLE", "1"),)),
     "stock-float32": Peer(_float32),
     "inductor": Peer(_inductor),
+    "torchscript-optimised": Peer(lambda setting: torch.jit.optimize_for_inference(setting.model)),  # type: ignore[arg-type]
     "onnxruntime": Peer(_onnxruntime, environment=(("ORT_DISABLE_TELEMETRY", "1"),)),
     "openvino": Peer(_openvino),
     **{name: Peer(partial(_einsum, name.removeprefix("einsum-"))) for name in EINSUMS},
     "memory-floor": Peer(_memory_floor, channels_last=True),
     OURS: Peer(_voxboost, channels_last=True),
+    COMPILED: Peer(lambda setting: torch.compile(setting.model, backend="voxboost")),
     "voxboost-float32": Peer(lambda setting: _float32(setting._replace(model=_voxboost(setting)))),
     "voxboost-channels-first": Peer(_voxboost),
 }

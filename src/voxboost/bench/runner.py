@@ -44,8 +44,8 @@ class Result:
             raise KeyError(peers)
         return min(self.timings[peer].seconds for peer in peers)
 
-    def speedup(self, *peers: str) -> float:
-        return self.seconds(*peers) / self.seconds(OURS)
+    def speedup(self, *peers: str, of: str = OURS) -> float:
+        return self.seconds(*peers) / self.seconds(of)
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from voxboost.bench.runner import Result
-from voxboost.bench.workloads import EINSUMS, LAYOUTS, OURS
+from voxboost.bench.workloads import COMPILED, EINSUMS, LAYOUTS, OURS, RIVALS, SCRIPT_RIVALS
 
 _DISPATCH = 20e-6  # seconds a call that "no slower" allows
 
@@ -42,6 +42,10 @@ def _least(what: str, peers: Sequence[str], goal: float, tag: str | None = None)
     return Target(f"least speed-up over {what}", lambda r: r.speedup(*peers), goal, tag=tag)
 
 
+def _compiled(what: str, peers: Sequence[str], goal: float) -> Target:
+    return Target(f"least speed-up over {what}, compiled", lambda r: r.speedup(*peers, of=COMPILED), goal)
+
+
 def _never_slower(peers: Sequence[str] = LAYOUTS) -> Target:
     return Target(
         "least speed-up over the best peer, allowing 20 µs",
@@ -54,11 +58,11 @@ def _at_most(description: str, figure: _Figure, goal: float, tag: str | None = N
     return Target(description, figure, goal, max, True, tag)
 
 
-def _memory(goal: float) -> Target:
+def _memory(goal: float, ours: str = OURS) -> Target:
     def share(r: Result) -> float:
-        return _known(r.timings[OURS].peak_bytes) / _known(r.timings["stock"].peak_bytes)
+        return _known(r.timings[ours].peak_bytes) / _known(r.timings["stock"].peak_bytes)
 
-    return _at_most("peak memory, as a share of stock's", share, goal)
+    return _at_most(f"peak memory of {ours}, as a share of stock's", share, goal)
 
 
 def _error_beside(peer: str) -> Target:
@@ -100,7 +104,12 @@ TARGETS: dict[str, list[Target]] = {
             "extra seconds on a first call, warm cache", lambda r: _known(r.warm_first_call) - r.seconds(OURS), 0.5
         ),
         _memory(1),
+        _compiled("stock", ["stock"], 7),
+        _compiled("the fastest peer", RIVALS, 2.5),
+        _memory(0.5, COMPILED),
     ],
+    "monai": [_compiled("the fastest peer", RIVALS, 2)],
+    "deepbet": [_least("stock", ["stock"], 3), _least("the fastest peer", SCRIPT_RIVALS, 1)],
     "nnunet-training": [_least("stock", ["stock"], 4), _memory(0.7)],
     "nnunet-bfloat16": [
         _least("stock", ["stock"], 1),
@@ -112,6 +121,7 @@ TARGETS: dict[str, list[Target]] = {
     "meshnet": [
         _least("stock", ["stock"], 4),
         Target("share of labels equal", lambda r: _known(r.timings[OURS].labels_equal), 0.9999),
+        _compiled("the fastest peer", RIVALS, 2),
         _memory(1),
     ],
 }

@@ -14,11 +14,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from voxboost.bench import networks
 
-OURS = "voxboost"
+OURS, COMPILED = "voxboost", "voxboost-compiled"
 LAYOUTS = ("stock", "stock-channels-last")
 EINSUMS = ("einsum-first", "einsum-second", "einsum-outer")  # by what meets the weight first
 _LAYER_PEERS = (*LAYOUTS, OURS)
-_NETWORK_PEERS = (*LAYOUTS, "stock-huge-pages", "inductor", "onnxruntime", "openvino", OURS)
+RIVALS = (*LAYOUTS, "stock-huge-pages", "inductor", "onnxruntime", "openvino")
+SCRIPT_RIVALS = (*LAYOUTS, "stock-huge-pages", "torchscript-optimised", "onnxruntime", "openvino")
+_NETWORK_PEERS = (*RIVALS, OURS, COMPILED)
 
 # Input channels, size, output channels, kernel and stride of nnU-Net's layers at batch 2.
 CONVOLUTIONS = [
@@ -155,4 +157,10 @@ def suites(real_data: Path) -> dict[str, list[Workload]]:
         ],
         "monai": [_network(name, partial(networks.monai_network, name), batch, 96) for name, batch in batches.items()],
         "meshnet": [meshnet._replace(scan=partial(networks.head_scan, real_data))],
+        # `torch.compile` cannot enter TorchScript, and `accelerate` already optimises its whole graph.
+        "deepbet": [
+            _network("deepbet, 256³", networks.deepbet, 1, 256)._replace(
+                peers=(*SCRIPT_RIVALS, OURS), scan=partial(networks.normalised_head_scan, real_data)
+            )
+        ],
     }
