@@ -110,3 +110,24 @@ def padded_position(position: int, size: int, mode: str) -> int | None:
         mirrored = -position if position < 0 else 2 * (size - 1) - position
         return mirrored if 0 <= mirrored < size else None
     return None
+
+
+class Samples(NamedTuple):
+    """Linear interpolation along an axis: for each output, two inputs and the share of the second."""
+
+    below: torch.Tensor  # int64, never decreasing
+    above: torch.Tensor
+    share: torch.Tensor  # float32
+
+    @classmethod
+    def between(cls, inputs: int, outputs: int, nearest: bool = False) -> "Samples":
+        """The two grids cover the same length, and voxels are sampled at their centres."""
+        positions = (inputs / outputs * (torch.arange(outputs, dtype=torch.float64) + 0.5) - 0.5).clamp(0, inputs - 1)
+        positions = (positions + 0.5).floor() if nearest else positions
+        return cls(positions.floor().long(), positions.ceil().long(), positions.frac().float())
+
+    def part(self, start: int, stop: int, first_input: int) -> "Samples":
+        """For some of the outputs, when the inputs at hand begin at `first_input`."""
+        return Samples(
+            self.below[start:stop] - first_input, self.above[start:stop] - first_input, self.share[start:stop]
+        )

@@ -12,6 +12,7 @@ from voxboost.core import torch_versions
 from voxboost.graph import calls, facts, steps
 
 OUTSIDE = "outside"  # inputs, parameters and buffers, any of which may be views of another
+ANY_LAYOUT = "any_layout"  # in the meta of an output whose receiver does not mind
 Memory = frozenset[Node | str]  # named after the nodes that allocate it
 
 _SHAPE_QUERIES = {"size", "sym_size", "dim", "numel", "sym_numel", "len"}
@@ -59,7 +60,7 @@ def allocates(node: Node) -> bool:
 
 def ignores_layout(node: Node) -> bool:
     """Whether the node gives the same values, and shares the same memory, in any layout."""
-    if steps.is_step(node) or asks_only_for_shape(node) or _computes_in_any_layout(node):
+    if steps.is_step(node) or asks_only_for_shape(node) or _computes_in_any_layout(node) or ANY_LAYOUT in node.meta:
         return True
     return calls.name_of(node) in _SLICES and not any(map(facts.is_tensor, nodes_in(node.args[1:])))
 

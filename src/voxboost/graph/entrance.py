@@ -35,10 +35,11 @@ class OptimisedModule(nn.Module):
     """Shares the original's parameters, buffers and submodules, under the same names."""
 
     original: Any
+    settings: Settings
 
     def __init__(self, original: nn.Module, settings: Settings) -> None:
         super().__init__()
-        vars(self).update(original=original, _settings=settings, training=original.training)
+        vars(self).update(original=original, settings=settings, training=original.training)
         for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
             vars(self)[name] = getattr(original, name)
         self._traces = Traces(original, settings)
@@ -80,10 +81,10 @@ class OptimisedModule(nn.Module):
             setattr(self.original, name, value)
 
     def __reduce__(self) -> Any:
-        return OptimisedModule, (self.original, self._settings)
+        return OptimisedModule, (self.original, self.settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "OptimisedModule":
-        return OptimisedModule(copy.deepcopy(self.original, memo), self._settings)
+        return OptimisedModule(copy.deepcopy(self.original, memo), self.settings)
 
     def __prepare_scriptable__(self) -> nn.Module:
         return self.original

@@ -39,7 +39,7 @@ class Settings(NamedTuple):
 def optimise(module: GraphModule, settings: Settings, wants_gradients: bool) -> Graph:
     """A rewritten copy of the module's graph."""
     graph = Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
+    graph.output(graph.graph_copy(module.graph, {})).meta.update(module.graph.find_nodes(op="output")[0].meta)
     inference = not _records_gradients(graph, wants_gradients)
     # Winograd's rounding breaks ties between equal values, which moves the indices of a max pooling.
     settings = settings._replace(winograd=settings.winograd and not any(map(_gives_pooling_indices, graph.nodes)))

@@ -7,6 +7,7 @@ the module's attributes. Code that is steered by a tensor's values cannot be tra
 import operator
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,9 +29,10 @@ _SIDE_EFFECTS = {
     "prim::ModuleContainerIndex": "it picks a submodule while it runs",
     "prim::fork": "it forks",
 }
+_STEERED = "it branches on a tensor's values"
 _READS_VALUES = {"item", "is_nonzero", "_local_scalar_dense", "equal", "allclose"}
 _PLAIN_VALUES = (bool, int, float, str, type(None), torch.dtype, torch.device)
-_tracing = threading.Lock()  # torch keeps the tracer's state in globals
+_tracing = threading.RLock()  # torch keeps the tracer's state in globals
 
 
 class Untraceable(Exception):
@@ -49,10 +51,8 @@ class Traces:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
         """The optimised call, ready to run."""
-        if self._obstacle:
-            raise Untraceable(self._obstacle)
         leaves, structure = torch_versions.flatten((args, kwargs))
-        tensors = list({id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}.values())
+        tensors = _distinct_tensors(leaves)
         state, state_structure = torch_versions.flatten(self._state())
         places = {id(tensor): place for place, tensor in enumerate(tensors)}
         key = (
@@ -64,11 +64,18 @@ class Traces:
             if key not in self._traces:
                 if len(self._traces) >= _KEPT_TRACES:
                     del self._traces[next(iter(self._traces))]
-                self._traces[key] = self._trace(leaves, structure, tensors, state)
+                self._traces[key] = self._trace(args, kwargs)
             trace = self._traces[key]
         if isinstance(trace, str):
             raise Untraceable(trace)
         return lambda: trace(*tensors)
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | str:
+        try:
+            traced, structure = self.record(args, kwargs)
+        except Untraceable as reason:
+            return str(reason)
+        return _Trace(Optimised(traced, self._settings), structure, self._state())
 
     def _state(self) -> list[Any]:
         if isinstance(self._module, torch.jit.ScriptModule):
@@ -79,10 +86,12 @@ class Traces:
             *(each.training for each in self._module.modules()),
         ]
 
-    def _trace(
-        self, leaves: list[Any], structure: Any, tensors: list[torch.Tensor], state: list[Any]
-    ) -> Callable[..., Any] | str:
-        result_structure = None
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[GraphModule, Any]:
+        """A graph from the call's distinct tensors to the leaves of its result, and that result's structure."""
+        if self._obstacle:
+            raise Untraceable(self._obstacle)
+        leaves, structure = torch_versions.flatten((args, kwargs))
+        tensors, result_structure = _distinct_tensors(leaves), None
 
         def flat(*stand_ins: torch.Tensor) -> list[Any]:
             nonlocal result_structure
@@ -91,27 +100,35 @@ class Traces:
             results, result_structure = torch_versions.flatten(self._module(*args, **kwargs))
             return results
 
-        held = [leaf for leaf in state if isinstance(leaf, torch.Tensor)]
+        held = _distinct_tensors(torch_versions.flatten(self._state())[0])
         scalars = [(tensor, tensor.detach().clone()) for tensor in held if tensor.numel() == 1]
         try:
-            with torch.jit.optimized_execution(False):
+            with _tracing, torch.jit.optimized_execution(False):
                 traced = torch_versions.trace_with_fake_tensors(flat, *tensors)
         except Exception as error:  # if the input is at fault, stock will say so
             is_steered = "data-dependent" in str(error).lower() or "DataDependent" in str(error)
-            return "it branches on a tensor's values" if is_steered else f"tracing raised {type(error).__name__}"
+            raise Untraceable(_STEERED if is_steered else f"tracing raised {type(error).__name__}") from error
         finally:
             for tensor, value in scalars:  # the tracer really computes with these, such as a count of batches
                 tensor.data.copy_(value)
         if _reads_values(traced, held):
-            return "it branches on a tensor's values"
+            raise Untraceable(_STEERED)
         _name_layers(traced, self._module)
-        optimised = Optimised(traced, self._settings)
+        return traced, result_structure
 
-        def run(*inputs: torch.Tensor) -> Any:
-            return torch_versions.unflatten(list(optimised(*inputs)), result_structure)
 
-        run.keeps = held  # type: ignore[attr-defined]  # so that no id in the key is reused
-        return run
+@dataclass
+class _Trace:
+    graph: Optimised
+    result_structure: Any
+    state: list[Any]  # kept alive, so that no id in the key is reused
+
+    def __call__(self, *tensors: torch.Tensor) -> Any:
+        return torch_versions.unflatten(self.graph(*tensors), self.result_structure)
+
+
+def _distinct_tensors(leaves: list[Any]) -> list[torch.Tensor]:
+    return list({id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}.values())
 
 
 def _describe(leaf: Any) -> Hashable:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -189,12 +189,12 @@ class Value:
         mask = Type(f"i{self.type.lanes}")
         return ~self.code.value(mask, f"bitcast {self} to {mask}").equals(0)
 
-    def total(self) -> Value:
-        """The sum of a vector's lanes."""
+    def total(self, combine: Callable[[Value, Value], Value] = __add__) -> Value:
+        """The sum of a vector's lanes, or whatever else `combine` makes of them in pairs."""
         half = self.type.lanes // 2
         if not half:
             return self.code.value(Type(self.type.element), f"extractelement {self}, i32 0")
-        return (self.shuffle(self, range(half)) + self.shuffle(self, range(half, 2 * half))).total()
+        return combine(self.shuffle(self, range(half)), self.shuffle(self, range(half, 2 * half))).total(combine)
 
     def to(self, element: str) -> Value:
         """The same number as another type. A true comparison becomes all ones."""

@@ -1,0 +1,99 @@
+"""Takes scans from file to file. One is read and another written while a third is computed."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy
+
+from voxboost.core import files
+from voxboost.core.messages import cause
+from voxboost.volume import labelling, scans, summaries
+from voxboost.volume.blending import Sweep
+from voxboost.volume.cases import Case
+from voxboost.volume.ensemble import Ensemble
+from voxboost.volume.probabilities import OnDisk
+from voxboost.volume.recipes import Prepared, Recipe
+from voxboost.volume.scans import nifti
+from voxboost.volume.windows import Tiling
+
+
+class Outcome(NamedTuple):
+    case: Case
+    volumes: Sequence[summaries.Volume] = ()
+    error: str | None = None
+    turned_from: str | None = None  # the scan's orientation, if it was turned to an assumed one
+
+
+@dataclass
+class Batch:
+    recipe: Recipe
+    overlap: float
+    most_voxels: int
+    with_probabilities: bool = False
+    progress: Callable[[Case, int, int], None] = lambda case, done, total: None
+    _ensembles: dict[int, Ensemble] = field(default_factory=dict)  # by the count of input channels
+
+    def run(self, cases: Sequence[Case]) -> Iterator[Outcome]:
+        """In order. A case that fails does not stop the rest."""
+        with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+            upcoming = [reader.submit(self._read, case) for case in cases[:1]]
+            writing: list[tuple[Case, Future[Outcome]]] = []
+            for position, case in enumerate(cases):
+                upcoming += [reader.submit(self._read, later) for later in cases[position + 1 : position + 2]]
+                try:
+                    scan, prepared = upcoming.pop(0).result()
+                    finish = functools.partial(self._write, case, scan, self._compute(case, scan, prepared))
+                    del scan, prepared
+                except Exception as error:
+                    finish = functools.partial(_failure, case, error)
+                yield from (_outcome(*pending) for pending in writing)
+                writing = [(case, writer.submit(finish))]
+                del finish
+            yield from (_outcome(*pending) for pending in writing)
+
+    def _read(self, case: Case) -> tuple[scans.Scan, Prepared]:
+        scan, expected = scans.read(case.sources, self.most_voxels), self.recipe.channels
+        if expected not in (None, len(scan.voxels)):
+            hint = f"{case.name}_0000 to {case.name}_{(expected or 1) - 1:04}" if expected != 1 else None
+            counts = f"the model takes {expected} channel{'s' * (expected != 1)}, but the scan has {len(scan.voxels)}"
+            raise scans.BadScan(case.sources[0], counts + (f"; name their files {hint}" if hint else ""))
+        return scan, self.recipe.prepare(scan, self.most_voxels)
+
+    def _compute(self, case: Case, scan: scans.Scan, prepared: Prepared) -> numpy.ndarray:
+        recipe, (volume, placement) = self.recipe, prepared
+        tiling = Tiling.even(volume.shape[1:], recipe.patch, self.overlap)
+        self.progress(case, 0, tiling.windows)
+        if len(volume) not in self._ensembles:
+            self._ensembles[len(volume)] = Ensemble(recipe.models, (len(volume), *recipe.patch), traced=True)
+        sweep = Sweep(self._ensembles[len(volume)], tiling, recipe.mirror, functools.partial(self.progress, case))
+        with files.replacing(case.probabilities) if self.with_probabilities else contextlib.nullcontext() as partial:
+            on_disk = OnDisk(partial, functools.partial(nifti.probabilities_header, scan.grid)) if partial else None
+            return labelling.label(sweep, volume, placement, recipe.regions, on_disk)
+
+    def _write(self, case: Case, scan: scans.Scan, labels: numpy.ndarray) -> Outcome:
+        labels, grid = self.recipe.postprocess(labels), scan.grid
+        volumes = summaries.volumes(labels, grid.voxel_millilitres, self.recipe.names)
+        summaries.write_volumes(case.volumes, volumes)
+        summaries.write_preview(case.preview, scan, labels)
+        scans.write_labels(case.labels, labels, grid)
+        was_turned = grid.is_oriented and self.recipe.assumed_orientation not in (None, grid.orientation)
+        return Outcome(case, volumes, turned_from=grid.orientation if was_turned else None)
+
+
+def _failure(case: Case, error: Exception) -> Outcome:
+    if isinstance(error, ModuleNotFoundError):
+        raise error
+    text = "it does not fit in memory" if isinstance(error, MemoryError) else cause(error)
+    is_named = any(str(source) in text for source in case.sources)
+    return Outcome(case, error=text if is_named else f"{case.sources[0]}: {text}")
+
+
+def _outcome(case: Case, future: Future[Outcome]) -> Outcome:
+    try:
+        return future.result()
+    except Exception as error:
+        return _failure(case, error)

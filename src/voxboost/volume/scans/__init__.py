@@ -1,0 +1,79 @@
+"""Reads scans, and writes labels on their grids. nibabel does NIfTI, and SimpleITK the rest."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy
+
+from voxboost.core import files
+from voxboost.volume.scans import nifti
+from voxboost.volume.scans.scan import BadScan, Grid, Scan, Series, check_size
+
+NIFTI = (".nii.gz", ".nii")
+WRITTEN_AS = {
+    ".nii.gz": ".nii.gz",
+    ".nii": ".nii.gz",
+    ".nrrd": ".nrrd",
+    ".nhdr": ".nrrd",
+    ".mha": ".mha",
+    ".mhd": ".mha",
+}
+WRITABLE = (*NIFTI, ".nrrd", ".mha")
+Source = Path | Series
+
+
+def ending(path: Path) -> str | None:
+    return next((each for each in WRITTEN_AS if path.name.lower().endswith(each)), None)
+
+
+def read(sources: Sequence[Source], most_voxels: int) -> Scan:
+    """One source, or one for each channel."""
+    first, *others = (_read_one(source, most_voxels) for source in sources)
+    for source, other in zip(sources[1:], others, strict=True):
+        if not first.grid.matches(other.grid):
+            raise BadScan(source, f"it is not on the same grid as {sources[0]}")
+    turned = [first.grid.turning_from(other.grid)(other.voxels) for other in others]
+    return first._replace(voxels=numpy.concatenate([first.voxels, *turned])) if others else first
+
+
+def _read_one(source: Source, most_voxels: int) -> Scan:
+    try:
+        if isinstance(source, Path) and ending(source) in NIFTI:
+            scan = nifti.read(source, most_voxels)
+        else:
+            from voxboost.volume.scans import itk
+
+            scan = itk.read(source, most_voxels)
+    except (BadScan, ModuleNotFoundError):
+        raise
+    except MemoryError:
+        raise BadScan(source, "it does not fit in memory") from None
+    except Exception as error:  # each library has its own ways to say this
+        detail = str(error).strip().splitlines() or [type(error).__name__]
+        raise BadScan(source, f"it is cut short or damaged ({detail[-1].strip()[-160:]})") from None
+    if not numpy.isfinite([scan.voxels.min(), scan.voxels.max()]).all():
+        raise BadScan(source, f"{numpy.count_nonzero(~numpy.isfinite(scan.voxels)):,} voxels are NaN or infinite")
+    if not (numpy.isfinite(scan.grid.affine).all() and abs(numpy.linalg.det(scan.grid.affine)) > 0):
+        raise BadScan(source, "its header gives no valid voxel size")
+    return scan
+
+
+def read_grid(path: Path) -> Grid:
+    if ending(path) in NIFTI:
+        return nifti.read_grid(path)
+    from voxboost.volume.scans import itk
+
+    return itk.read_grid(path)
+
+
+def write_labels(path: Path, labels: numpy.ndarray, grid: Grid) -> None:
+    with files.replacing(path) as partial:
+        if ending(path) in NIFTI:
+            nifti.write(partial, labels, grid)
+        else:
+            from voxboost.volume.scans import itk
+
+            itk.write(partial, labels, grid)
+
+
+__all__ = ["BadScan", "Grid", "Scan", "Series", "Source", "check_size", "ending", "read", "write_labels"]

@@ -1,0 +1,43 @@
+"""Where a patch visits a volume, and how much each of its voxels counts."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+_SIGMA = 1 / 8  # of the patch
+
+
+class Tiling(NamedTuple):
+    starts: Sequence[Sequence[int]]  # along each axis; negative where the patch is larger than the volume
+    weights: torch.Tensor  # of the patch's shape
+    fill: float = 0.0  # what the patch sees outside the volume
+
+    @classmethod
+    def even(cls, size: Sequence[int], patch: Sequence[int], overlap: float, gaussian: bool = True) -> "Tiling":
+        """nnU-Net's rule: as few windows as give this overlap, evenly spread."""
+        starts = []
+        for length, side in zip(size, patch, strict=True):
+            gaps = math.ceil(max(length - side, 0) / (side * (1 - overlap)))
+            starts.append(
+                [round((length - side) / gaps * i) for i in range(gaps + 1)] if gaps else [centred(length, side)]
+            )
+        depth, height, width = (_bell(side) if gaussian else torch.ones(side) for side in patch)
+        return cls(starts, depth[:, None, None] * height[:, None] * width)
+
+    @property
+    def windows(self) -> int:
+        return math.prod(map(len, self.starts))
+
+    def longest_axis(self, size: Sequence[int]) -> int:
+        """In patches. Moving along it keeps the least of the volume open."""
+        return max(range(3), key=lambda axis: size[axis] / self.weights.shape[axis])
+
+
+def centred(length: int, side: int) -> int:
+    return -((side - length) // 2)
+
+
+def _bell(side: int) -> torch.Tensor:
+    return ((torch.arange(side, dtype=torch.float32) - side // 2) / (side * _SIGMA)).square().mul(-0.5).exp()
