@@ -1,25 +1,26 @@
 """`accelerate` and `restore`."""
 
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 import torch
 from torch import nn
 
 from voxboost.graph import entrance as graphs
 from voxboost.graph.optimiser import Settings
+from voxboost.integrations.nnunet import predictor as predictors
 from voxboost.modules import entrance as modules
 
-_Model = TypeVar("_Model", bound=nn.Module)
+_Model = TypeVar("_Model")
 
 
-@overload
-def accelerate(model: _Model, *, winograd: bool = True, channels_last: bool = True) -> _Model: ...
 @overload
 def accelerate(
     model: torch.export.ExportedProgram, *, winograd: bool = True, channels_last: bool = True
 ) -> nn.Module: ...
-def accelerate(model: Any, *, winograd: bool = True, channels_last: bool = True) -> nn.Module:
-    """Moves a model's 3D layers onto voxboost's kernels, in place, and returns it.
+@overload
+def accelerate(model: _Model, *, winograd: bool = True, channels_last: bool = True) -> _Model: ...
+def accelerate(model: Any, *, winograd: bool = True, channels_last: bool = True) -> Any:
+    """Moves the 3D layers of a model, or of an `nnUNetPredictor`, onto voxboost's kernels, in place, and returns it.
 
     TorchScript and exported programs cannot be changed, so for those it returns a module to call instead.
     Calling it again applies the new options.
@@ -31,6 +32,8 @@ def accelerate(model: Any, *, winograd: bool = True, channels_last: bool = True)
     for name, value in (("winograd", winograd), ("channels_last", channels_last)):
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
+    if predictors.accepts(model):
+        return predictors.enter(model, winograd, channels_last)
     if graphs.accepts(model):
         return graphs.enter(model, Settings(winograd, channels_last))
     _check_model(model, "accelerate")
@@ -40,9 +43,11 @@ def accelerate(model: Any, *, winograd: bool = True, channels_last: bool = True)
 
 def restore(model: _Model) -> _Model:
     """Puts a model's stock classes back, in place, and returns it; or returns the module that it stands in for."""
+    if predictors.accepts(model):
+        return predictors.leave(model)
     _check_model(model, "restore")
-    modules.leave(model)
-    return graphs.leave(model)  # type: ignore[return-value]
+    modules.leave(cast(nn.Module, model))
+    return cast(_Model, graphs.leave(cast(nn.Module, model)))
 
 
 def _check_model(model: object, function: str) -> None:

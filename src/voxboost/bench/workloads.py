@@ -70,9 +70,10 @@ def with_flops(workload: Workload) -> Workload:
     """Counts a network's arithmetic, by running it on tensors that have no data."""
     if not workload.is_network:
         return workload
-    model, training = workload.model().to("meta"), workload.passes == "training"
-    with FlopCounterMode(display=False) as counter:
-        y = model(*(torch.empty(shape, device="meta") for shape in workload.shapes))
+    model, training = workload.model(), workload.passes == "training"
+    device = "cpu" if isinstance(model, torch.jit.ScriptModule) else "meta"  # TorchScript cannot move there
+    with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(training or device == "meta"):
+        y = model.to(device)(*(torch.zeros(shape, device=device) for shape in workload.shapes))
         if training:
             y.sum().backward()
     return workload._replace(flops=counter.get_total_flops())

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 
 import voxboost
-from voxboost.cli import bench, explain, info
+from voxboost.cli import bench, explain, info, segment
+from voxboost.core.messages import printable
 from voxboost.jit.machine import KernelUnavailable
 
 
@@ -13,17 +14,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="voxboost", description="Faster 3D networks for PyTorch.")
     parser.add_argument("--version", action="version", version=voxboost.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in (("info", info), ("explain", explain), ("bench", bench)):
+    for name, command in (("segment", segment), ("explain", explain), ("bench", bench), ("info", info)):
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
+        subparser.set_defaults(run=command.run, extra="segment" if command is segment else "bench")
     options = parser.parse_args(arguments)
     try:
         return options.run(options)
     except KeyboardInterrupt:
         return 130
     except ModuleNotFoundError as error:
-        print(f"voxboost: {error.name} is missing. Install voxboost with its [bench] extra.", file=sys.stderr)
+        print(f"voxboost: {error.name} is missing. Install voxboost with its [{options.extra}] extra.", file=sys.stderr)
     except (OSError, ValueError, KernelUnavailable) as error:
-        print(f"voxboost: {error}", file=sys.stderr)
+        print(printable(f"voxboost: {error}"), file=sys.stderr)
     return 1

@@ -7,6 +7,7 @@ import torch
 
 from voxboost.cli.arguments import sizes
 from voxboost.core import files
+from voxboost.core.messages import cause
 from voxboost.explain import explain
 from voxboost.graph import entrance as graphs
 from voxboost.integrations import model_files
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
         report = explain(model, tuple(torch.randn(shape, dtype=dtype) for shape in options.shape))
     except Exception as error:
         shapes = " and ".join(str(list(shape)) for shape in options.shape)
-        raise ValueError(f"the model fails on {shapes}: {model_files.cause(error)}") from None
+        raise ValueError(f"the model fails on {shapes}: {cause(error)}") from None
     if options.json:
         files.write_text(options.json, report.json() + "\n")
     if options.html:

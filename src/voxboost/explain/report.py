@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from voxboost.core.messages import printable
 from voxboost.core.timeline import Step
 from voxboost.explain import page
 from voxboost.explain.advice import Advice
@@ -35,7 +36,7 @@ class Report:
 
     def __repr__(self) -> str:
         rows = [[_shorten(layer), *cells] for layer, *cells in [page.HEADINGS, *self._rows()]]
-        rows = [[_printable(cell) for cell in row] for row in rows]
+        rows = [[printable(cell) for cell in row] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join(
@@ -44,9 +45,9 @@ class Report:
             ).rstrip()
             for row in rows
         ]
-        advice = [f"{number}. {_printable(text)}" for number, text in enumerate(self._advice(), 1)]
+        advice = [f"{number}. {printable(text)}" for number, text in enumerate(self._advice(), 1)]
         return "\n".join(
-            [*lines, "", _printable(self._summary()), "", "What would help most:", *(advice or [page.NO_ADVICE])]
+            [*lines, "", printable(self._summary()), "", "What would help most:", *(advice or [page.NO_ADVICE])]
         )
 
     def _summary(self) -> str:
@@ -103,7 +104,3 @@ def _notes(step: dict[str, Any]) -> str:
 
 def _shorten(layer: str) -> str:
     return layer if len(layer) <= _LAYER_WIDTH else "…" + layer[1 - _LAYER_WIDTH :]
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

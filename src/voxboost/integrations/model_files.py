@@ -10,8 +10,11 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
+
+from voxboost.core.messages import cause
 
 _FACTORY = re.compile(r"[\w.]+:[A-Za-z_][\w.]*")
 _WRAPPERS = ("state_dict", "model_state_dict", "network_weights", "model", "net")
@@ -79,10 +82,9 @@ def _state_dict(path: Path) -> dict[str, torch.Tensor]:
 
 def without_wrapper_names(state: dict[str, Any]) -> dict[str, Any]:
     """Data parallelism and `torch.compile` put their own name before every key."""
-    while prefix := next(
-        (each for each in ("module.", "_orig_mod.") if all(str(k).startswith(each) for k in state)), None
-    ):
-        state = {key.removeprefix(prefix): value for key, value in state.items()}
+    for prefix in ("module.", "_orig_mod.", "module."):
+        if all(str(key).startswith(prefix) for key in state):
+            state = {key.removeprefix(prefix): value for key, value in state.items()}
     return state
 
 
@@ -95,7 +97,7 @@ def read_checkpoint(path: Path) -> Any:
             from safetensors.torch import load_file
 
             return load_file(path)
-        with torch.serialization.safe_globals(_numpy_scalars()):
+        with torch.serialization.safe_globals(numpy_scalars()):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except ModuleNotFoundError:
         raise
@@ -109,16 +111,8 @@ def read_checkpoint(path: Path) -> Any:
         ) from None
 
 
-def _numpy_scalars() -> list[Any]:
+def numpy_scalars() -> list[Any]:
     """nnU-Net's checkpoints log their scores as these, under the names of NumPy 1 or 2."""
-    import numpy
-
     scalar = numpy.float64(0).__reduce__()[0]
     kinds = [type(numpy.dtype(code)) for code in "?bhilqBHILQefd"]
     return [numpy.dtype, *kinds, *((scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core"))]
-
-
-def cause(error: BaseException) -> str:
-    """One line. TorchScript puts it after a traceback of its own."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-    return lines[-1] if "TorchScript" in lines[0] else lines[0]

@@ -1,0 +1,62 @@
+"""A stand-in for MONAI's `SlidingWindowInferer`."""
+
+from typing import Any
+
+import torch
+from monai import inferers
+from monai.data.utils import compute_importance_map, dense_patch_slices
+from monai.utils import convert_to_dst_type, ensure_tuple_rep, fall_back_tuple
+from torch import nn
+from tqdm import tqdm
+
+from voxboost.core import torch_versions
+from voxboost.ops import dispatch
+from voxboost.volume import blending
+from voxboost.volume.ensemble import NotSegmentation
+from voxboost.volume.segment import prepare
+from voxboost.volume.windows import Tiling, centred
+
+
+class SlidingWindowInferer(inferers.SlidingWindowInferer):
+    """MONAI's arguments, windows and results. It accelerates the network, and leaves unusual calls to MONAI."""
+
+    def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or not self._is_plain(inputs, network):
+            return super().__call__(inputs, network, *args, **kwargs)
+        tiling = self._tiling(inputs.shape[2:])
+        ensemble = prepare([network], inputs.shape[1], tiling, only_logits=True)
+        is_large = self.cpu_thresh is not None and inputs.shape[2:].numel() > self.cpu_thresh
+        device = self.device or ("cpu" if is_large else inputs.device)
+        try:
+            with tqdm(total=len(inputs) * tiling.windows, disable=not self.progress) as bar:
+                sweep = blending.Sweep(ensemble, tiling, progress=lambda *_: bar.update())
+                volumes = inputs.as_subclass(torch.Tensor)
+                results = [blending.all_logits(sweep, volume, inputs.dtype, torch.device(device)) for volume in volumes]
+        except NotSegmentation:  # several results, or one of another size
+            return super().__call__(inputs, network)
+        logits = torch.stack(results) if len(results) > 1 else results[0][None]
+        return convert_to_dst_type(logits, inputs, device=device)[0]
+
+    def _is_plain(self, inputs: Any, network: Any) -> bool:
+        if not isinstance(network, nn.Module) or not isinstance(inputs, torch.Tensor) or self.with_coord:
+            return False
+        is_inference = not network.training and not dispatch.needs_gradient(inputs, *network.parameters())
+        is_volume = inputs.dim() == 5 and inputs.numel() > 0 and inputs.dtype in dispatch.DTYPES
+        is_valid = all(0 <= share < 1 for share in ensure_tuple_rep(self.overlap, 3)) if is_volume else False
+        return is_inference and is_valid and self.padding_mode == "constant" and not torch_versions.is_intercepted()
+
+    def _tiling(self, size: torch.Size) -> Tiling:
+        patch = fall_back_tuple(self.roi_size, size)
+        steps = [
+            max(int(side * (1 - share)), 1)
+            for side, share in zip(patch, ensure_tuple_rep(self.overlap, 3), strict=True)
+        ]
+        starts = [
+            [window.start for (window,) in dense_patch_slices([length], [side], [step])]
+            if length > side
+            else [centred(length, side)]
+            for length, side, step in zip(size, patch, steps, strict=True)
+        ]
+        weights = self.roi_weight_map
+        weights = compute_importance_map(patch, self.mode, self.sigma_scale) if weights is None else weights
+        return Tiling([list(map(int, each)) for each in starts], weights.reshape(patch).float(), self.cval)

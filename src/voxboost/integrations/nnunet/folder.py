@@ -1,0 +1,108 @@
+"""Reads a results folder into a recipe. nnU-Net itself need not be installed."""
+
+import contextlib
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from voxboost.core.messages import cause
+from voxboost.integrations import model_files
+from voxboost.integrations.nnunet import networks, postprocessing
+from voxboost.integrations.nnunet.plans import Labels, Unsupported, check_supported, configuration_of
+from voxboost.integrations.nnunet.preprocessing import Preprocessing
+from voxboost.volume import scans
+from voxboost.volume.recipes import Recipe
+
+_READERS = ("SimpleITKIO", "NibabelIO")
+_SAMPLED_SCANS = 25
+
+
+class Choices(NamedTuple):
+    folds: Sequence[str] = ()  # all that are there, if none
+    checkpoint: str = "checkpoint_final.pth"
+    orientation: str | None = None  # or "stored"
+    postprocess: bool = True
+    any_trainer: bool = False
+
+
+def load(folder: Path, choices: Choices) -> Recipe:
+    if not (folder / "plans.json").is_file():
+        inside = sorted(str(path.parent) for pattern in ("*", "*/*") for path in folder.glob(f"{pattern}/plans.json"))
+        raise ValueError(f"{folder} has no plans.json" + (f"; pass one of {', '.join(inside)}" if inside else ""))
+    try:
+        return _load(folder, choices)
+    except Unsupported as error:
+        raise Unsupported(f"{folder}: {error}") from None
+    except KeyError as error:
+        raise ValueError(f"{folder} is not a whole nnU-Net v2 results folder: {error} is missing") from None
+    except (TypeError, AttributeError, IndexError, AssertionError, RuntimeError) as error:
+        detail = " ".join(str(error).split())[:300] or cause(error)
+        raise ValueError(f"{folder}: the plans, dataset.json and the weights do not fit together: {detail}") from None
+
+
+def _load(folder: Path, choices: Choices) -> Recipe:
+    plans, dataset = _json(folder / "plans.json"), _json(folder / "dataset.json")
+    folds = list(choices.folds) or _folds(folder, choices.checkpoint)
+    checkpoints = [model_files.read_checkpoint(folder / f"fold_{fold}" / choices.checkpoint) for fold in folds]
+    trainer, configuration = (
+        checkpoints[0]["trainer_name"],
+        configuration_of(plans, checkpoints[0]["init_args"]["configuration"]),
+    )
+    check_supported(plans, configuration)
+    if not choices.any_trainer:
+        networks.check_trainer(trainer)
+    known = choices.orientation or _training_orientation(folder, plans)
+    prepare = Preprocessing(plans, configuration, None if known == "stored" else known or "RAS")
+    labels, channels = Labels.of(dataset), len(dataset.get("channel_names") or dataset["modality"])
+    states = [model_files.without_wrapper_names(checkpoint["network_weights"]) for checkpoint in checkpoints]
+    recipe = Recipe(
+        [networks.build(configuration, trainer, channels, labels.classes, state) for state in states],
+        configuration["patch_size"],
+        prepare,
+        channels,
+        checkpoints[0].get("inference_allowed_mirroring_axes") or (),
+        labels.regions,
+        labels.names,
+        assumed_orientation=None if known else "RAS",
+    )
+    if choices.postprocess and (path := postprocessing.find(folder, folds)):
+        recipe.postprocess = postprocessing.load(path)
+    return recipe
+
+
+def _json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+
+
+def _folds(folder: Path, checkpoint: str) -> list[str]:
+    found = sorted(path.name.removeprefix("fold_") for path in folder.glob("fold_*") if (path / checkpoint).is_file())
+    if not found:
+        others = sorted({path.name for path in folder.glob("fold_*/*.pth")})
+        raise ValueError(
+            f"no fold in {folder} has {checkpoint}" + (f"; --checkpoint can be {', '.join(others)}" if others else "")
+        )
+    return [fold for fold in found if fold.isdecimal()] or found
+
+
+def _training_orientation(folder: Path, plans: Mapping[str, Any]) -> str | None:
+    """nnU-Net's usual readers leave scans as they are stored, and the plans do not record how that was."""
+    reader = plans["image_reader_writer"]
+    if reader.removesuffix("WithReorient") not in _READERS:
+        raise Unsupported(f"the image reader {reader} is not supported")
+    if reader.endswith("WithReorient"):
+        return "RAS"
+    examples = sorted(folder.glob("fold_*/validation/*"))
+    if raw := os.environ.get("nnUNet_raw"):  # noqa: SIM112
+        examples += sorted(Path(raw, plans.get("dataset_name", ""), "labelsTr").glob("*"))
+    seen: Counter[str] = Counter()
+    for path in list(filter(scans.ending, examples))[:_SAMPLED_SCANS]:
+        with contextlib.suppress(Exception):  # another will do
+            grid = scans.read_grid(path)
+            seen[grid.orientation if grid.is_oriented else "stored"] += 1
+    return next((orientation for orientation, _ in seen.most_common(1)), None)

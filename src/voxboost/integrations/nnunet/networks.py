@@ -1,0 +1,75 @@
+"""Builds the network that the plans describe. Plans may name only torch's layers and nnU-Net's architectures."""
+
+import importlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from voxboost.integrations.nnunet.plans import Unsupported
+
+_ARCHITECTURES = ("PlainConvUNet", "ResidualEncoderUNet", "ResidualUNet")
+# nnU-Net's own trainers that vary only how the planned network is trained.
+_VARIATIONS = (
+    r"_?\d+ep(ochs?)?|_?NoMirroring|_onlyMirror01|_?DA5|_?DASeg|Seg|[Oo]rd0|NoDA|_noDummy2DDA|_warmup|CosAnneal|Vanilla"
+    r"|Ada[mn]|\den\d|Dice|CE|Top[kK]10|Loss|LS01|_noSmooth|NoDeepSupervision|_probabilisticOversampling(_\d+)?|BN"
+)
+
+
+def check_trainer(name: str) -> None:
+    if not re.fullmatch(f"nnUNetTrainer({_VARIATIONS})*", name):
+        raise Unsupported(
+            f"the trainer {name} is not one of nnU-Net's U-Net trainers, and may have changed the network. "
+            "If it has not, pass --any-trainer"
+        )
+
+
+def build(
+    configuration: Mapping[str, Any], trainer: str, channels: int, classes: int, state: Mapping[str, Any]
+) -> nn.Module:
+    architecture = configuration.get("architecture") or _from_old_plans(configuration)
+    package, _, name = architecture["network_class_name"].rpartition(".")
+    if name not in _ARCHITECTURES or not package.startswith("dynamic_network_architectures."):
+        raise Unsupported(f"the architecture {architecture['network_class_name']} is not supported")
+    arguments = {**architecture["arch_kwargs"], "deep_supervision": False}
+    for key in architecture["_kw_requires_import"]:
+        arguments[key] = arguments[key] and _layer(arguments[key])
+    if trainer == "nnUNetTrainerBN":
+        arguments.update(norm_op=nn.BatchNorm3d, norm_op_kwargs={"eps": 1e-5, "affine": True})
+    kind = getattr(importlib.import_module("dynamic_network_architectures.architectures.unet"), name)
+    with torch.device("meta"):  # so that no time goes on random weights
+        network = kind(input_channels=channels, num_classes=classes, **arguments)
+    network.load_state_dict(state, assign=True)
+    return network.float().eval()
+
+
+def _layer(path: str) -> type:
+    kind = getattr(nn, path.rpartition(".")[2], None)
+    if not path.startswith("torch.nn.") or not isinstance(kind, type) or not issubclass(kind, nn.Module):
+        raise Unsupported(f"the layer {path} is not supported")
+    return kind
+
+
+def _from_old_plans(configuration: Mapping[str, Any]) -> dict[str, Any]:
+    """Plans from before nnU-Net 2.3 describe the network in their own words."""
+    name, depths = configuration["UNet_class_name"], configuration["n_conv_per_stage_encoder"]
+    widths = [configuration["UNet_base_num_features"] * 2**stage for stage in range(len(depths))]
+    layers = {"conv_op": "torch.nn.Conv3d", "norm_op": "torch.nn.InstanceNorm3d", "nonlin": "torch.nn.LeakyReLU"}
+    arguments = {
+        "n_stages": len(depths),
+        "features_per_stage": [min(width, configuration["unet_max_num_features"]) for width in widths],
+        "kernel_sizes": configuration["conv_kernel_sizes"],
+        "strides": configuration["pool_op_kernel_sizes"],
+        "n_conv_per_stage" if name == "PlainConvUNet" else "n_blocks_per_stage": depths,
+        "n_conv_per_stage_decoder": configuration["n_conv_per_stage_decoder"],
+        "conv_bias": True,
+        "norm_op_kwargs": {"eps": 1e-5, "affine": True},
+        "nonlin_kwargs": {"inplace": True},
+    }
+    return {
+        "network_class_name": f"dynamic_network_architectures.architectures.unet.{name}",
+        "arch_kwargs": {**arguments, **layers},
+        "_kw_requires_import": list(layers),
+    }

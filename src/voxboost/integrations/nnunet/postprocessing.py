@@ -1,0 +1,65 @@
+"""The post-processing that nnU-Net chose and saved: keeping the largest component of some labels."""
+
+import functools
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from voxboost.integrations.nnunet.plans import Unsupported
+
+_STEP = "remove_all_but_largest_component_from_segmentation"
+
+
+class _Unpickler(pickle.Unpickler):
+    """Knows the one step and NumPy's numbers, so the file cannot run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == _STEP:
+            return name
+        if (module, name) == ("numpy", "dtype"):
+            return numpy.dtype
+        if module.startswith("numpy.") and name == "scalar":
+            return lambda dtype, data: int(numpy.frombuffer(data, dtype)[0])
+        raise Unsupported(f"the post-processing {name} is not supported; --no-postprocessing leaves it out")
+
+
+def find(folder: Path, folds: Sequence[str]) -> Path | None:
+    own = [folder / "postprocessing.pkl", folder / f"crossval_results_folds_{'_'.join(folds)}" / "postprocessing.pkl"]
+    others = sorted(folder.glob("crossval_results_folds_*/postprocessing.pkl"))
+    if (found := next((path for path in own if path.is_file()), None)) or len(others) < 2:
+        return found or next(iter(others), None)
+    raise ValueError("there are several postprocessing.pkl files: copy one to the top, or pass --no-postprocessing")
+
+
+def load(path: Path) -> Callable[[numpy.ndarray], numpy.ndarray]:
+    try:
+        with open(path, "rb") as file:
+            _, settings = _Unpickler(file).load()
+        return functools.partial(_apply, [(_flat(each["labels_or_regions"]), _background(each)) for each in settings])
+    except Unsupported:
+        raise
+    except Exception:
+        raise ValueError(f"{path} is cut short or damaged") from None
+
+
+def _background(settings: Mapping[str, Any]) -> int:
+    return int(settings.get("background_label", 0))
+
+
+def _flat(labels: Any) -> list[int]:
+    return [each for item in labels for each in _flat(item)] if isinstance(labels, (list, tuple)) else [int(labels)]
+
+
+def _apply(steps: Sequence[tuple[list[int], int]], labels: numpy.ndarray) -> numpy.ndarray:
+    from scipy import ndimage
+
+    for chosen, background in steps:
+        mask = numpy.isin(numpy.arange(int(labels.max()) + 1), chosen)[labels]
+        for box in ndimage.find_objects(mask.view(numpy.uint8)):
+            components, _ = ndimage.label(mask[box], numpy.ones((3, 3, 3)))
+            sizes = numpy.bincount(components[mask[box]])
+            labels[box][mask[box] & (sizes < sizes.max())[components]] = background
+    return labels

@@ -1,0 +1,85 @@
+"""nnU-Net's preprocessing: transpose, crop to the non-zero voxels, normalise, resample."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from voxboost.integrations.nnunet.plans import Resampling, Unsupported, transposing
+from voxboost.volume import recipes, resizing
+from voxboost.volume.labelling import Placement
+from voxboost.volume.scans import Scan
+
+_SCHEMES = (
+    "CTNormalization",
+    "ZScoreNormalization",
+    "NoNormalization",
+    "RescaleTo01Normalization",
+    "RGBTo01Normalization",
+)
+
+
+class Preprocessing:
+    def __init__(self, plans: Mapping[str, Any], configuration: Mapping[str, Any], orientation: str | None) -> None:
+        if (name := configuration["preprocessor_name"]) != "DefaultPreprocessor":
+            raise Unsupported(f"the preprocessor {name} is not supported")
+        self._schemes, self._masked = configuration["normalization_schemes"], configuration["use_mask_for_norm"]
+        if unknown := set(self._schemes) - set(_SCHEMES):
+            raise Unsupported(f"the normalisation {min(unknown)} is not supported")
+        properties = (
+            plans.get("foreground_intensity_properties_per_channel")
+            or plans["foreground_intensity_properties_by_modality"]
+        )
+        self._intensities = [properties[str(channel)] for channel in range(len(self._schemes))]
+        self._order, self._spacing, self._orientation = (
+            plans["transpose_forward"],
+            configuration["spacing"],
+            orientation,
+        )
+        self._forward, self._back = (Resampling.of(configuration, kind) for kind in ("data", "probabilities"))
+
+    def __call__(self, scan: Scan, most_voxels: int) -> recipes.Prepared:
+        turn, stored = scan.grid.turning(self._orientation), scan.grid.turned(self._orientation).spacing[::-1]
+        spacing = [stored[axis] for axis in self._order]
+        nonzero = transposing(self._order, before=turn)(numpy.any(scan.voxels, axis=0))
+        box = _bounding_box(nonzero)
+        view = transposing(self._order, box, turn)
+        size = recipes.resampled_size(nonzero[box].shape, spacing, self._spacing)
+        recipes.check_resampled([*size, len(scan.voxels)], spacing, most_voxels)
+        mask = _without_holes(nonzero[box]) if any(self._masked) else None
+        how = self._forward.order, self._forward.separate_axis(spacing, self._spacing), self._forward.separate_order
+        channels = [
+            resizing.resize(self._normalised(index, recipes.as_tensor(channel), mask), size, *how)
+            for index, channel in enumerate(view(scan.voxels))
+        ]
+        placement = Placement(scan.voxels.shape[1:], view, self._back.nearest_axes(self._spacing, spacing))
+        return recipes.Prepared(torch.stack(channels) if len(channels) > 1 else channels[0][None], placement)
+
+    def _normalised(self, index: int, values: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+        scheme, known = self._schemes[index], self._intensities[index]
+        if scheme == "CTNormalization":
+            values.clamp_(known["percentile_00_5"], known["percentile_99_5"]).sub_(known["mean"]).div_(
+                max(known["std"], 1e-8)
+            )
+        elif scheme == "ZScoreNormalization":
+            recipes.standardise(values, mask if self._masked[index] else None)
+        elif scheme == "RescaleTo01Normalization":
+            values.sub_(values.min()).div_(values.max().clamp_min(1e-8))
+        elif scheme == "RGBTo01Normalization":
+            if values.min() < 0 or values.max() > 255:
+                raise ValueError(f"the model takes colours from 0 to 255 in channel {index}")
+            values /= 255
+        return values
+
+
+def _bounding_box(mask: numpy.ndarray) -> tuple[slice, ...]:
+    """Everything, if the mask is empty."""
+    found = [numpy.flatnonzero(mask.any(tuple({0, 1, 2} - {axis}))) for axis in range(3)]
+    return tuple(slice(each[0], each[-1] + 1) if len(each) else slice(None) for each in found)
+
+
+def _without_holes(mask: numpy.ndarray) -> torch.Tensor:
+    from scipy import ndimage
+
+    return recipes.as_tensor(ndimage.binary_fill_holes(mask))

@@ -1,0 +1,236 @@
+"""Scans as people have them, and all the ways in which a run can go wrong."""
+
+import csv
+import gzip
+import os
+import resource
+import signal
+
+import nibabel
+import numpy
+import pytest
+import SimpleITK as sitk
+import torch
+from PIL import Image
+from torch import nn
+
+from voxboost.bench.nnunet_folders import phantom
+from voxboost.cli import main
+from voxboost.volume import scans
+
+VOXELS = phantom((20, 14, 7)) // 2 * 2
+AFFINE = numpy.array([[1.5, 0, 0, -9], [0, 1, 0, 4], [0, 0, 2.5, 30], [0, 0, 0, 1]])
+TILT = numpy.array([[0.96, -0.28, 0, 0], [0.28, 0.96, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.jit.script(nn.Sequential(nn.Conv3d(1, 8, 3, padding=1), nn.ReLU(), nn.Conv3d(8, 12, 1, bias=False))).save(
+        "model.pt"
+    )
+    options = ["--model", "model.pt", "--patch", "12", "--normalise", "zscore", "--spacing", "1.25"]
+    return lambda *arguments: main(["segment", *options, *map(str, arguments)])
+
+
+def nifti(name, voxels=VOXELS, affine=AFFINE, kind=nibabel.Nifti1Image, edit=lambda image: None, **options):
+    image = kind(voxels, affine, **options)
+    edit(image)
+    with open(name, "wb") as file:
+        file.write(gzip.compress(image.to_bytes()) if name.lower().endswith(".gz") else image.to_bytes())
+    return name
+
+
+def reoriented(codes):
+    transform = nibabel.orientations.ornt_transform(*map(nibabel.orientations.axcodes2ornt, ("RAS", codes)))
+    image = nibabel.Nifti1Image(VOXELS, AFFINE).as_reoriented(transform)
+    return nifti("a.nii", numpy.asarray(image.dataobj), image.affine)
+
+
+def through_itk(name, compress=False):
+    sitk.WriteImage(sitk.ReadImage(reoriented("LIP")), name.lower(), compress)
+    os.rename(name.lower(), name)
+    return name
+
+
+def dicom(folder="série 1", left_out=None):
+    os.makedirs(folder)
+    image, writer = sitk.ReadImage(reoriented("LPS")), sitk.ImageFileWriter()
+    writer.KeepOriginalImageUIDOn()
+    writer.SetImageIO("GDCMImageIO")
+    for k in set(range(7)) - {left_out}:
+        plane, position = image[:, :, k], image.TransformIndexToPhysicalPoint((0, 0, k))
+        tags = {"0020|000e": "1.2.3", "0020|000d": "1.2", "0008|0060": "CT", "0020|0037": "1\\0\\0\\0\\1\\0"}
+        for tag, value in {**tags, "0020|0032": "\\".join(map(str, position))}.items():
+            plane.SetMetaData(tag, value)
+        writer.SetFileName(f"{folder}/IM{k * 3 % 7}")
+        writer.Execute(plane)
+    return folder
+
+
+def qform_only(image):
+    image.set_qform(AFFINE, 1)
+    image.set_sform(None, 0)
+
+
+def renamed(old, new):
+    os.rename(old, new)
+    return new
+
+
+VARIANTS = {
+    "LPS": lambda: reoriented("LPS"),
+    "SLA": lambda: reoriented("SLA"),
+    "oblique": lambda: nifti("a.nii", affine=TILT @ AFFINE),
+    "qform only": lambda: nifti("a.nii", edit=qform_only),
+    "big-endian": lambda: nifti("a.nii", header=nibabel.Nifti1Header(endianness=">")),
+    "scaled": lambda: nifti("a.nii", VOXELS // 2 + 5, edit=lambda image: image.header.set_slope_inter(2, -10)),
+    "trailing axis": lambda: nifti("a.nii", VOXELS[..., None]),
+    "NIfTI-2": lambda: nifti("a.nii.gz", kind=nibabel.Nifti2Image),
+    "microns": lambda: nifti(
+        "a.nii", affine=numpy.diag([1e3] * 3 + [1]) @ AFFINE, edit=lambda i: i.header.set_xyzt_units(3)
+    ),
+    "upper case and accents": lambda: nifti("Tête [b] 1.NII.GZ"),
+    "compressed without saying so": lambda: renamed(nifti("a.gz"), "a.nii"),
+    "NRRD": lambda: through_itk("tête 1.NRRD", compress=True),
+    "detached NRRD": lambda: through_itk("a.nhdr"),
+    "MetaImage": lambda: through_itk("tête 1.MHA"),
+    "detached MetaImage": lambda: through_itk("a.mhd", compress=True),
+    "DICOM": dicom,
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_files_as_people_have_them(variant, run, tmp_path):
+    assert run(nifti("clean.nii"), "-o", "expected.nii") == 0
+    expected = nibabel.load("expected.nii").get_fdata()
+    assert len(numpy.unique(expected)) > 3
+    source = VARIANTS[variant]()
+    assert run(source, "-o", "out") == 0
+    (path,) = filter(scans.ending, (tmp_path / "out").iterdir())
+    if path.suffix == ".gz" and variant != "DICOM":
+        written, given = nibabel.load(path), scans.read_grid(tmp_path / source).header
+        assert written.shape == given.get_data_shape()[:3] and (written.affine == given.get_best_affine()).all()
+    else:
+        sitk.WriteImage(sitk.ReadImage(path), "converted.nii")
+        written = nibabel.load("converted.nii")
+        numpy.testing.assert_allclose(nibabel.as_closest_canonical(written).affine, AFFINE, atol=1e-5)
+    assert (nibabel.as_closest_canonical(written).get_fdata() == expected).all()
+
+
+def test_volumes_preview_and_other_formats(run, capsys):
+    assert run(reoriented("PSL"), "-o", "labels.nrrd", "--probabilities") == 0
+    assert "turned a from PSL to RAS" in capsys.readouterr().err
+    image = sitk.ReadImage("labels.nrrd")
+    labels = sitk.GetArrayFromImage(image)
+    assert image.GetDirection() == pytest.approx(sitk.ReadImage("a.nii").GetDirection())
+    assert (labels == nibabel.load("labels_probabilities.nii").get_fdata().argmax(-1).T).all()
+    with open("labels.csv") as file:
+        rows = {int(row["label"]): float(row["millilitres"]) for row in csv.DictReader(file)}
+    assert rows == pytest.approx(
+        {label: (labels == label).sum() * 3.75e-3 for label in numpy.unique(labels) if label}, rel=1e-5
+    )
+    picture = numpy.asarray(Image.open("labels.png")).astype(int)
+    assert (picture.max(-1) > picture.min(-1) + 30).mean() > 0.2
+
+
+def cut_short(name, by=200):
+    os.truncate(name, os.path.getsize(name) - by)
+    return name
+
+
+def with_claim(*size):
+    header = nibabel.Nifti1Header()
+    header["dim"][1:4], header["dim"][0] = size, 3
+    with open("a.nii", "wb") as file:
+        file.write(header.binaryblock + bytes(99))
+    return "a.nii"
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: cut_short(nifti("a.nii")), "cut short"),
+        (lambda: cut_short(nifti("a.nii.gz")), "cut short"),
+        (lambda: cut_short(nifti("a.nii.gz"), 3), "cut short"),
+        (lambda: cut_short(through_itk("a.nrrd")), "cut short"),
+        (lambda: cut_short(through_itk("a.nrrd", True)), "cut short"),
+        (lambda: cut_short(through_itk("a.mha")), "cut short"),
+        (lambda: cut_short(through_itk("a.mha", True)), "cut short"),
+        (lambda: cut_short(dicom() + "/IM0")[:-4], "cut short"),
+        (lambda: cut_short(dicom() + "/IM0", 900)[:-4], "cut short"),
+        (lambda: dicom(left_out=3), "missing or repeated"),
+        (lambda: nifti("a.nii", numpy.where(VOXELS > 99, numpy.nan, 1.0)), "voxels are NaN"),
+        (lambda: nifti("a.nii", numpy.stack([VOXELS] * 2, -1)), "1 channels, but got 2"),
+        (lambda: nifti("a.nii", VOXELS[0]), "not a 3D scan"),
+        (lambda: nifti("a.nii", affine=numpy.diag([900, 900, 900, 1])), "resampling them would make"),
+        (lambda: with_claim(30000, 30000, 30000), "over the limit of 2,000,000,000"),
+        (lambda: with_claim(5, -5, 5), "claims a size"),
+        (lambda: renamed(through_itk("a.mha"), "b.nii"), "not a NIfTI file"),
+        (lambda: "missing.nii", "there is no file"),
+    ],
+)
+def test_bad_scans_are_named(make, cause, run, capsys, tmp_path):
+    source = make()
+    assert run(source, "-o", "out") == 1
+    (message,) = capsys.readouterr().err.splitlines()
+    assert source in message and cause in message
+    assert list(tmp_path.glob("out/*")) == []
+
+
+def test_a_folder_carries_on_and_resumes(run, capsys, tmp_path):
+    os.mkdir("in")
+    for name in ("a.nii", "b.nii", "c_0000.nii.gz", "._a.nii"):
+        nifti(f"in/{name}")
+    dicom("in/d/1")
+    cut_short("in/b.nii")
+    assert run("in", "-o", "out") == 1
+    assert sorted(path.name for path in tmp_path.glob("out/*.gz")) == ["a.nii.gz", "c.nii.gz", "d_1.nii.gz"]
+    assert "1 of 4 scans failed" in capsys.readouterr().err
+    nifti("in/b.nii")
+    assert run("in", "-o", "out") == 0
+    assert capsys.readouterr().out.splitlines() == ["Wrote out/b.nii.gz"]
+
+
+def test_inputs_are_never_overwritten(run, capsys):
+    os.link(nifti("a.nii.gz"), "alias.nii.gz")
+    for arguments, cause in [
+        (["a.nii.gz", "-o", "alias.nii.gz"], "is an input"),
+        (["a.nii.gz", "-o", "."], "is an input"),
+        ([".", "-o", "."], "holds the inputs"),
+        (["a.nii.gz", nifti("a.nii"), "-o", "out"], "would both be written"),
+        (["a.nii.gz", "alias.nii.gz", "-o", "b.nii"], "must be a folder"),
+        (["a.nii.gz", "-o", "model.pt"], "cannot write"),
+        (["a.nii.gz", "-o", "out", "--folds", "0"], "only for an nnU-Net"),
+    ]:
+        assert run(*arguments) == 1
+        assert cause in capsys.readouterr().err
+    assert (nibabel.load("a.nii.gz").get_fdata() == VOXELS).all()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_nothing(number, run, monkeypatch, tmp_path):
+    def interrupt_once_started(*_, **__):
+        if os.listdir("out"):
+            signal.raise_signal(number)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    monkeypatch.setattr("rich.progress.Progress.update", interrupt_once_started)
+    assert run(nifti("a.nii", numpy.tile(VOXELS, 3)), "-o", "out", "--probabilities") == 130
+    assert os.listdir("out") == []
+
+
+@pytest.mark.parametrize("arguments", [["b.nii"], ["b.mha"], ["b.nrrd"], ["b.nii.gz", "--probabilities"]])
+def test_a_full_disk_leaves_the_old_result(arguments, run, capsys, monkeypatch, tmp_path):
+    assert run(nifti("a.nii"), "-o", *arguments) == 0
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr("voxboost.volume.summaries.write_preview", lambda *_: None)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        status = run("a.nii", "-o", *arguments)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and "cannot write b" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
