@@ -14,7 +14,8 @@ from torch import nn
 
 from voxboost import functional
 from voxboost.core.fusion import Activation
-from voxboost.cpu import layout
+from voxboost.core.geometry import Samples
+from voxboost.cpu import labels, layout
 from voxboost.graph import steps
 from voxboost.jit import compiler, machine, symbols
 from voxboost.jit.kernel import Kernel
@@ -59,6 +60,7 @@ def test_guard_pages_catch_a_stray_read(side, offset):
 
 
 def exercise_every_kernel():
+    functional.conv3d(torch.zeros(1, 1, 16, 16, 128), torch.zeros(2, 1, 3, 3, 3), stride=2)
     model = nn.Sequential(
         *(nn.Conv3d(3, 30, 3, padding=1), nn.InstanceNorm3d(30), nn.GELU()),
         *(nn.Conv3d(30, 30, 7, padding=3, groups=30), nn.PReLU(), nn.MaxPool3d(3, 2, 1)),
@@ -84,6 +86,7 @@ def exercise_fused_steps(x):
     weight, joined = torch.randn(20, 40, 3, 3, 3, dtype=x.dtype), steps.cat([deferred, x], defer=True)
     steps.convolution(joined, weight, None, 1, 1, 1, 1, False, 0, True, residual=x, moments=steps.moments())
     steps.add(deferred, x, Activation("gelu"))
+    labels.label(torch.zeros(2, 2, 2, 21), [Samples.between(2, 3)] * 3, regions=x.dtype == torch.float16)
 
 
 @pytest.mark.parametrize("name", TARGETS)

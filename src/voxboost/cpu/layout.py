@@ -20,11 +20,10 @@ _STRIP_VOXELS = 64  # whole cache lines of each channel, while the strip's voxel
 _SMALLEST_KERNEL_COPY = 1 << 14
 
 
-def transpose_block(k: Builder, source: Matrix, target: Matrix, rows: int, columns: int, pad: bool = False) -> None:
-    """Transposes at most a vector's worth of rows and columns. With `pad`, missing rows become zeros."""
-    lanes = k.lanes
-    vectors = [source.at(row, 0).load(columns) if row < rows else k.vector(0.0) for row in range(lanes)]
-    half = 1
+def transposed(k: Builder, rows: Sequence[Value]) -> list[Value]:
+    """The columns of at most a vector's worth of rows. Missing rows count as zeros."""
+    lanes, half = k.lanes, 1
+    vectors = [*rows, *[k.vector(0.0)] * (lanes - len(rows))]
     while half < lanes:  # swap the off-diagonal quarters of ever larger squares
         upper = [lane if lane & half == 0 else lanes + lane - half for lane in range(lanes)]
         for row in (row for row in range(lanes) if row & half == 0):
@@ -32,8 +31,14 @@ def transpose_block(k: Builder, source: Matrix, target: Matrix, rows: int, colum
             vectors[row] = first.shuffle(second, upper)
             vectors[row + half] = first.shuffle(second, [lane + half for lane in upper])
         half *= 2
+    return vectors
+
+
+def transpose_block(k: Builder, source: Matrix, target: Matrix, rows: int, columns: int, pad: bool = False) -> None:
+    """Transposes at most a vector's worth of rows and columns. With `pad`, missing rows become zeros."""
+    vectors = transposed(k, [source.at(row, 0).load(columns) for row in range(rows)])
     for column in range(columns):
-        target.at(column, 0).store(vectors[column], lanes if pad else rows)
+        target.at(column, 0).store(vectors[column], k.lanes if pad else rows)
 
 
 class _Spec(NamedTuple):

@@ -40,7 +40,7 @@ def convolve(
 
 def _run(job: slabs.Job, weight: torch.Tensor, winograd: bool) -> bool:
     strides = *(source.volume.stride() for source in job.sources), job.y.stride()
-    plan = plans.Forward(job.geometry, strides, weight.dtype, winograd, threads.count())
+    plan = plans.forward(job.geometry, strides, weight.dtype, winograd, threads.count())
     return plan(job.sources, weight, job.y, job.epilogue)
 
 

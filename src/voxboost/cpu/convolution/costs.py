@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from voxboost.core.arithmetic import ceil_div
 from voxboost.core.geometry import Axis, Convolution
 from voxboost.cpu import microkernel
-from voxboost.cpu.convolution import tiling
+from voxboost.cpu.convolution import direct, narrow, tiling
 from voxboost.cpu.convolution.algorithms import MOST_POINTS, Algorithm, Scheme, algorithm
 from voxboost.jit.machine import InstructionSet
 
@@ -18,25 +18,64 @@ _TRANSFORM = 2.3  # for each axis
 _LOCATE_ROW = 12
 _LOAD_TAP = 10
 _TRANSFORM_WEIGHT = 4.5
+_NARROW_MULTIPLY_ADD = 0.7
+_TRANSPOSE_INPUT = 4.0
+_TRANSPOSE_OUTPUT = 1.0  # for each channel, beyond that
+_SUMS_THAT_HIDE_LATENCY = 8
+_LONGEST_NARROW_KERNEL, _LONGEST_NARROW_STRIDE = 11, 4
 _MOST_TILE_POINTS = 1400
 _TILES_PER_WEIGHT_PASS = 64
 
 
 def best_schemes(geometry: Convolution, isa: InstructionSet, winograd: bool) -> tuple[Scheme, ...]:
     options = [_options(axis, geometry.transposed, winograd) for axis in geometry.axes]
-    direct, *others = itertools.product(*options)
+    plain, *others = itertools.product(*options)
     small = [each for each in others if math.prod(algorithm(s).points for s in each) <= _MOST_TILE_POINTS]
-    return min([direct, *small], key=lambda schemes: _cycles(geometry, schemes, isa))
+    return min([plain, *small], key=lambda schemes: _cycles(geometry, schemes, isa))
+
+
+def narrow_shape(geometry: Convolution, isa: InstructionSet, winograd: bool) -> narrow.Shape | None:
+    """How the kernel for few channels would tile this convolution, if it would be the faster one."""
+    depth, height, _ = geometry.axes
+    is_small = all(
+        axis.kernel <= _LONGEST_NARROW_KERNEL and axis.stride <= _LONGEST_NARROW_STRIDE for axis in geometry.axes
+    )
+    if geometry.groups > 1 or min(geometry.inputs, geometry.outputs) > isa.lanes // 2 or not is_small:
+        return None
+
+    def shape(rows: int, vectors: int) -> narrow.Shape:
+        tiles = (*(rows if axis.kernel > axis.stride else 1 for axis in (depth, height)), vectors * isa.lanes)
+        schemes = tuple(
+            Scheme.of(axis, tile, geometry.transposed) for axis, tile in zip(geometry.axes, tiles, strict=True)
+        )
+        return narrow.Shape(schemes, geometry.inputs, geometry.outputs)
+
+    shapes = [shape(rows, vectors) for rows in (2, 4, 8) for vectors in ((3, 4) if geometry.outputs <= 2 else (2, 3))]
+    fitting = [each for each in shapes if 4 * each.floats(isa.lanes)[1] <= isa.level2_bytes // 4]
+    best = min(fitting, key=lambda each: _narrow_cycles(geometry, each, isa), default=None)
+    dense = _cycles(geometry, best_schemes(geometry, isa, winograd), isa)
+    return best if best and _narrow_cycles(geometry, best, isa) < dense else None
+
+
+def _narrow_cycles(geometry: Convolution, shape: narrow.Shape, isa: InstructionSet) -> float:
+    tiles = geometry.batch * math.prod(map(tiling.tile_count, geometry.axes, shape.schemes))
+    read, written = map(math.prod, direct.extents(shape.schemes))
+    products = math.prod(scheme.tile * scheme.kernel for scheme in shape.schemes) * shape.inputs * shape.outputs
+    sums = min(shape.outputs * shape.schemes[2].tile // isa.lanes, _SUMS_THAT_HIDE_LATENCY)
+    multiply = products / isa.lanes * _NARROW_MULTIPLY_ADD * _SUMS_THAT_HIDE_LATENCY / sums
+    moving = read * ceil_div(shape.inputs, isa.lanes) * _TRANSPOSE_INPUT
+    moving += written * (ceil_div(shape.outputs, isa.lanes) * _TRANSPOSE_INPUT + shape.outputs * _TRANSPOSE_OUTPUT)
+    return tiles * (multiply + moving)
 
 
 def _options(axis: Axis, transposed: bool, winograd: bool) -> list[Scheme]:
-    direct = Scheme.of(axis, 1, transposed)
+    plain = Scheme.of(axis, 1, transposed)
     longest = ceil_div(axis.kernel, Scheme.of(axis, 2, transposed).stride)  # taps in a phase of the stride
     if not winograd or longest == 1:
-        return [direct]
+        return [plain]
     # A tile of 3 is worth its compile time only where 4 would cut the kernel into more pieces.
     tiles = (2, 4) if longest + 3 <= MOST_POINTS else (2, 3, 4)
-    return [direct, *(Scheme.of(axis, tile, transposed) for tile in tiles)]
+    return [plain, *(Scheme.of(axis, tile, transposed) for tile in tiles)]
 
 
 def _cycles(geometry: Convolution, schemes: Sequence[Scheme], isa: InstructionSet) -> float:

@@ -12,8 +12,9 @@ from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.core.fusion import Epilogue
 from voxboost.core.geometry import Convolution
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
-from voxboost.cpu.convolution import tiling, transforms
+from voxboost.cpu.convolution import direct, tiling, transforms
 from voxboost.cpu.convolution.algorithms import Scheme, direct_products, footprint
+from voxboost.cpu.convolution.direct import INPUT, OUTPUT, TAP
 from voxboost.cpu.convolution.tiling import Grid, Tile
 from voxboost.jit import buffers, machine
 from voxboost.jit.builder import Builder, unravel
@@ -25,7 +26,6 @@ _CHANNEL_BLOCK = 32
 _MARGINS = transforms.margin_floats(_CHANNEL_BLOCK, _CHANNEL_BLOCK)
 _TASK_TILES = 8
 _GRADIENT_SLICES = 128
-_OUTPUT, _TAP, _INPUT = range(3)  # the members of a product
 
 
 class _Spec(NamedTuple):
@@ -72,24 +72,10 @@ def _patch_floats(extents: Sequence[int]) -> int:
     return math.prod(extents) * _CHANNEL_BLOCK
 
 
-def _extents(schemes: Sequence[Scheme]) -> tuple[list[int], list[int]]:
-    return [len(footprint(scheme)[0]) for scheme in schemes], [footprint(scheme)[1] for scheme in schemes]
-
-
 def _patches(k: Builder, spec: _Spec) -> tuple[_Patch, _Patch]:
-    read, written = _extents(spec.schemes)
+    read, written = direct.extents(spec.schemes)
     inputs = _Patch(k, read, k.scratch() + _MARGINS)
     return inputs, _Patch(k, written, inputs.end)
-
-
-def _matches(k: Builder, scheme: Scheme, member: int, key: Value) -> Iterator[list[Value]]:
-    """Those of an axis's products that have `key` as this member."""
-    products = sorted(direct_products(scheme), key=lambda product: product[member])
-    keys = footprint(scheme)[1] if member == _OUTPUT else scheme.kernel
-    starts = k.constants([sum(product[member] < i for product in products) for i in range(keys + 1)], torch.int64)
-    table = k.constants([number for product in products for number in product], torch.int64)
-    for i in k.range(starts[key], starts[key + 1]):
-        yield [table[i * 3 + each] for each in (_OUTPUT, _TAP, _INPUT)]
 
 
 def _row_of_taps(k: Builder, spec: _Spec, taps: Pointer, channel: Value, depth: Index, height: Index) -> list[Pointer]:
@@ -122,11 +108,11 @@ def _convolve(
 
     def convolve_row(block: Value, channel: Value, d: Value, h: Value) -> None:
         sums = [k.variable(k.vector(0.0)) for _ in range(results.extents[2])]
-        for in_depth in _matches(k, depth, _OUTPUT, d):
-            for in_height in _matches(k, height, _OUTPUT, h):
-                row = patch.row(channel, in_depth[_INPUT], in_height[_INPUT])
-                factors = _row_of_taps(k, spec, taps, block + channel, in_depth[_TAP], in_height[_TAP])
-                for output, tap, input in sorted(direct_products(width), key=lambda product: product[_INPUT]):
+        for in_depth in direct.matches(k, depth, OUTPUT, d):
+            for in_height in direct.matches(k, height, OUTPUT, h):
+                row = patch.row(channel, in_depth[INPUT], in_height[INPUT])
+                factors = _row_of_taps(k, spec, taps, block + channel, in_depth[TAP], in_height[TAP])
+                for output, tap, input in sorted(direct_products(width), key=lambda product: product[INPUT]):
                     sums[output].value += row[input].load() * factors[tap].load()
         for cell, total in zip(results.row(channel, d, h), sums, strict=True):
             cell.store(total.value)
@@ -170,10 +156,10 @@ def _accumulate(
 
     def add_row(channel: Value, depth_tap: Value, height_tap: Value, cells: Sequence[Pointer]) -> None:
         sums = [[k.variable(k.vector(0.0)) for _ in range(chains)] for _ in cells]
-        for in_depth in _matches(k, depth, _TAP, depth_tap):
-            for in_height in _matches(k, height, _TAP, height_tap):
-                row = patch.row(channel, in_depth[_INPUT], in_height[_INPUT])
-                factors = gradients.row(channel, in_depth[_OUTPUT], in_height[_OUTPUT])
+        for in_depth in direct.matches(k, depth, TAP, depth_tap):
+            for in_height in direct.matches(k, height, TAP, height_tap):
+                row = patch.row(channel, in_depth[INPUT], in_height[INPUT])
+                factors = gradients.row(channel, in_depth[OUTPUT], in_height[OUTPUT])
                 for output, tap, input in sorted(direct_products(width)):
                     sums[tap][output % chains].value += row[input].load() * factors[output].load()
         for cell, parts in zip(cells, sums, strict=True):
@@ -200,7 +186,7 @@ def _plan(
         return Scheme.of(geometry.axes[axis], max(_TILE[axis] // outputs_per_step, 1), geometry.transposed)
 
     schemes = tuple(map(scheme, range(3)))
-    scratch = _MARGINS + sum(map(_patch_floats, _extents(schemes)))
+    scratch = _MARGINS + sum(map(_patch_floats, direct.extents(schemes)))
     return schemes, tiling.tables(geometry, schemes, input_strides, output_strides), scratch
 
 

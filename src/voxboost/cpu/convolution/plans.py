@@ -7,6 +7,7 @@ import functools
 import math
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import layout, microkernel
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
-from voxboost.cpu.convolution import costs, dense, dense_gradient, packing, tiling
+from voxboost.cpu.convolution import costs, dense, dense_gradient, direct, narrow, packing, tiling
 from voxboost.cpu.convolution.algorithms import Scheme, algorithm
 from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.cpu.sources import Addresses, SourceSpec
@@ -25,8 +26,10 @@ from voxboost.jit import buffers, machine
 _PACKED_CACHE_SHARES = 6  # packed weights, which all threads share, may take this many threads' cache
 _UNPACKED_CACHE_SHARES = 4  # a block of tiles may take this many, when each block transforms the weights
 _TASKS_PER_THREAD = 4
+_NARROW_TASK_VOXELS = 2048
 
 Strides = tuple[int, ...]
+_Ends = tuple[tuple[SourceSpec, ...], torch.dtype, EpilogueSpec]  # how a kernel reads and writes
 
 
 def _block_size(total: int, limit: int, multiple: int) -> int:
@@ -48,15 +51,90 @@ def _blocking(
 
 
 @functools.lru_cache(512)
-class Forward:
-    def __init__(
-        self, geometry: Convolution, strides: tuple[Strides, ...], dtype: torch.dtype, winograd: bool, threads: int
-    ) -> None:
-        """`strides` are those of each source, and then the output's."""
-        isa, groups = machine.host().isa, geometry.groups
-        schemes = costs.best_schemes(geometry, isa, winograd)
+def forward(
+    geometry: Convolution, strides: tuple[Strides, ...], dtype: torch.dtype, winograd: bool, threads: int
+) -> "_Forward":
+    """`strides` are those of each source, and then the output's."""
+    isa = machine.host().isa
+    if shape := costs.narrow_shape(geometry, isa, winograd):
+        return _Narrow(geometry, shape, strides)
+    return _Dense(geometry, costs.best_schemes(geometry, isa, winograd), strides, dtype, threads)
+
+
+class _Forward:
+    """What the two forward kernels share: tables, sources, the epilogue and the sums of moments."""
+
+    block_tiles: int
+    description: str
+
+    def __init__(self, geometry: Convolution, schemes: tuple[Scheme, ...], strides: tuple[Strides, ...]) -> None:
         by_source = [tiling.tables(geometry, schemes, source, strides[-1]) for source in strides[:-1]]
-        self.tables, self.reads = by_source[0], [tables.reads for tables in by_source]
+        self.tables, self._reads = by_source[0], [tables.reads for tables in by_source]
+
+    def __call__(self, sources: Sequence[Source], weight: torch.Tensor, y: torch.Tensor, epilogue: Epilogue) -> bool:
+        """Whether the result stands. Winograd's does not, if it has spread a NaN or an infinity."""
+        addresses, partial_moments = Addresses(sources, self._reads), None
+        if epilogue.moments is not None:
+            rows = ceil_div(self.tables.tiles, self.block_tiles) + len(y) - 1
+            partial_moments = torch.zeros(rows, 2, y.shape[1], dtype=torch.float64)
+        if step := timeline.open_step():
+            step.method = self.description
+        stands = self._launch(
+            (tuple(map(SourceSpec.of, sources)), y.dtype, EpilogueSpec.of(epilogue)),
+            weight,
+            sources=addresses.words,
+            y=y,
+            block_tiles=self.block_tiles,
+            residual=epilogue.residual,
+            moments=partial_moments,
+            **self.tables._asdict(),
+            **epilogue_arguments(epilogue, y.shape[1]),
+        )
+        if stands and epilogue.moments is not None and partial_moments is not None:
+            tiles = self.tables.tiles // len(y)
+            for sample, total in enumerate(epilogue.moments):
+                first, stop = sample * tiles // self.block_tiles, ceil_div((sample + 1) * tiles, self.block_tiles)
+                total += partial_moments[sample + first : sample + stop].sum(0)
+        return stands
+
+    def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
+        raise NotImplementedError
+
+
+class _Narrow(_Forward):
+    description = "direct, few channels"
+
+    def __init__(self, geometry: Convolution, shape: narrow.Shape, strides: tuple[Strides, ...]) -> None:
+        super().__init__(geometry, shape.schemes, strides)
+        lanes, voxels = machine.host().isa.lanes, math.prod(direct.extents(shape.schemes)[1])
+        self.shape, self.block_tiles, self.scratch = (
+            shape,
+            ceil_div(_NARROW_TASK_VOXELS, voxels),
+            sum(shape.floats(lanes)),
+        )
+        self.work = self.tables.tiles * voxels * math.prod(geometry.weight_shape) // lanes
+        self.weight_order = (2, 3, 0, 4, 1) if geometry.transposed else (2, 3, 1, 4, 0)
+
+    def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
+        taps, tasks = (
+            weight.detach().permute(self.weight_order).float().contiguous(),
+            ceil_div(self.tables.tiles, self.block_tiles),
+        )
+        narrow.convolve(narrow.Spec(self.shape, *ends), tasks, self.work, self.scratch, weight=taps, **arguments)
+        return True
+
+
+class _Dense(_Forward):
+    def __init__(
+        self,
+        geometry: Convolution,
+        schemes: tuple[Scheme, ...],
+        strides: tuple[Strides, ...],
+        dtype: torch.dtype,
+        threads: int,
+    ) -> None:
+        super().__init__(geometry, schemes, strides)
+        isa, groups = machine.host().isa, geometry.groups
         tiles, points = self.tables.tiles, math.prod(algorithm(scheme).points for scheme in schemes)
         weight_floats = groups * points * geometry.inputs * round_up(geometry.outputs, isa.lanes)
         self.work = tiles * weight_floats // isa.lanes
@@ -88,43 +166,23 @@ class Forward:
         self.tasks = blocks * groups * self.shares
         self.block_rows = microkernel.covered_rows(isa, space.block.panel, self.block_tiles)
         self.scratch, self.groups = space.floats(self.block_rows), groups
+        self.description = blocking.description
 
-    def __call__(self, sources: Sequence[Source], weight: torch.Tensor, y: torch.Tensor, epilogue: Epilogue) -> bool:
-        """Whether the result stands. Winograd's does not, if it has spread a NaN or an infinity."""
-        non_finite, addresses = array("q", [0]), Addresses(sources, self.reads)
-        read, partial_moments = tuple(map(SourceSpec.of, sources)), None
-        if epilogue.moments is not None:
-            rows = ceil_div(self.tables.tiles, self.block_tiles) + len(y) - 1
-            partial_moments = torch.zeros(rows, 2, y.shape[1], dtype=torch.float64)
-        if step := timeline.open_step():
-            step.method = self.blocking.description
+    def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
+        non_finite = array("q", [0])
         dense.convolve(
-            dense.Spec(self.blocking, self.packer is not None, read, y.dtype, EpilogueSpec.of(epilogue)),
+            dense.Spec(self.blocking, self.packer is not None, *ends),
             self.tasks,
             self.work,
             self.scratch,
-            sources=addresses.words,
             weight=self.packer(weight) if self.packer else weight,
-            y=y,
-            block_tiles=self.block_tiles,
             block_rows=self.block_rows,
             groups=self.groups,
             shares=self.shares,
-            residual=epilogue.residual,
-            moments=partial_moments,
             non_finite=non_finite,
-            **self.tables._asdict(),
-            **epilogue_arguments(epilogue, y.shape[1]),
+            **arguments,
         )
-        if epilogue.moments is not None and partial_moments is not None and not non_finite[0]:
-            self._collect(partial_moments, epilogue.moments)
         return not non_finite[0]
-
-    def _collect(self, partial_moments: torch.Tensor, moments: torch.Tensor) -> None:
-        tiles = self.tables.tiles // len(moments)
-        for sample, total in enumerate(moments):
-            first, stop = sample * tiles // self.block_tiles, ceil_div((sample + 1) * tiles, self.block_tiles)
-            total += partial_moments[sample + first : sample + stop].sum(0)
 
 
 def _shares(tasks: int, threads: int, blocking: Blocking) -> int:
