@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from voxboost.bench import limits, report, targets, workloads
+from voxboost.bench import limits, report, studies, targets, workloads
 from voxboost.bench.peers import PEERS
 from voxboost.bench.runner import Runner
 from voxboost.cli import info
@@ -18,7 +18,7 @@ _REAL_FILES = ("meshnet18.safetensors", "head_t1.nii.gz")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = ", ".join(workloads.suites(Path()))
+    names = ", ".join([*workloads.suites(Path()), *studies.NAMES])
     add = parser.add_argument
     add("suites", nargs="*", default=["nnunet"], metavar="SUITE", help=f"{names} (default: nnunet)")
     add("--match", default="", metavar="TEXT", help="only workloads whose name holds this text")
@@ -59,9 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _chosen(options: argparse.Namespace) -> dict[str, list[workloads.Workload]]:
     """Checks everything that could otherwise fail after a long run."""
     suites, chosen = workloads.suites(options.data), {}
-    for name in options.suites:
+    for name in (name for name in options.suites if name not in studies.NAMES):
         if name not in suites:
-            raise ValueError(f"there is no suite {name!r}; choose from {', '.join(suites)}")
+            raise ValueError(f"there is no suite {name!r}; choose from {', '.join([*suites, *studies.NAMES])}")
         chosen[name] = [workload for workload in suites[name] if options.match in workload.name]
         if not chosen[name]:
             raise ValueError(f"no workload of {name} has {options.match!r} in its name")
@@ -88,22 +88,40 @@ def run(options: argparse.Namespace) -> int:
     runner = Runner(options.threads, options.rounds, options.budget, options.timeout, options.peer)
     document: dict[str, Any] = {"machine": {**facts, **peak._asdict()}, "suites": {}}
     failed = False
-    for name, suite in chosen.items():
+    for name in options.suites:
         with progress.status(name) as status:
-            results = []
-            for result in runner.run(suite):
-                results.append(result)
-                status.update(f"{name}: {len(results)} of {len(suite)} done")
-        described = [report.describe(result, peak) for result in results]
-        verdicts = list(targets.verdicts(name, results))
-        failed |= any(result.timings[workloads.OURS].error for result in results)
-        console.print(_table(name, described))
+            if name in chosen:
+                results = []
+                for result in runner.run(chosen[name]):
+                    results.append(result)
+                    status.update(f"{name}: {len(results)} of {len(chosen[name])} done")
+                described = [report.describe(result, peak) for result in results]
+                failed |= any(result.timings[workloads.OURS].error for result in results)
+                table, verdicts = _table(name, described), list(targets.verdicts(name, results))
+                document["suites"][name] = {"workloads": described}
+            else:
+                findings = studies.run(name)
+                table, verdicts = _study_table(name, findings.rows), findings.verdicts
+                document["suites"][name] = {"rows": findings.rows}
+        console.print(table)
         for description, reached, goal, met in verdicts:
             console.print(f"{'met' if met else 'MISSED':7}{description}: {reached:.6g} (goal {goal:g})")
-        document["suites"][name] = {"workloads": described, "targets": [verdict._asdict() for verdict in verdicts]}
+        document["suites"][name]["targets"] = [verdict._asdict() for verdict in verdicts]
         if options.json:
             files.write_text(options.json, json.dumps(document, indent=2) + "\n")
     return int(failed)
+
+
+def _study_table(title: str, rows: dict[str, dict[str, Any]]) -> Any:
+    from rich import box
+    from rich.table import Column, Table
+
+    headings = list(dict.fromkeys(heading for figures in rows.values() for heading in figures))
+    table = Table("", *(Column(heading, justify="right") for heading in headings), title=title, box=box.SIMPLE_HEAD)
+    for name, figures in rows.items():
+        cells = (figures.get(heading, "") for heading in headings)
+        table.add_row(name, *(f"{cell:.6g}" if isinstance(cell, float) else str(cell) for cell in cells))
+    return table
 
 
 def _table(title: str, described: list[dict[str, Any]]) -> Any:

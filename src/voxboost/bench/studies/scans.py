@@ -1,0 +1,182 @@
+"""Whole scans from file to file, beside nnU-Net's own command."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy
+import psutil
+import torch
+
+from voxboost.bench import nnunet_folders as folders
+from voxboost.bench.studies.findings import Findings
+from voxboost.core.geometry import Samples
+from voxboost.ops import labels as label_operators
+
+_CLASSES = 118
+_NNUNET = "from nnunetv2.inference.predict_from_raw_data import predict_entry_point as main; main()"
+_LONG_SCAN = (192, 192, 400)
+_TRAINING_STEPS = 150
+
+
+@contextlib.contextmanager
+def _temporary() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="voxboost-") as folder:
+        yield Path(folder)
+
+
+def _model(root: Path) -> Path:
+    def case(number: int) -> tuple[list[numpy.ndarray], numpy.ndarray]:
+        voxels = folders.phantom((128, 112, 112), number)
+        return [voxels], numpy.digitize(voxels, numpy.linspace(-500, 500, _CLASSES - 1))
+
+    labels = {"background": 0, **{f"organ {number}": number for number in range(1, _CLASSES)}}
+    return folders.write(root, case, (3, 3, 3), {"channel_names": {"0": "CT"}, "labels": labels})
+
+
+def _scan(root: Path, size: Sequence[int]) -> Path:
+    (folder := root / "x".join(map(str, size))).mkdir()
+    return folders.save(folder / "scan_0000.nii.gz", folders.phantom(size, 9), (1.5, 1.5, 1.5))
+
+
+def _measure(*arguments: object) -> dict[str, float]:
+    """A Python command's seconds, and the most memory that it and its children held at once."""
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    with tempfile.TemporaryFile() as log:
+        start, peak = time.perf_counter(), 0
+        process = psutil.Popen(
+            [sys.executable, *map(str, arguments)], stdout=log, stderr=log, env={**os.environ, **threads}
+        )
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(True))))
+            time.sleep(0.05)
+        if process.returncode:
+            log.seek(0)
+            raise subprocess.CalledProcessError(process.returncode, process.args, log.read())
+    return {"seconds": time.perf_counter() - start, "peak GB": peak / 1e9}
+
+
+def _ours(scan: Path, model: Path) -> dict[str, float]:
+    return _measure(
+        "-m", "voxboost", "segment", scan, "--model", model, "--no-mirror", "-o", scan.parent.with_suffix(".nii.gz")
+    )
+
+
+def _labels(path: Path) -> numpy.ndarray:
+    return numpy.asarray(nibabel.load(path).dataobj)
+
+
+def beside_nnunet() -> Findings:
+    found = Findings()
+    with _temporary() as root, folders.environment(root):
+        model, scan = _model(root), _scan(root, (256, 256, 200))
+        os.environ["VOXBOOST_CACHE_DIR"] = str(root / "kernels")
+        found.rows["voxboost segment, empty kernel cache"] = _ours(scan, model)
+        flags = "-d", 1, "-c", "3d_fullres", "-f", 0, "-device", "cpu", "--disable_tta"
+        theirs = found.rows["nnUNetv2_predict"] = _measure(
+            "-c", _NNUNET, "-i", scan.parent, "-o", root / "theirs", *flags
+        )
+        ours = found.rows["voxboost segment"] = _ours(scan, model)
+        found.at_least("speed-up over nnUNetv2_predict", theirs["seconds"] / ours["seconds"], 10)
+        found.at_most("peak memory, as a share of nnU-Net's", ours["peak GB"] / theirs["peak GB"], 1 / 3)
+        labels = _labels(scan.parent.with_suffix(".nii.gz"))
+        ours["labels equal"] = float((labels == _labels(root / "theirs" / "scan.nii.gz")).mean())
+        _compare_exports(found, model, scan, labels)
+    return found
+
+
+@torch.no_grad()
+def _compare_exports(found: Findings, model: Path, scan: Path, labels: numpy.ndarray) -> None:
+    from nnunetv2.preprocessing.resampling.resample_torch import resample_torch_fornnunet
+
+    predictor = folders.predictor(model, mirror=False, float32=True)
+    managers = predictor.plans_manager, predictor.configuration_manager, predictor.dataset_json
+    data, _, _ = predictor.configuration_manager.preprocessor_class(False).run_case([str(scan)], None, *managers)
+    logits, size = predictor.predict_logits_from_preprocessed_data(torch.from_numpy(data)), labels.shape[::-1]
+
+    start = time.perf_counter()
+    resampled = resample_torch_fornnunet(logits, size, [3] * 3, [1.5] * 3, num_threads=torch.get_num_threads())
+    expected = predictor.label_manager.convert_logits_to_segmentation(resampled).numpy()
+    theirs = time.perf_counter() - start
+    del resampled
+    # Each side gets the logits in the layout that its own blending leaves.
+    last, samples = logits.permute(1, 2, 3, 0).contiguous(), list(map(Samples.between, logits.shape[1:], size))
+    for _ in range(2):  # the first call compiles
+        start = time.perf_counter()
+        mine = label_operators.label(last, samples, regions=False).byte().numpy()
+        ours = time.perf_counter() - start
+    found.rows["resampling and argmax, nnU-Net's torch option"] = {"seconds": theirs}
+    found.rows["resampling and argmax, ours"] = {"seconds": ours, "labels equal": float((mine == expected).mean())}
+    found.at_least("speed-up of resampling and argmax", theirs / ours, 20)
+    found.at_least("labels equal to nnU-Net's with float32 blending", float((expected == labels.T).mean()), 0.9999)
+
+
+def large() -> Findings:
+    found, longer = Findings(), (*_LONG_SCAN[:2], 10 * _LONG_SCAN[2])
+    with _temporary() as root:
+        model = _model(root)
+        for size in ((512, 512, 300), _LONG_SCAN, longer):
+            found.rows["×".join(map(str, size))] = _ours(_scan(root, size), model)
+    wide, short, long = found.rows.values()
+    found.at_most("peak GB at 512×512×300", wide["peak GB"], 6)
+    found.at_most("time at ten times the length, over ten times the time", long["seconds"] / short["seconds"] / 10, 1.2)
+    growth = (long["peak GB"] - short["peak GB"]) * 1e9 / (numpy.prod(longer) - numpy.prod(_LONG_SCAN))
+    found.at_most("bytes for each extra voxel: 4 for the scan, 1 for its label, 1 for both resampled", float(growth), 6)
+    return found
+
+
+def trained() -> Findings:
+    """A small nnU-Net learns grey and white matter in the MNI152 template at 2 mm, and then labels it at 1 mm."""
+    from nilearn import datasets
+
+    from voxboost.accelerate import accelerate
+
+    scan = datasets.load_mni152_template(resolution=1).get_fdata().astype(numpy.float32)
+    grey, white = (
+        load(resolution=1).get_fdata() for load in (datasets.load_mni152_gm_template, datasets.load_mni152_wm_template)
+    )
+    truth = numpy.argmax([1 - grey - white, grey, white], 0)
+    coarse = scan[::2, ::2, ::2].copy(), truth[::2, ::2, ::2].copy()
+
+    def shrink(plans: dict[str, Any]) -> None:
+        configuration = plans["configurations"]["3d_fullres"]
+        arguments = configuration["architecture"]["arch_kwargs"]
+        configuration["patch_size"], arguments["features_per_stage"] = [48] * 3, [16] * arguments["n_stages"]
+
+    def train(trainer: Any) -> None:
+        accelerate(trainer.network)
+        inside, scales = coarse[0] != 0, trainer._get_deep_supervision_scales()
+        voxels = (coarse[0] - coarse[0][inside].mean()) / coarse[0][inside].std() * inside
+        both = torch.from_numpy(numpy.stack([voxels.T, coarse[1].T])).float()
+        for _ in range(_TRAINING_STEPS):
+            corners = [[int(torch.randint(length - 48, ())) for length in both.shape[1:]] for _ in range(2)]
+            batch = torch.stack([both[:, d : d + 48, h : h + 48, w : w + 48] for d, h, w in corners])
+            targets = [
+                torch.nn.functional.interpolate(batch[:, 1:], scale_factor=tuple(map(float, each))) for each in scales
+            ]
+            trainer.train_step({"data": batch[:, :1].contiguous(), "target": targets})
+
+    found, dataset = Findings(), {"channel_names": {"0": "T1"}, "labels": {"background": 0, "grey": 1, "white": 2}}
+    with _temporary() as root, folders.environment(root):
+        model = folders.write(root, lambda _: ([coarse[0]], coarse[1]), (2, 2, 2), dataset, edit=shrink, train=train)
+        (root / "in").mkdir()
+        path = folders.save(root / "in" / "scan_0000.nii.gz", scan, (1, 1, 1))
+        _ours(path, model)
+        folders.predictor(model, mirror=False).predict_from_files_sequential([[str(path)]], [str(root / "theirs")])
+        ours, theirs = _labels(root / "in.nii.gz"), _labels(root / "theirs.nii.gz")
+    for name, labels in (("unmodified nnU-Net", theirs), ("voxboost segment", ours)):
+        dice = [2 * ((labels == i) & (truth == i)).sum() / ((labels == i).sum() + (truth == i).sum()) for i in (1, 2)]
+        found.rows[name] = {
+            "Dice, grey": float(dice[0]),
+            "Dice, white": float(dice[1]),
+            "labels equal": float((labels == theirs).mean()),
+        }
+    return found
