@@ -7,6 +7,9 @@ import torch
 
 from voxboost.jit import buffers, machine
 
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
+
 
 def pytest_configure(config):
     """Parallel workers inherit this kernel cache."""

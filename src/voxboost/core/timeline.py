@@ -43,6 +43,7 @@ class Step:
 @dataclass
 class Timeline:
     locate: Callable[[], Origin]  # of the code that is running now
+    wait: Callable[[], None] = lambda: None  # for a GPU to finish
     steps: list[Step] = field(default_factory=list)
     open: Step | None = None
 
@@ -56,6 +57,7 @@ class Timeline:
         try:
             yield step
         finally:
+            self.wait()
             step.seconds, self.open = time.perf_counter() - step.start, None
             self.steps.append(step)
 

@@ -168,3 +168,8 @@ def let_dynamo_trace_jit_isinstance() -> None:
         if rules.get(torch.jit.isinstance) is trace_rules.SkipFunctionVariable:
             del rules[torch.jit.isinstance]
         torch.compiler.substitute_in_graph(torch.jit.isinstance)(traceable)
+
+
+def mps_folds_batch_norm() -> bool:
+    """Whether torch itself runs a 5D batch norm, and so an instance norm, as a 4D one on MPS."""
+    return tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 13)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from voxboost.core import timeline, torch_versions
+from voxboost.core import devices, timeline, torch_versions
 from voxboost.core.timeline import Origin, Step, Timeline
 from voxboost.modules.trees import tensors_in
 
@@ -22,14 +22,17 @@ _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), 
 def watch(model: nn.Module, arguments: tuple[Any, ...], entrance: str) -> tuple[list[Step], float]:
     """The steps of a second call, since the first compiles; and its seconds. Steps start at 0."""
     names = {id(module): name.replace("_orig_mod.", "") for name, module in model.named_modules()}
-    watcher = Timeline(lambda: _locate(names))
+    device = next((each.device for each in tensors_in(arguments)), torch.device("cpu"))
+    watcher = Timeline(lambda: _locate(names), lambda: devices.synchronize(device))
     with torch.no_grad(), _unchanged(model):
         model(*_copy(arguments))
         arguments = _copy(arguments)
         # Under `torch.compile`, a mode would be traced with the model. Graphs report their own stock steps.
         with _watching(watcher, sees_stock=entrance == "modules"):
+            watcher.wait()
             start = time.perf_counter()
             model(*arguments)
+            watcher.wait()
             seconds = time.perf_counter() - start
     for step in watcher.steps:
         step.start -= start
@@ -44,9 +47,9 @@ def _copy(arguments: tuple[Any, ...]) -> Any:
 @contextlib.contextmanager
 def _unchanged(model: nn.Module) -> Iterator[None]:
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
-    devices = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     try:
-        with torch.random.fork_rng(list(devices)):
+        with torch.random.fork_rng(list(gpus)):
             yield
     finally:
         for buffer, value in buffers:

@@ -49,7 +49,7 @@ class OptimisedModule(nn.Module):
         if torch_versions.is_intercepted():
             return self.original(*args, **kwargs)
         # An export's recorded dtypes do not hold under autocast, so it is then traced like the rest.
-        if self._exported and dispatch.autocast_dtype() is None:
+        if self._exported and not any(dispatch.autocasts()):
             inputs = torch_versions.exported_inputs(self.original, args, kwargs)
             return self.original.graph.process_outputs(self._exported(*inputs))
         try:

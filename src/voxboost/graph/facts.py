@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from voxboost.core import torch_versions
+from voxboost.core import devices, torch_versions
 from voxboost.core.timeline import Origin
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -35,7 +35,7 @@ def is_number(node: Node) -> bool:
 def is_volume(node: Any) -> bool:
     """Whether the value is a batched volume that our operators may take."""
     value = example(node)
-    return is_tensor(node) and value.dim() == 5 and value.is_cpu and value.is_floating_point()
+    return is_tensor(node) and value.dim() == 5 and bool(devices.back_end(value)) and value.is_floating_point()
 
 
 def look_alike(first: Node, second: Node) -> bool:

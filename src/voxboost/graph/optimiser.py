@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
-from voxboost.core import torch_versions
+from voxboost.core import devices, torch_versions
 from voxboost.graph import calls, facts
 from voxboost.graph.passes import (
     bilinear,
@@ -44,6 +44,8 @@ def optimise(module: GraphModule, settings: Settings, wants_gradients: bool) -> 
     # Winograd's rounding breaks ties between equal values, which moves the indices of a max pooling.
     settings = settings._replace(winograd=settings.winograd and not any(map(_gives_pooling_indices, graph.nodes)))
     _optimise_subgraphs(module, graph, settings, not inference)
+    # The passes for inference rest on the CPU's fused kernels.
+    inference &= all(devices.back_end(facts.example(node)) == "cpu" for node in graph.nodes if facts.is_volume(node))
     simplify.run(graph)
     lower.run(graph, inference, settings.winograd)
     empty_padding.run(graph)

@@ -56,7 +56,7 @@ class Traces:
         state, state_structure = torch_versions.flatten(self._state())
         places = {id(tensor): place for place, tensor in enumerate(tensors)}
         key = (
-            *(repr(structure), repr(state_structure), torch.is_grad_enabled(), dispatch.autocast_dtype()),
+            *(repr(structure), repr(state_structure), torch.is_grad_enabled(), dispatch.autocasts()),
             *((_describe(leaf), places.get(id(leaf))) for leaf in leaves),
             *((_describe(leaf), isinstance(leaf, torch.Tensor) and id(leaf)) for leaf in state),
         )

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from voxboost.core import torch_versions
+from voxboost.core import devices, torch_versions
 from voxboost.core.geometry import is_channels_last
 from voxboost.modules.trees import map_tensors, tensors_in
 from voxboost.ops import layout
@@ -58,7 +58,7 @@ def cross(
     if caller is Receiver.TOLERANT and not strict:
         return function(*args, **kwargs)
     given = tensors_in((args, kwargs))
-    if given and not any(tensor.is_cpu for tensor in given):
+    if given and not any(map(devices.uses_channels_last, given)):
         return function(*args, **kwargs)
     if caller is Receiver.TOLERANT:
         return _enter_strict(function, args, kwargs)
@@ -135,7 +135,7 @@ class _Copies:
 
 def _is_interleaved(tensor: torch.Tensor) -> bool:
     """True of a channels-last volume, and of what slicing or flattening makes of one."""
-    if tensor.dim() < 2 or not tensor.is_cpu or tensor.is_nested or tensor.layout != torch.strided:
+    if tensor.dim() < 2 or not devices.uses_channels_last(tensor) or tensor.is_nested or tensor.layout != torch.strided:
         return False
     if tensor.is_contiguous() or 0 in tensor.stride():
         return False
@@ -161,5 +161,5 @@ def _asks_for_channels_last(x: torch.Tensor) -> bool:
 
 
 def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    is_volume = tensor.dim() == 5 and tensor.is_cpu and tensor.layout == torch.strided
+    is_volume = tensor.dim() == 5 and devices.uses_channels_last(tensor) and tensor.layout == torch.strided
     return layout.channels_last(tensor) if is_volume and tensor.is_contiguous() else tensor

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from voxboost.core import devices
 from voxboost.core.fusion import IDENTITY, Activation, FixedNorm, Fused, Shortcuts
 from voxboost.modules import boundary
 from voxboost.modules.options import Options
@@ -90,8 +91,8 @@ class Norm(Layer):
 
 class BatchNorm3d(Norm, nn.BatchNorm3d):
     def _voxboost_run(self, x: torch.Tensor, activation: Activation = IDENTITY, in_place: bool = False) -> Optional:
-        if torch.compiler.is_compiling() or getattr(x, "is_cpu", False) is not True:
-            return None  # before the counter is read, which would break a graph or wait for a device
+        if torch.compiler.is_compiling() or not isinstance(x, torch.Tensor) or not devices.back_end(x):
+            return None  # before the counter is read, which would break a graph
         counter = self.num_batches_tracked if self.training and self.track_running_stats else None
         momentum = self.momentum
         if momentum is None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from voxboost.core import torch_versions
+from voxboost.core import devices, torch_versions
 from voxboost.core.fusion import IDENTITY, Fused
 from voxboost.modules import boundary, layers
 from voxboost.ops import dispatch
@@ -17,7 +17,11 @@ COMPUTING_METHODS = ("forward", "__call__", "__iter__", "_conv_forward", "_apply
 
 class Sequential(nn.Sequential):
     def forward(self, input: Any) -> Any:
-        if torch_versions.is_intercepted() or not isinstance(input, torch.Tensor) or not input.is_cpu:
+        if (
+            torch_versions.is_intercepted()
+            or not isinstance(input, torch.Tensor)
+            or not devices.uses_channels_last(input)
+        ):
             return super().forward(input)
         steps, position = list(_steps(self)), 0
         while position < len(steps):
@@ -80,7 +84,8 @@ def _run_fused(steps: Sequence[nn.Module], x: Any) -> tuple[torch.Tensor, int] |
         keeps_layout = all(layer._voxboost_stock_keeps_layout for layer in run[:taken])
         return boundary.deliver(y, x, run[0]._voxboost_options.channels_last, keeps_layout), taken
 
-    if convolution and not dispatch.needs_gradient(x, *(p for layer in run for p in layer.parameters())):
+    has_epilogue = convolution and devices.back_end(x) == "cpu"
+    if has_epilogue and not dispatch.needs_gradient(x, *(p for layer in run for p in layer.parameters())):
         statistics = norm._voxboost_fixed_statistics() if isinstance(norm, layers.BatchNorm3d) else None
         epilogue = Fused(statistics, activation) if statistics or not norm else None
         if epilogue and (fused := result(convolution._voxboost_run(x, epilogue), len(run))):

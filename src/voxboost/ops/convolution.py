@@ -132,7 +132,7 @@ def _result_dtype(
 ) -> torch.dtype:
     """Under autocast the operands are read as they are, which is faster and more accurate than casting."""
     stock = _stock_transposed if geometry.transposed else _stock_plain
-    dtype, *others = (dispatch.output_dtype(stock, each.dtype) for each in (x, weight, bias) if each is not None)
+    dtype, *others = (dispatch.output_dtype(stock, each) for each in (x, weight, bias) if each is not None)
     require(all(other == dtype for other in others))
     if dtype == torch.bfloat16 and machine.host().has_matrix_unit and not geometry.is_depthwise:
         raise Declined("stock bfloat16 convolution uses this processor's matrix unit")

@@ -1,6 +1,7 @@
 """Decides whether a call may reach a kernel."""
 
 import functools
+import importlib
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch.overrides import handle_torch_function
 
-from voxboost.core import timeline, torch_versions, trace
+from voxboost.core import devices, timeline, torch_versions, trace
 from voxboost.cpu import self_test
 from voxboost.jit import machine
 from voxboost.jit.machine import KernelUnavailable
@@ -29,7 +30,10 @@ class Declined(Exception):
 def operator(
     function: Callable[Concatenate[torch.Tensor, _P], _R],
 ) -> Callable[Concatenate[torch.Tensor, _P], _R | None]:
-    """Guards a function of a volume. It sees a plain CPU tensor, and gives None if anything declines."""
+    """Guards a function of a volume. It sees a plain CPU tensor, and gives None if anything declines.
+
+    On a GPU, its namesake in `ops/gpu` takes the call.
+    """
 
     @functools.wraps(function)
     def guarded(x: torch.Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
@@ -45,8 +49,7 @@ def operator(
                 raise Declined("a tracer, mode or transform is active")
             if type(x) not in _PLAIN and _only_carries_metadata(x):
                 return handle_torch_function(unwrapped, (x,), x, *args, **kwargs)
-            _check_volume(x)
-            result = function(x, *args, **kwargs)
+            result = (function if _check_volume(x) else _counterpart(function.__name__, x))(x, *args, **kwargs)
         except (Declined, KernelUnavailable) as reason:
             note_fallback(function.__name__, reason)
             return None
@@ -74,11 +77,23 @@ def _only_carries_metadata(x: object) -> bool:
     return owner is torch.Tensor or (owner.__module__, owner.__name__) == ("monai.data.meta_tensor", "MetaTensor")
 
 
-def _check_volume(x: torch.Tensor) -> None:
-    check_tensor(x)
+def _check_volume(x: torch.Tensor) -> bool:
+    """Whether it is for the CPU's kernels."""
+    check_tensor(x, x)
     if x.dim() not in (4, 5) or x.numel() == 0:
         raise Declined("the input is empty or not a volume")
+    if devices.back_end(x) != "cpu":
+        return False
     check_kernels_work()
+    return True
+
+
+def _counterpart(name: str, x: torch.Tensor) -> Callable[..., Any]:
+    """The operator of this name for the tensor's device."""
+    back_end = devices.back_end(x)
+    if found := back_end and getattr(importlib.import_module(f"voxboost.ops.gpu.{back_end}"), name, None):
+        return found
+    raise Declined(f"no kernel for {x.device.type}")
 
 
 def check_kernels_work() -> None:
@@ -86,29 +101,29 @@ def check_kernels_work() -> None:
         raise KernelUnavailable(failure)
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values are simply the numbers at its address."""
+def is_plain(tensor: torch.Tensor, like: torch.Tensor | None = None) -> bool:
+    """Whether the tensor's values are simply the numbers at its address, on the CPU or the device of `like`."""
     return (
         type(tensor) in _PLAIN
-        and tensor.is_cpu
+        and (tensor.is_cpu if like is None or like.is_cpu else tensor.device == like.device)
         and torch_versions.owns_memory(tensor)
         and not (tensor.is_nested or tensor.is_neg())
     )
 
 
-def check_tensor(tensor: torch.Tensor) -> None:
-    if not is_plain(tensor):
-        raise Declined("not a plain tensor on the CPU")
+def check_tensor(tensor: torch.Tensor, like: torch.Tensor | None = None) -> None:
+    if not is_plain(tensor, like):
+        raise Declined("not a plain tensor on the input's device")
     if tensor.dtype not in DTYPES:
         raise Declined(f"no kernels for {tensor.dtype}")
-    if tensor.dtype == torch.float16 and not machine.host().converts_float16:
+    if tensor.dtype == torch.float16 and tensor.is_cpu and not machine.host().converts_float16:
         raise Declined("this processor cannot convert float16")
 
 
-def check_per_channel(channels: int, *tensors: torch.Tensor | None) -> None:
+def check_per_channel(channels: int, *tensors: torch.Tensor | None, like: torch.Tensor | None = None) -> None:
     for tensor in tensors:
         if tensor is not None:
-            check_tensor(tensor)
+            check_tensor(tensor, like)
             require(tensor.shape == (channels,))
 
 
@@ -139,8 +154,12 @@ def needs_gradient(*arguments: object) -> bool:
     return torch.is_grad_enabled() and any(getattr(argument, "requires_grad", False) for argument in arguments)
 
 
-def autocast_dtype() -> torch.dtype | None:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+def autocast_dtype(device_type: str = "cpu") -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def autocasts() -> tuple[torch.dtype | None, ...]:
+    return tuple(map(autocast_dtype, devices.BACK_ENDS))
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -148,21 +167,23 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
-def output_dtype(stock: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> torch.dtype:
-    """What `stock` returns for this dtype. Autocast's rules differ between versions, so we ask it."""
-    autocast = autocast_dtype()
+def output_dtype(stock: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.dtype:
+    """What `stock` returns for this input's dtype. Autocast's rules differ between versions, so we ask it."""
+    autocast = autocast_dtype("cpu" if x.is_cpu else x.device.type)
     if autocast is None:
-        return dtype
-    result = _probe(stock, dtype, autocast)
-    if result == torch.float16 and not machine.host().converts_float16:
+        return x.dtype
+    result = _probe(stock, x.dtype, x.device, autocast)
+    if result == torch.float16 and x.is_cpu and not machine.host().converts_float16:
         raise Declined("this processor cannot convert float16")
     return result
 
 
 @functools.cache
-def _probe(stock: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype, autocast: torch.dtype) -> torch.dtype:
+def _probe(
+    stock: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype, device: torch.device, autocast: torch.dtype
+) -> torch.dtype:
     try:
-        return stock(torch.zeros(1, 1, 1, 1, 1, dtype=dtype)).dtype
+        return stock(torch.zeros(1, 1, 1, 1, 1, dtype=dtype, device=device)).dtype
     except RuntimeError as error:
         raise Declined(f"stock has no answer for {dtype} under autocast") from error
 

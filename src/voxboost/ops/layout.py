@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from voxboost.core import devices
 from voxboost.core.geometry import has_adjacent_channels, is_channels_last, is_dense
 from voxboost.cpu import layout
 from voxboost.ops import dispatch, registry
@@ -35,10 +36,14 @@ def convert(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
     return dispatch.batched_like(relayout(dispatch.batched(x), channels_first), x)
 
 
+def _has_kernel(x: torch.Tensor) -> bool:
+    return x.dtype in dispatch.DTYPES and devices.back_end(x) == "cpu"
+
+
 def contiguous(x: torch.Tensor) -> torch.Tensor:
     if x.is_contiguous():
         return x
-    converted = convert(x, True) if x.dim() in (4, 5) and x.dtype in dispatch.DTYPES else None
+    converted = convert(x, True) if x.dim() in (4, 5) and _has_kernel(x) else None
     return x.contiguous() if converted is None else converted
 
 
@@ -46,7 +51,7 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
     """Of a batched volume."""
     if is_dense(x, channels_first=False):
         return x
-    converted = convert(x, False) if x.dtype in dispatch.DTYPES else None
+    converted = convert(x, False) if _has_kernel(x) else None
     return x.contiguous(memory_format=torch.channels_last_3d) if converted is None else converted
 
 
@@ -60,7 +65,13 @@ def keep_gradient_channels_first(y: torch.Tensor) -> None:
 
     Given one at batch 1, stock instance norm returns wrong gradients, without any error.
     """
-    if y.grad_fn is not None and y.dim() in (4, 5) and y.is_cpu and y.layout == torch.strided and y.is_contiguous():
+    if (
+        y.grad_fn is not None
+        and y.dim() in (4, 5)
+        and devices.uses_channels_last(y)
+        and y.layout == torch.strided
+        and y.is_contiguous()
+    ):
         y.register_hook(_channels_first_gradient)
 
 

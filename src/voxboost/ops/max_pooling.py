@@ -50,7 +50,7 @@ def adaptive_max_pool(x: torch.Tensor, output_size: Any, return_indices: bool) -
 
 
 def _pool(x: torch.Tensor, where: Windows, return_indices: bool) -> Pooled:
-    dtype = dispatch.output_dtype(_STOCK[where.adaptive, bool(return_indices)], x.dtype)
+    dtype = dispatch.output_dtype(_STOCK[where.adaptive, bool(return_indices)], x)
     differentiable = x.requires_grad and torch.is_grad_enabled()
     index_dtype = torch.int64 if return_indices else torch.int32 if differentiable else None
     if index_dtype is not None and math.prod(where.input_size) >= 2**31:

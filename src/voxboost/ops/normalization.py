@@ -1,12 +1,12 @@
 """Batch, instance and group norm, each fused with an activation; and an activation alone."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from voxboost.core import timeline, torch_versions
+from voxboost.core import devices, timeline, torch_versions
 from voxboost.core.fusion import IDENTITY, NO_SHORTCUTS, Activation, Epilogue, Fused, Shortcuts
 from voxboost.core.geometry import has_adjacent_channels
 from voxboost.ops import dispatch, layout
@@ -29,7 +29,7 @@ def batch_norm(
     activation: Activation = IDENTITY,
     shortcuts: Shortcuts = NO_SHORTCUTS,
 ) -> Any:
-    _check_layout(x)
+    check_layout(x)
     groups = OVER_BATCH if training else FROZEN
     return _tracked(x, running_mean, running_var, weight, bias, groups, momentum, eps, activation, shortcuts)
 
@@ -48,7 +48,7 @@ def instance_norm(
     shortcuts: Shortcuts = NO_SHORTCUTS,
     expected_channels: int | None = None,
 ) -> Any:
-    _check_layout(x)
+    check_layout(x)
     require(expected_channels in (None, x.shape[1]))
     groups = x.shape[1] if use_input_stats else FROZEN
     return _tracked(x, running_mean, running_var, weight, bias, groups, momentum, eps, activation, shortcuts)
@@ -64,16 +64,16 @@ def group_norm(
     activation: Activation = IDENTITY,
     shortcuts: Shortcuts = NO_SHORTCUTS,
 ) -> Any:
-    _check_layout(x)
+    check_layout(x)
     require(type(groups) is int and groups > 0 and x.shape[1] % groups == 0)
     require(x.numel() > groups)
-    _check(x, eps, activation, weight, bias)
+    check_arguments(x, eps, activation, weight, bias)
     return normalize(x, weight, bias, None, None, groups, eps, activation, shortcuts)[0]
 
 
 @dispatch.operator
 def activate(x: torch.Tensor, activation: Activation, in_place: bool = False) -> torch.Tensor:
-    _check_layout(x)
+    check_layout(x)
     check_activation(activation, x.shape[1], x.dtype)
     zeros = torch.zeros(x.shape[1], dtype=torch.float64)
     return normalize(x, None, None, zeros, zeros + 1, FROZEN, 0.0, activation, Shortcuts(in_place))[0]
@@ -86,7 +86,7 @@ def as_epilogue(fused: Fused, bias: Optional, channels: int, dtype: torch.dtype)
     timeline.note_fused("residual add" * (fused.residual is not None), fused.activation.kind)
     if (norm := fused.norm) is None:
         return Epilogue(None, bias, fused.activation)
-    _check_parameters(channels, dtype, norm.eps, norm.mean, norm.variance, norm.weight, norm.bias)
+    _check_parameters(channels, dtype, norm.eps, None, norm.mean, norm.variance, norm.weight, norm.bias)
     scale = (norm.variance.double() + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
     offset = (0 if bias is None else bias) - norm.mean.double()
     return Epilogue(scale, offset * scale + (0 if norm.bias is None else norm.bias), fused.activation)
@@ -97,7 +97,12 @@ def stock(norm: Callable[..., torch.Tensor], x: torch.Tensor, *arguments: Any) -
 
     On the CPU, channels-last group norm loses all accuracy on a large mean, and its backward can crash.
     """
-    if torch_versions.is_intercepted() or not isinstance(x, torch.Tensor) or x.dim() not in (4, 5) or not x.is_cpu:
+    if (
+        torch_versions.is_intercepted()
+        or not isinstance(x, torch.Tensor)
+        or x.dim() not in (4, 5)
+        or not devices.uses_channels_last(x)
+    ):
         return norm(x, *arguments)
     interleaved = x.stride(1) == 1 and not x.is_contiguous()
     y = norm(layout.contiguous(x) if interleaved else x, *arguments)
@@ -107,32 +112,47 @@ def stock(norm: Callable[..., torch.Tensor], x: torch.Tensor, *arguments: Any) -
     return layout.channels_last(y) if y.dim() == 5 else y.contiguous(memory_format=torch.channels_last)
 
 
-def _check_layout(x: torch.Tensor) -> None:
+def check_layout(x: torch.Tensor) -> None:
     require(x.dim() == 5)
     if x.shape[1] == 1 or not has_adjacent_channels(x):
         raise Declined("channels-first input, which stock handles without converting")
 
 
-def check_activation(activation: Activation, channels: int, dtype: torch.dtype) -> None:
+def check_activation(activation: Activation, channels: int, dtype: torch.dtype, like: Optional = None) -> None:
     require(isinstance(activation.alpha, (int, float)))
     if (slopes := activation.slopes) is not None:
-        dispatch.check_tensor(slopes)
+        dispatch.check_tensor(slopes, like)
         require(slopes.shape in ((1,), (channels,)))
-        if dtype != (dispatch.autocast_dtype() or slopes.dtype):
+        if dtype != (dispatch.autocast_dtype(slopes.device.type) or slopes.dtype):
             raise Declined("PReLU would change the dtype")
 
 
-def _check_parameters(channels: int, dtype: torch.dtype, eps: float, *parameters: Optional) -> None:
-    dispatch.check_per_channel(channels, *parameters)
+def _check_parameters(channels: int, dtype: torch.dtype, eps: float, like: Optional, *parameters: Optional) -> None:
+    dispatch.check_per_channel(channels, *parameters, like=like)
     dtypes = {parameter.dtype for parameter in parameters if parameter is not None}
     require(dtypes <= {dtype} or dtypes == {torch.float32})
     require(isinstance(eps, (int, float)) and eps > 0)
 
 
-def _check(x: torch.Tensor, eps: float, activation: Activation, *parameters: Optional) -> None:
-    _check_parameters(x.shape[1], x.dtype, eps, *parameters)
-    check_activation(activation, x.shape[1], x.dtype)
+def check_arguments(x: torch.Tensor, eps: float, activation: Activation, *parameters: Optional) -> None:
+    _check_parameters(x.shape[1], x.dtype, eps, x, *parameters)
+    check_activation(activation, x.shape[1], x.dtype, x)
     timeline.note_fused(activation.kind)
+
+
+def check_running(x: torch.Tensor, mean: Optional, variance: Optional, momentum: float, required: bool) -> None:
+    dispatch.check_per_channel(x.shape[1], mean, variance, like=x)
+    require((mean is None) == (variance is None) and isinstance(momentum, (int, float)))
+    require(not dispatch.needs_gradient(mean, variance) and not (required and mean is None))
+
+
+def update_running(
+    running: Sequence[Optional], mean: torch.Tensor, variance: torch.Tensor, count: int, momentum: float
+) -> None:
+    """From the statistics of `count` values for each of [samples, channels]."""
+    for buffer, observed, correction in zip(running, (mean, variance), (1, count / (count - 1)), strict=True):
+        if buffer is not None:  # through `.data`, because stock's update is not a change that autograd objects to
+            buffer.data.copy_(buffer.to(observed.dtype) * (1 - momentum) + observed.mean(0) * (momentum * correction))
 
 
 def _tracked(
@@ -148,17 +168,12 @@ def _tracked(
     shortcuts: Shortcuts,
 ) -> Any:
     """A norm that may use running statistics, or update them."""
-    _check(x, eps, activation, running_mean, running_var, weight, bias)
-    require((running_mean is None) == (running_var is None) and isinstance(momentum, (int, float)))
-    require(not dispatch.needs_gradient(running_mean, running_var))
+    check_arguments(x, eps, activation, running_mean, running_var, weight, bias)
+    check_running(x, running_mean, running_var, momentum, required=groups == FROZEN)
     if groups == FROZEN:
-        require(running_mean is not None)
         return normalize(x, weight, bias, running_mean, running_var, groups, eps, activation, shortcuts)[0]
     count = math.prod(x.shape[2:]) * (len(x) if groups == OVER_BATCH else 1)
     require(count > 1)
     y, mean, variance = normalize(x, weight, bias, None, None, groups, eps, activation, shortcuts)
-    if running_mean is not None and running_var is not None:
-        # Through `.data`, because stock's update is not a change that autograd objects to.
-        for running, observed in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
-            running.data.copy_(running.double() * (1 - momentum) + observed.mean(0) * momentum)
+    update_running((running_mean, running_var), mean, variance, count, momentum)
     return y

@@ -6,7 +6,7 @@ All are linear and separable, so one kernel computes them, and their gradients f
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from voxboost.cpu import resampling as kernels
 from voxboost.ops import dispatch, layout, registry, resampling_weights, sums, windows
 from voxboost.ops.dispatch import Declined, require, triple
 
-_STOCK: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+STOCK: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "average": lambda x: F.avg_pool3d(x, 1),
     "area": lambda x: F.adaptive_avg_pool3d(x, 2),
     "global": lambda x: F.adaptive_avg_pool3d(x, 1),
@@ -26,8 +26,16 @@ _STOCK: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-@dispatch.operator
-def average_pool(
+class Request(NamedTuple):
+    """The arguments of `resampling_weights.by_axis`."""
+
+    method: str
+    where: Windows
+    flag: bool = False
+    factors: tuple[float, ...] = ()
+
+
+def average_request(
     x: torch.Tensor,
     kernel: Any,
     stride: Any,
@@ -35,27 +43,21 @@ def average_pool(
     ceil_mode: bool,
     count_include_pad: bool,
     divisor: int | None,
-) -> torch.Tensor:
+) -> Request:
     where = windows.sliding(x, kernel, stride, padding, 1, ceil_mode)
     require(all(axis.kernel <= axis.input for axis in where.axes) and type(count_include_pad) is bool)
     require(divisor is None or (type(divisor) is int and divisor != 0))
-    return _apply(x, "average", where, count_include_pad, [divisor or 0])
+    return Request("average", where, count_include_pad, (divisor or 0,))
 
 
-@dispatch.operator
-def adaptive_average_pool(x: torch.Tensor, output_size: Any) -> torch.Tensor:
-    return _adaptive_average(x, windows.adaptive(x, output_size))
-
-
-@dispatch.operator
-def interpolate(
+def interpolation_request(
     x: torch.Tensor,
     size: Any,
     scale_factor: Any,
     mode: str,
     align_corners: bool | None,
     recompute_scale_factor: bool | None,
-) -> torch.Tensor:
+) -> Request:
     if x.dim() != 5 or mode not in ("nearest", "nearest-exact", "trilinear", "area"):
         raise Declined("not a three-dimensional interpolation")
     require(align_corners is None or (mode == "trilinear" and type(align_corners) is bool))
@@ -67,21 +69,37 @@ def interpolate(
         size = [math.floor(length * factor) for length, factor in zip(x.shape[2:], given, strict=True)]
         factors = factors if recompute_scale_factor else given
     where = windows.between(x.shape[2:], triple(size, 1, single=False))
-    return _adaptive_average(x, where) if mode == "area" else _apply(x, mode, where, bool(align_corners), factors)
+    return Request(mode, where) if mode == "area" else Request(mode, where, bool(align_corners), tuple(factors))
 
 
-def _adaptive_average(x: torch.Tensor, where: Windows) -> torch.Tensor:
-    if where.output_size != [1, 1, 1]:
-        return _apply(x, "area", where, False, [])
+@dispatch.operator
+def average_pool(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    return _apply(x, average_request(x, *arguments))
+
+
+@dispatch.operator
+def adaptive_average_pool(x: torch.Tensor, output_size: Any) -> torch.Tensor:
+    return _apply(x, Request("area", windows.adaptive(x, output_size)))
+
+
+@dispatch.operator
+def interpolate(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    return _apply(x, interpolation_request(x, *arguments))
+
+
+def _apply(x: torch.Tensor, request: Request) -> torch.Tensor:
+    method, where, flag, factors = request
+    if method == "area" and where.output_size == [1, 1, 1]:
+        return _global_average(x)
+    dtype, axes = dispatch.output_dtype(STOCK[method], x), registry.flatten_axes(where.axes)
+    return dispatch.batched_like(resample(dispatch.batched(x), method, axes, flag, list(factors), False, dtype), x)
+
+
+def _global_average(x: torch.Tensor) -> torch.Tensor:
     if not has_adjacent_channels(x):
         raise Declined("a channels-first mean is already as fast as memory")
-    means = sums.voxel_sums(dispatch.batched(x)) / math.prod(where.input_size)
-    return means.view(*x.shape[:-3], 1, 1, 1).to(dispatch.output_dtype(_STOCK["global"], x.dtype))
-
-
-def _apply(x: torch.Tensor, method: str, where: Windows, flag: bool, factors: list[float]) -> torch.Tensor:
-    dtype, axes = dispatch.output_dtype(_STOCK[method], x.dtype), registry.flatten_axes(where.axes)
-    return dispatch.batched_like(resample(dispatch.batched(x), method, axes, flag, factors, False, dtype), x)
+    means = sums.voxel_sums(dispatch.batched(x)) / math.prod(x.shape[-3:])
+    return means.view(*x.shape[:-3], 1, 1, 1).to(dispatch.output_dtype(STOCK["global"], x))
 
 
 @functools.lru_cache(256)

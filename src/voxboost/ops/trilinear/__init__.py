@@ -7,7 +7,9 @@ from typing import Any, overload
 import torch
 import torch.nn.functional as F
 
-from voxboost.core import torch_versions
+from voxboost.core import devices, torch_versions, trace
+from voxboost.ops import dispatch
+from voxboost.ops.gpu import contraction
 from voxboost.ops.trilinear import derivatives, notation
 from voxboost.ops.trilinear.stepwise import LARGEST_KEPT_BYTES
 
@@ -73,9 +75,25 @@ def bilinear(
         return F.bilinear(input1, input2, weight, bias)
     input1, input2, weight, *biases = _in_one_dtype(tensors)
     batch = math.prod(input1.shape[:-1])
-    operands = input1.reshape(batch, weight.shape[1]), weight, input2.reshape(batch, weight.shape[2])
-    y = _contract(("bi", "oij", "bj", "bo"), operands).view(*input1.shape[:-1], len(weight))
+    operands = weight, input1.reshape(batch, weight.shape[1]), input2.reshape(batch, weight.shape[2])
+    y = _on_cuda(*operands) if devices.back_end(weight) == "cuda" else _layer(*operands)
+    y = y.view(*input1.shape[:-1], len(weight))
     return y + biases[0] if biases else y
+
+
+def _layer(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return _contract(("bi", "oij", "bj", "bo"), (left, weight, right))
+
+
+def _on_cuda(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    if not torch_versions.is_intercepted():
+        try:
+            y = contraction.bilinear(weight, left, right, _layer)
+            trace.note("bilinear")
+            return y
+        except dispatch.Declined as reason:
+            trace.note("bilinear", str(reason))
+    return _layer(weight, left, right)
 
 
 def _in_one_dtype(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
