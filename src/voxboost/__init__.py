@@ -1,5 +1,6 @@
 """Makes PyTorch's 3D networks several times faster on a CPU: `model = voxboost.accelerate(model)`."""
 
+import importlib
 from typing import Any
 
 from voxboost import functional
@@ -16,4 +17,6 @@ def __getattr__(name: str) -> Any:
         from voxboost.integrations.monai_inferer import SlidingWindowInferer
 
         return SlidingWindowInferer
+    if name == "distributed":
+        return importlib.import_module("voxboost.distributed")
     raise AttributeError(f"module 'voxboost' has no attribute {name!r}")

@@ -88,15 +88,13 @@ def test_regions_one_class_and_many_classes(route):
 
 
 def test_only_features_of_the_open_slab_are_held(monkeypatch):
-    shapes, made = [], blending._OpenSlab
+    slabs, made = [], blending._OpenSlab
     monkeypatch.setattr(ensemble, "LEAST_TRACED_VOXELS", 0)
-    monkeypatch.setattr(
-        blending, "_OpenSlab", lambda size, count, _: shapes.append([*size, count]) or made(size, count, _)
-    )
+    monkeypatch.setattr(blending, "_OpenSlab", lambda *arguments: slabs.append(made(*arguments)) or slabs[-1])
     model = networks.nnunet(118, (8, 16))
     model.decoder.deep_supervision = True
     voxboost.segment(model, torch.randn(10, 12, 200), 8)
-    assert shapes == [[8, 10, 12, 8]]
+    assert [slab.sums.shape for slab in slabs] == [(8, 10, 12, 8)]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -3,20 +3,20 @@
 import argparse
 import functools
 import math
+import os
 import re
 import signal
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from voxboost.cli.arguments import positive, sizes
 from voxboost.core import files
-from voxboost.core.messages import cause, printable
+from voxboost.core.messages import cause
+from voxboost.volume.crew import ALONE, Crew
 
 if TYPE_CHECKING:
-    from voxboost.volume.batch import Outcome
     from voxboost.volume.recipes import Recipe
 
 _FOR_NNUNET = ("folds", "checkpoint", "no_postprocessing", "any_trainer")
@@ -128,6 +128,8 @@ def _recipe(options: argparse.Namespace) -> "Recipe":
 
 
 def _device(name: str) -> torch.device:
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         return torch.empty(0, device=name).device
     except Exception as error:
@@ -135,9 +137,16 @@ def _device(name: str) -> torch.device:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rich import progress as bars
-    from rich.console import Console
+    terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files go
+    try:
+        with Crew.joined() as crew:
+            return _segment(options, crew)
+    finally:
+        signal.signal(signal.SIGTERM, terminate)
 
+
+def _segment(options: argparse.Namespace, crew: Crew) -> int:
+    from voxboost.cli import segment_display as display
     from voxboost.volume import cases
     from voxboost.volume.batch import Batch
 
@@ -152,55 +161,22 @@ def run(options: argparse.Namespace) -> int:
     files.check_writable(planned[0].labels)
     redo = options.overwrite or cases.is_one_file(options.output)
     pending = [case for case in planned if redo or not case.is_finished(options.probabilities)]
+    if len(set(crew.gather(tuple(case.name for case in pending)))) > 1:
+        raise ValueError("the ranks see different scans: they must share the input and output folders")
+    if len(pending) < len(planned) and crew.rank == 0:
+        display.note(f"skipping {len(planned) - len(pending)} finished of {len(planned)}; --overwrite redoes them.")
 
-    out, log = (
-        Console(markup=False, highlight=False, emoji=False),
-        Console(stderr=True, markup=False, highlight=False, emoji=False),
-    )
-    if len(pending) < len(planned):
-        log.print(f"Skipping {len(planned) - len(pending)} finished of {len(planned)}; --overwrite redoes them.")
-    columns = (
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.TaskProgressColumn(),
-        bars.TimeRemainingColumn(),
-    )
-    failures, terminate = 0, signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files go
-    try:
-        with bars.Progress(
-            *columns, console=log, transient=True, speed_estimate_period=3600, disable=not log.is_terminal
-        ) as bar:
-            task, places = bar.add_task("reading", total=len(pending)), {case.name: i for i, case in enumerate(pending)}
-
-            def advance(case: Any, done: int, total: int) -> None:
-                label = printable(f"{case.name} ({places[case.name] + 1} of {len(pending)})")
-                bar.update(task, description=label, completed=places[case.name] + done / total)
-
-            for outcome in Batch(recipe, options.overlap, options.max_voxels, options.probabilities, advance).run(
-                pending
-            ):
+    by_scan = len(pending) >= crew.size
+    own, failures = pending[crew.rank :: crew.size] if by_scan else pending, 0
+    with display.progress_bar(own, is_shown=crew.rank == 0) as advance:
+        batch = Batch(
+            recipe, options.overlap, options.max_voxels, options.probabilities, advance, ALONE if by_scan else crew
+        )
+        for outcome in batch.run(own):
+            if by_scan or crew.rank == 0:
                 failures += outcome.error is not None
-                _report(outcome, out, with_table=len(planned) == 1)
-    finally:
-        signal.signal(signal.SIGTERM, terminate)
-    if failures and len(planned) > 1:
-        log.print(f"{failures} of {len(pending)} scans failed.")
+                display.report(outcome, with_table=len(planned) == 1)
+    failures = sum(crew.gather(failures))  # `torchrun` would stop the rest as soon as one rank failed
+    if failures and len(planned) > 1 and crew.rank == 0:
+        display.note(f"{failures} of {len(pending)} scans failed.")
     return int(failures > 0)
-
-
-def _report(outcome: "Outcome", console: Any, with_table: bool) -> None:
-    from rich import box
-    from rich.table import Column, Table
-
-    if outcome.error:
-        print(printable(f"voxboost: {outcome.error}"), file=sys.stderr)
-        return
-    if outcome.turned_from:
-        note = f"turned {outcome.case.name} from {outcome.turned_from} to RAS"
-        print(printable(f"voxboost: {note}. If the model was trained otherwise, pass --orientation."), file=sys.stderr)
-    if with_table:
-        table = Table(Column("label", justify="right"), "name", Column("mL", justify="right"), box=box.SIMPLE_HEAD)
-        for label, name, _, millilitres in (row for row in outcome.volumes if row.voxels):
-            table.add_row(str(label), printable(name), f"{millilitres:,.2f}")
-        console.print(table)
-    print(printable(f"Wrote {outcome.case.labels}"))

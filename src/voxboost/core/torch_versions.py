@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -173,3 +173,11 @@ def let_dynamo_trace_jit_isinstance() -> None:
 def mps_folds_batch_norm() -> bool:
     """Whether torch itself runs a 5D batch norm, and so an instance norm, as a 4D one on MPS."""
     return tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 13)
+
+
+def tensor_without_data(kind: Any, shape: Sequence[int], like: torch.Tensor, requires_grad: bool) -> Any:
+    return kind._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device, requires_grad=requires_grad)
+
+
+def without_subclass_handling() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()

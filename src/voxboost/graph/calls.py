@@ -7,22 +7,10 @@ import torch
 from torch.fx import Node
 
 from voxboost.core import torch_versions
+from voxboost.core.operator_names import SYNONYMS, of_symbol
 
 _OPERATOR_MODULES = ("_operator", "operator", "builtins", "math")
 _TORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional")
-_OPERATORS = {
-    "truediv": "div",
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-    "and_": "and",
-    "or_": "or",
-    "not_": "not",
-}
-_IN_PLACE_OPERATORS = {
-    *("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
-    *("iand", "ior", "ixor", "ilshift", "irshift"),
-}
-_SYNONYMS = {"concat": "cat", "concatenate": "cat", "setitem": "setitem_", "setattr": "setattr_"}
 _OVERLOADS = {"add": "Tensor", "add_": "Tensor", "conv_transpose3d": "input"}
 
 
@@ -31,25 +19,19 @@ def name_of(node: Node) -> str | None:
     target = node.target
     if node.op == "call_method":
         name = str(target)
-        return _operator_name(name[2:-2]) if name.startswith("__") else name
+        return of_symbol(name[2:-2]) if name.startswith("__") else name
     if node.op != "call_function":
         return None
     if schema := torch_versions.schema_of(target):
         namespace, name = schema.name.split("::")
-        return _operator_name(name[2:-2]) if name.startswith("__") else name if namespace == "aten" else None
+        return of_symbol(name[2:-2]) if name.startswith("__") else name if namespace == "aten" else None
     name, module = getattr(target, "__name__", ""), getattr(target, "__module__", None) or ""
     if module in _OPERATOR_MODULES:
-        return _operator_name(name)
+        return of_symbol(name)
     if torch_versions.is_operator_packet(target):
         return name if getattr(torch.ops.aten, name, None) is target else None
     is_torch = module in _TORCH_MODULES or module in torch_versions.NATIVE_OPERATOR_MODULES
-    return _SYNONYMS.get(name, name) if is_torch else None
-
-
-def _operator_name(name: str) -> str:
-    if name in _IN_PLACE_OPERATORS:
-        return _operator_name(name[1:]) + "_"
-    return _OPERATORS.get(name, _SYNONYMS.get(name, name))
+    return SYNONYMS.get(name, name) if is_torch else None
 
 
 def arguments_of(node: Node) -> dict[str, Any] | None:

@@ -1,14 +1,13 @@
 """Which values may share memory, and which nodes may write to it. Every doubt counts as a yes."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from voxboost.core import torch_versions
+from voxboost.core.operator_names import is_elementwise
 from voxboost.graph import calls, facts, steps
 
 OUTSIDE = "outside"  # inputs, parameters and buffers, any of which may be views of another
@@ -18,11 +17,7 @@ Memory = frozenset[Node | str]  # named after the nodes that allocate it
 _SHAPE_QUERIES = {"size", "sym_size", "dim", "numel", "sym_numel", "len"}
 _PLAIN_ATTRIBUTES = {"shape", "ndim", "dtype", "device"}
 _SLICES = {"getitem", "slice", "select", "narrow", "chunk", "split", "split_with_sizes"}
-_ALLOCATING = {
-    *("cat", "pad", "constant_pad_nd", "flip"),
-    *("sum", "mean", "amax", "amin", "argmax", "argmin", "prelu", "gelu", "elu", "leaky_relu", "hardswish", "mish"),
-}
-_MAY_RETURN_THEIR_INPUT = {"positive", "pos", "conj_physical"}
+_ALLOCATING = {"cat", "pad", "constant_pad_nd", "flip", "sum", "mean", "amax", "amin", "argmax", "argmin"}
 _UPDATE_STATE = ("batch_norm", "instance_norm", "embedding", "fake_quant", "rrelu")  # though their names do not say so
 
 
@@ -37,18 +32,10 @@ def asks_only_for_shape(node: Node) -> bool:
     return name in _SHAPE_QUERIES or (name == "getattr" and node.args[1] in _PLAIN_ATTRIBUTES)
 
 
-@functools.cache
-def _is_elementwise(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
-    if not torch_versions.is_operator_packet(packet) or name in _MAY_RETURN_THEIR_INPUT:
-        return False
-    return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads())  # type: ignore[union-attr]
-
-
 def _computes_in_any_layout(node: Node) -> bool:
     name = (calls.name_of(node) or "").removesuffix("_")
     is_plain = facts.is_tensor(node) and node.kwargs.keys().isdisjoint({"out", "memory_format"})
-    return is_plain and (name in _ALLOCATING or _is_elementwise(name))
+    return is_plain and (name in _ALLOCATING or is_elementwise(name))
 
 
 def allocates(node: Node) -> bool:

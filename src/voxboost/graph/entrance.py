@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from voxboost.core import timeline, torch_versions, trace
+from voxboost.core.stand_in import StandIn
 from voxboost.graph.optimiser import Optimised, Settings
 from voxboost.graph.tracing import Traces, Untraceable
 from voxboost.ops import dispatch
@@ -31,17 +32,12 @@ def leave(model: nn.Module) -> nn.Module:
     return model.original if isinstance(model, OptimisedModule) else model
 
 
-class OptimisedModule(nn.Module):
-    """Shares the original's parameters, buffers and submodules, under the same names."""
-
-    original: Any
+class OptimisedModule(StandIn):
     settings: Settings
 
     def __init__(self, original: nn.Module, settings: Settings) -> None:
-        super().__init__()
-        vars(self).update(original=original, settings=settings, training=original.training)
-        for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
-            vars(self)[name] = getattr(original, name)
+        super().__init__(original)
+        vars(self)["settings"] = settings
         self._traces = Traces(original, settings)
         self._exported = Optimised(original, settings) if isinstance(original, torch.fx.GraphModule) else None
 
@@ -65,20 +61,8 @@ class OptimisedModule(nn.Module):
             return result
         return call()
 
-    def train(self, mode: bool = True) -> "OptimisedModule":
-        self.training = mode
-        if not self._exported:  # an export's mode is fixed, and it raises if asked
-            self.original.train(mode)
-        return self
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("original"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) or name.startswith("_"):
-            vars(self)[name] = value
-        else:
-            setattr(self.original, name, value)
+    def train(self, mode: bool = True) -> Any:
+        return self if self._exported else super().train(mode)  # an export's mode is fixed, and it raises if asked
 
     def __reduce__(self) -> Any:
         return OptimisedModule, (self.original, self.settings)

@@ -30,6 +30,11 @@ def leave(model: nn.Module) -> None:
         swap.uninstall(module)
 
 
+def uses_winograd(model: nn.Module) -> bool:
+    """False if any part was accelerated without it."""
+    return all(each._voxboost_options.winograd for each in model.modules() if isinstance(each, swap.Accelerated))
+
+
 def _is_sealed(module: nn.Module) -> bool:
     """Whether the module manages its own class or methods, so that we must leave both alone."""
     managed = (torch.jit.ScriptModule, torch.fx.GraphModule, nn.modules.lazy.LazyModuleMixin)

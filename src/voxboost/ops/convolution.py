@@ -51,7 +51,7 @@ def convolution(
     require(type(groups) is int)
     padding = padding if isinstance(padding, str) else triple(padding, 0)
     extra = triple(output_padding, 0) if transposed else None
-    geometry = _geometry(
+    geometry = geometry_of(
         shape, weight.shape, triple(stride, 1), padding, triple(dilation, 1), groups, extra, padding_mode
     )
     dispatch.check_per_channel(geometry.groups * geometry.outputs, bias)
@@ -81,7 +81,7 @@ def _epilogue(fused: Fused, bias: torch.Tensor | None, geometry: Convolution, dt
 
 
 @functools.lru_cache(1024)
-def _geometry(
+def geometry_of(
     shape: tuple[int, ...],
     weight_shape: tuple[int, ...],
     stride: tuple[int, ...],

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def normalize(
     return _forward(x, weight, bias, mean, variance, groups, eps, activation, shortcuts)
 
 
-def _share(values: torch.Tensor, groups: int) -> torch.Tensor:
+def share(values: torch.Tensor, groups: int) -> torch.Tensor:
     """Replaces each of [samples, ..., channels] by its mean over all that share its statistics."""
     if groups == OVER_BATCH:
         return values.mean(0, keepdim=True).expand_as(values)
@@ -48,7 +49,9 @@ def _share(values: torch.Tensor, groups: int) -> torch.Tensor:
     return grouped.mean(-1, keepdim=True).expand_as(grouped).flatten(-2)
 
 
-def _affine(mean: torch.Tensor, variance: torch.Tensor, weight: Optional, bias: Optional, eps: float) -> kernels.Affine:
+def affine_of(
+    mean: torch.Tensor, variance: torch.Tensor, weight: Optional, bias: Optional, eps: float
+) -> kernels.Affine:
     scale = (variance + eps).rsqrt()
     shift = torch.zeros_like(mean) if bias is None else bias.double()
     return kernels.Affine(mean, scale if weight is None else scale * weight, shift).rounded()
@@ -69,10 +72,10 @@ def _forward(
     if mean is None or variance is None:
         sums = shortcuts.moments.sums if shortcuts.moments else None
         sums = kernels.moments(dense) if sums is None else sums
-        mean, mean_square = _share(sums / math.prod(x.shape[2:]), groups).unbind(1)
+        mean, mean_square = share(sums / math.prod(x.shape[2:]), groups).unbind(1)
         variance = (mean_square - mean * mean).clamp_min(0)  # safe only because these are float64
     mean, variance = (x.new_empty(x.shape[:2], dtype=torch.float64).copy_(each) for each in (mean, variance))
-    affine = _affine(mean, variance, weight, bias, eps)
+    affine = affine_of(mean, variance, weight, bias, eps)
     if shortcuts.defer:
         return kernels.deferred(dense, affine, activation), mean, variance
     return kernels.apply(dense, affine, activation, shortcuts.in_place or dense is not x), mean, variance
@@ -113,21 +116,42 @@ def _normalize_backward(
     for_input: bool,
     for_parameters: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The input's gradient, and float64 rows with those of the bias, the weight and PReLU's slopes."""
+    def average(sums: torch.Tensor) -> torch.Tensor:
+        return share(sums, groups) / math.prod(x.shape[2:])
+
+    saved = x, weight, bias, slopes, mean, variance
+    return backward(
+        gradient, saved, (eps, kind, alpha), None if groups == FROZEN else average, for_input, for_parameters
+    )
+
+
+def backward(
+    gradient: torch.Tensor,
+    saved: Sequence[Any],
+    options: Sequence[Any],
+    average: Callable[[torch.Tensor], torch.Tensor] | None,
+    for_input: bool,
+    for_parameters: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The input's gradient, and float64 rows with those of the bias, the weight and PReLU's slopes.
+
+    `average` turns sums for [samples, 2, channels] into means over all that share statistics. Frozen ones have none.
+    """
+    (x, weight, bias, slopes, mean, variance), (eps, kind, alpha) = saved, options
     x, gradient = (layouts.dense_as(each, channels_first=False) for each in (x, gradient))
-    activation, affine = Activation(kind, alpha, slopes), _affine(mean, variance, weight, bias, eps)
+    activation, affine = Activation(kind, alpha, slopes), affine_of(mean, variance, weight, bias, eps)
     inverse_deviation, rounding = (variance + eps).rsqrt(), affine.centre - mean
     sums = mean.new_zeros(len(x), 3, x.shape[1])
-    if for_parameters or groups != FROZEN:
+    if for_parameters or average:
         measured = kernels.gradient_sums(x, gradient, affine, activation)
         sums[:, : measured.shape[1]] = measured
         sums[:, 1] = (sums[:, 1] + rounding * sums[:, 0]) * inverse_deviation
     if not for_input:
         return x.new_empty(0), sums.sum(0)
     slope = offset = torch.zeros_like(mean)
-    if groups != FROZEN:
+    if average:
         weighted = sums[:, :2] if weight is None else sums[:, :2] * weight
-        along_ones, along_input = (_share(weighted, groups) / -math.prod(x.shape[2:])).unbind(1)
+        along_ones, along_input = (-average(weighted)).unbind(1)
         slope = along_input * inverse_deviation**2
         offset = along_ones * inverse_deviation + slope * rounding
     return kernels.input_gradient(x, gradient, affine, activation, slope, offset), sums.sum(0)
@@ -156,7 +180,7 @@ def _definition(saved: recompute.Saved, groups: int, eps: float, kind: str, alph
         return Activation(kind, alpha, None if slopes is None else slopes.float()).stock(y).to(x.dtype)
 
 
-def _replay(options: tuple[Any, ...], saved: recompute.Saved) -> torch.Tensor:
+def replay(options: tuple[Any, ...], saved: recompute.Saved) -> torch.Tensor:
     if torch.is_grad_enabled():
         return _definition(saved, *options)
     return operator(*saved, FROZEN, *options[1:])[0]
@@ -167,12 +191,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Result) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(*inputs[:4], *output[1:])
     if inputs[8] != "identity":  # only modules fuse, and they know that nothing edits the result's `.data`
-        recompute.offer(ctx, functools.partial(_replay, ctx.options))
+        recompute.offer(ctx, functools.partial(replay, ctx.options))
+
+
+def parameter_gradients(rows: torch.Tensor, parameters: Sequence[Any], wanted: Sequence[bool]) -> list[Optional]:
+    """Those of the weight, the bias and PReLU's slopes, from a backward kernel's rows."""
+    chosen = zip((1, 0, 2), parameters, wanted, strict=True)
+    return [rows[row].sum_to_size(each.shape).to(each.dtype) if want else None for row, each, want in chosen]
 
 
 def _differentiate(ctx: Any, gradient: torch.Tensor, *_: torch.Tensor) -> tuple[Optional, ...]:
     saved = ctx.saved_tensors
-    x, weight, bias, slopes = saved[:4]
+    x = saved[0]
     wanted = torch_versions.wanted_gradients(ctx)[:4]
     if torch.is_grad_enabled():
         # Aliases stop the search at this operator, even where one of its inputs was made from another.
@@ -184,9 +214,7 @@ def _differentiate(ctx: Any, gradient: torch.Tensor, *_: torch.Tensor) -> tuple[
     for_input, rows = backward_operator(gradient, *saved, *ctx.options, wanted[0], any(wanted[1:]))
     return (
         layout.gradient_as(for_input, not has_adjacent_channels(x)) if wanted[0] else None,
-        rows[1].to(weight.dtype) if wanted[1] else None,
-        rows[0].to(bias.dtype) if wanted[2] else None,
-        rows[2].sum_to_size(slopes.shape).to(slopes.dtype) if wanted[3] else None,
+        *parameter_gradients(rows, saved[1:4], wanted[1:]),
         *[None] * 6,
     )
 

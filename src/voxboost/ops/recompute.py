@@ -20,7 +20,7 @@ def offer(ctx: Any, replay: Callable[[Saved], torch.Tensor]) -> None:
         ctx.replay_output = replay
 
 
-def save(ctx: Any, weight: torch.Tensor, x: torch.Tensor) -> None:
+def save(ctx: Any, weight: torch.Tensor | None, x: torch.Tensor) -> None:
     ctx.replay_input = None
     ingredients = _ingredients(x)
     if ingredients is None:

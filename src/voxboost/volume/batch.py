@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy
@@ -14,6 +15,7 @@ from voxboost.core.messages import cause
 from voxboost.volume import labelling, scans, summaries
 from voxboost.volume.blending import Sweep
 from voxboost.volume.cases import Case
+from voxboost.volume.crew import ALONE, Crew, FailedElsewhere, RankLost
 from voxboost.volume.ensemble import Ensemble
 from voxboost.volume.probabilities import OnDisk
 from voxboost.volume.recipes import Prepared, Recipe
@@ -35,6 +37,7 @@ class Batch:
     most_voxels: int
     with_probabilities: bool = False
     progress: Callable[[Case, int, int], None] = lambda case, done, total: None
+    crew: Crew = ALONE  # whose ranks share each scan's windows
     _ensembles: dict[int, Ensemble] = field(default_factory=dict)  # by the count of input channels
 
     def run(self, cases: Sequence[Case]) -> Iterator[Outcome]:
@@ -44,16 +47,28 @@ class Batch:
             writing: list[tuple[Case, Future[Outcome]]] = []
             for position, case in enumerate(cases):
                 upcoming += [reader.submit(self._read, later) for later in cases[position + 1 : position + 2]]
-                try:
-                    scan, prepared = upcoming.pop(0).result()
-                    finish = functools.partial(self._write, case, scan, self._compute(case, scan, prepared))
-                    del scan, prepared
-                except Exception as error:
-                    finish = functools.partial(_failure, case, error)
+                finish = self._process(case, upcoming.pop(0))
                 yield from (_outcome(*pending) for pending in writing)
                 writing = [(case, writer.submit(finish))]
                 del finish
             yield from (_outcome(*pending) for pending in writing)
+
+    def _process(self, case: Case, reading: Future[tuple[scans.Scan, Prepared]]) -> Callable[[], Outcome]:
+        """Gives what is left for the writer's thread."""
+        try:
+            scan, prepared = reading.result()
+            if len(shapes := set(self.crew.meet(tuple(prepared.volume.shape)))) > 1:
+                raise FailedElsewhere(f"the ranks disagree on its shape: {sorted(shapes)}")
+            labels = self._compute(case, scan, prepared)
+            self.crew.meet()
+        except RankLost:
+            raise
+        except Exception as error:
+            outcome = _failure(case, error)
+            if not isinstance(error, FailedElsewhere):
+                self.crew.meet(failure=outcome.error)
+            return lambda: outcome
+        return functools.partial(self._write, case, scan, labels) if self.crew.rank == 0 else lambda: Outcome(case)
 
     def _read(self, case: Case) -> tuple[scans.Scan, Prepared]:
         scan, expected = scans.read(case.sources, self.most_voxels), self.recipe.channels
@@ -69,10 +84,15 @@ class Batch:
         self.progress(case, 0, tiling.windows)
         if len(volume) not in self._ensembles:
             self._ensembles[len(volume)] = Ensemble(recipe.models, (len(volume), *recipe.patch), traced=True)
-        sweep = Sweep(self._ensembles[len(volume)], tiling, recipe.mirror, functools.partial(self.progress, case))
-        with files.replacing(case.probabilities) if self.with_probabilities else contextlib.nullcontext() as partial:
-            on_disk = OnDisk(partial, functools.partial(nifti.probabilities_header, scan.grid)) if partial else None
-            return labelling.label(sweep, volume, placement, recipe.regions, on_disk)
+        sweep = Sweep(
+            self._ensembles[len(volume)], tiling, recipe.mirror, functools.partial(self.progress, case), self.crew
+        )
+        writes = self.with_probabilities and self.crew.rank == 0
+        with files.replacing(case.probabilities) if writes else contextlib.nullcontext(Path()) as partial:
+            on_disk = OnDisk(partial, functools.partial(nifti.probabilities_header, scan.grid))
+            return labelling.label(
+                sweep, volume, placement, recipe.regions, on_disk if self.with_probabilities else None
+            )
 
     def _write(self, case: Case, scan: scans.Scan, labels: numpy.ndarray) -> Outcome:
         labels, grid = self.recipe.postprocess(labels), scan.grid

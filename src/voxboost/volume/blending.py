@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from voxboost.jit import buffers
+from voxboost.volume.crew import ALONE, Crew
 from voxboost.volume.ensemble import Ensemble
 from voxboost.volume.windows import Tiling
 
@@ -20,6 +21,7 @@ class Sweep(NamedTuple):
     tiling: Tiling
     mirror: Sequence[int] = ()
     progress: Progress | None = None
+    crew: Crew = ALONE  # its ranks take the windows in turn, and only the first gets the results
 
 
 def axis_first(axis: int) -> list[int]:
@@ -28,34 +30,30 @@ def axis_first(axis: int) -> list[int]:
 
 def finished_planes(sweep: Sweep, volume: torch.Tensor, axis: int) -> Iterator[torch.Tensor]:
     """Float32 logits for [channels, D, H, W], a few planes across `axis` at a time: [planes, ·, ·, classes]."""
-    ensemble, tiling, order = sweep.ensemble, sweep.tiling, axis_first(axis)
+    ensemble, tiling, crew, order = sweep.ensemble, sweep.tiling, sweep.crew, axis_first(axis)
     size, rows = [volume.shape[1 + each] for each in order], tiling.starts[axis]
     weights = tiling.weights.to(ensemble.device).permute(order).contiguous()
-    slab: _OpenSlab | None = None
-    done = 0
+    slab, visited = _OpenSlab([min(len(weights), size[0]), *size[1:]], ensemble.device), 0
     for row, next_row in zip(rows, [*rows[1:], size[0]], strict=True):
         for corner in itertools.product([row], *(tiling.starts[each] for each in order[1:])):
             inside, target = _overlap(corner, weights.shape, size)
-            patch = volume.new_full((len(volume), *tiling.weights.shape), tiling.fill, dtype=torch.float32)
-            _moved(patch, order)[(slice(None), *inside)] = _moved(volume, order)[(slice(None), *target)]
-            with ensemble.running():
-                for first, share, features in ensemble.features(patch, sweep.mirror):
-                    count = ensemble.feature_count(features.shape[-1])
-                    slab = slab or _OpenSlab([min(len(weights), size[0]), *size[1:]], count, ensemble.device)
-                    if count != slab.sums.shape[-1]:
-                        raise ValueError(
-                            f"the models give different numbers of classes: {slab.sums.shape[-1]} and {count}"
-                        )
-                    slab.add(target, first, features.permute(*order, 3)[inside], weights[inside], share)
-                    del features
-            assert slab is not None
             slab.add_weights(target, weights[inside])
-            done += 1
+            if visited % crew.size == crew.rank:
+                patch = volume.new_full((len(volume), *tiling.weights.shape), tiling.fill, dtype=torch.float32)
+                _moved(patch, order)[(slice(None), *inside)] = _moved(volume, order)[(slice(None), *target)]
+                with ensemble.running():
+                    for first, share, features in ensemble.features(patch, sweep.mirror):
+                        slab.make_room(ensemble.feature_count(features.shape[-1]))
+                        slab.add(target, first, features.permute(*order, 3)[inside], weights[inside], share)
+                        del features
+            visited += 1
             if sweep.progress:
-                sweep.progress(done, tiling.windows)
-        assert slab is not None
-        for features in slab.take(max(row, 0), next_row):
-            yield ensemble.logits(features)
+                sweep.progress(visited, tiling.windows)
+        slab.make_room(max(crew.meet(slab.sums.shape[-1])))  # for a rank that has had no window yet
+        for sums, total_weight in slab.take(max(row, 0), next_row):
+            sums = crew.total(sums)
+            if crew.rank == 0:
+                yield ensemble.logits(sums / total_weight)
 
 
 def _moved(volume: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
@@ -71,11 +69,17 @@ def _overlap(corner: Sequence[int], patch: Sequence[int], size: Sequence[int]) -
 class _OpenSlab:
     """Weighted sums for as many planes as a patch has, in a ring."""
 
-    def __init__(self, size: Sequence[int], features: int, device: torch.device) -> None:
-        count = torch.Size([*size, features]).numel()
-        memory = buffers.flat(count) if device.type == "cpu" else torch.empty(count, dtype=torch.float32, device=device)
-        self.sums = memory.zero_().view(*size, features)
-        self._weights = self.sums.new_zeros(*size)
+    def __init__(self, size: Sequence[int], device: torch.device) -> None:
+        self._weights = torch.zeros(*size, dtype=torch.float32, device=device)
+        self.sums = self._weights.new_zeros(*size, 0)
+
+    def make_room(self, features: int) -> None:
+        if not (known := self.sums.shape[-1]):
+            count = self._weights.numel() * features
+            memory = buffers.flat(count) if self.sums.is_cpu else self.sums.new_empty(count)
+            self.sums = memory.zero_().view(*self._weights.shape, features)
+        elif known != features:
+            raise ValueError(f"the models give different numbers of classes: {known} and {features}")
 
     def _runs(self, start: int, stop: int, longest: int) -> Iterator[tuple[slice, slice]]:
         """Neighbouring planes, counted in the ring and from `start`."""
@@ -96,10 +100,10 @@ class _OpenSlab:
         for ring, own in self._runs(target[0].start, target[0].stop, len(self.sums)):
             self._weights[ring, target[1], target[2]] += weights[own]
 
-    def take(self, start: int, stop: int) -> Iterator[torch.Tensor]:
-        """The means of these planes, whose places are then free."""
+    def take(self, start: int, stop: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """The sums and the weights of these planes, whose places are then free."""
         for ring, _ in self._runs(start, stop, _CHUNK_PLANES):
-            yield self.sums[ring] / self._weights[ring, :, :, None]
+            yield self.sums[ring], self._weights[ring, :, :, None]
             self.sums[ring], self._weights[ring] = 0, 0
 
 

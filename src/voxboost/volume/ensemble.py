@@ -103,11 +103,7 @@ def _trace(model: nn.Module, example: torch.Tensor, only_logits: bool) -> GraphM
 
 
 def _settings(model: nn.Module) -> Settings:
-    if isinstance(model, graphs.OptimisedModule):
-        return model.settings
-    return Settings(
-        all(each._voxboost_options.winograd for each in model.modules() if isinstance(each, swap.Accelerated))
-    )
+    return model.settings if isinstance(model, graphs.OptimisedModule) else Settings(modules.uses_winograd(model))
 
 
 def _is_entered(model: nn.Module) -> bool:

@@ -19,13 +19,15 @@ def convolve(
     dtype: torch.dtype,
     winograd: bool,
     spent: bool = False,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Reads the sources as if their channels were side by side. If they are `spent`, it may destroy them.
 
     Several or pending sources, a residual and moments need a convolution with one group.
+    Without a residual, `out` may be any part of a channels-last volume.
     """
     sources = [source._replace(volume=layout.adjacent_channels(source.volume)) for source in sources]
-    weight, y = weight.contiguous(), layout.empty(geometry.output_shape, dtype)
+    weight, y = weight.contiguous(), layout.empty(geometry.output_shape, dtype) if out is None else out
     if geometry.is_depthwise:
         depthwise.convolve(sources[0].volume, weight, y, geometry, epilogue)
         return y

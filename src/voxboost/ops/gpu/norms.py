@@ -11,6 +11,7 @@ from voxboost.core.fusion import IDENTITY, Activation
 from voxboost.ops import dispatch, normalization
 from voxboost.ops.dispatch import Declined, require
 from voxboost.ops.gpu import gradients, trial
+from voxboost.ops.normalize import parameter_gradients
 
 Optional = torch.Tensor | None
 
@@ -41,11 +42,7 @@ class _Normalize(torch.autograd.Function):
             ), None
         norm = kernels.Norm(mean, variance, weight, bias, *ctx.how.options(slopes))
         for_input, rows = kernels.backward(gradients.dense(x), gradients.dense(gradient), norm, bool(ctx.how.frozen))
-        for_parameters = (
-            None if each is None else rows[row].sum_to_size(each.shape).to(each.dtype)
-            for each, row in ((weight, 1), (bias, 0), (slopes, 2))
-        )
-        return for_input, *for_parameters, None
+        return for_input, *parameter_gradients(rows, (weight, bias, slopes), ctx.needs_input_grad[1:4]), None
 
 
 class _How:

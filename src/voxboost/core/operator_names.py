@@ -1,0 +1,45 @@
+"""Stock operators by name, whether they were called as functions, methods or symbols."""
+
+import functools
+from typing import Any
+
+import torch
+
+from voxboost.core import torch_versions
+
+_SYMBOLS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not", "not_": "not"}
+_SYMBOLS |= {symbol + end: f"bitwise_{symbol}" for symbol in ("and", "or", "xor") for end in ("", "_")}
+_BINARY = (
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+)
+SYNONYMS = {"concat": "cat", "concatenate": "cat", "setitem": "setitem_", "setattr": "setattr_"}
+_MAY_RETURN_THEIR_INPUT = {"positive", "conj_physical"}
+_UNTAGGED = {"prelu", "gelu", "elu", "leaky_relu", "hardswish", "mish"}  # in some versions of torch
+
+
+def of_symbol(name: str) -> str:
+    """aten's name for one from `operator`, or a special method's without its underscores. In place ends in one."""
+    if name[1:] in _BINARY and name[0] in "ir":
+        return of_symbol(name[1:]) + "_" * (name[0] == "i")
+    return _SYMBOLS.get(name, SYNONYMS.get(name, name))
+
+
+@functools.cache
+def is_elementwise(name: str) -> bool:
+    packet: Any = getattr(torch.ops.aten, name, None)
+    if not torch_versions.is_operator_packet(packet) or name in _MAY_RETURN_THEIR_INPUT:
+        return False
+    return name in _UNTAGGED or any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())

@@ -1,0 +1,145 @@
+"""Handlers for operators that treat each voxel alone, or all voxels alike."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from voxboost.core import torch_versions
+from voxboost.core.fusion import Activation, Source
+from voxboost.distributed.team import SPATIAL, shared, summed
+from voxboost.distributed.volume import Sharded, Unsupported, before_writing, handles
+from voxboost.ops import combination, dispatch
+
+Stock = Callable[..., Any]
+
+
+def _local(value: Any, like: Sharded) -> Any:
+    """An operand's part on this rank. A plain tensor is the same on all, and is cut where it does not broadcast."""
+    if isinstance(value, Sharded):
+        if (len(value), *value.shape[2:]) != (len(like), *like.shape[2:]):
+            raise Unsupported(f"an operation between volumes of {list(value.shape)} and {list(like.shape)}")
+        return value.local
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.dim() > 5:
+        raise Unsupported(f"broadcasting to {value.dim()} dimensions")
+    value = shared(value, like.team)
+    for dimension, part in enumerate(like.team.box(like.shape), -5):
+        if dimension != -4 and value.dim() >= -dimension and value.shape[dimension] != 1:
+            if value.shape[dimension] != like.shape[dimension]:
+                raise Unsupported(f"an operation between {list(value.shape)} and a volume of {list(like.shape)}")
+            value = value.narrow(dimension, part.start, len(part))
+    return value
+
+
+@handles("elementwise", "to", "float", "double", "half", "bfloat16", "contiguous", "detach", "zeros_like", "ones_like")
+def elementwise(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    like = next(each for each in (*args, *kwargs.values()) if isinstance(each, Sharded))
+    writes_to_first = stock.__name__.startswith("__i") or (
+        stock.__name__.endswith("_") and not stock.__name__.endswith("__")
+    )
+    if (
+        "out" in kwargs
+        or (writes_to_first and not isinstance(args[0], Sharded))
+        or (stock.__name__ == "where" and len(args) == 1)
+    ):
+        raise Unsupported(f"{stock.__name__} into a tensor that is not sharded")
+    result = stock(
+        *(_local(each, like) for each in args), **{name: _local(each, like) for name, each in kwargs.items()}
+    )
+    if stock.__name__ == "to" and not isinstance(args[0], Sharded):
+        return stock(args[0], like.local)
+    return like if result is like.local else like.holding(result) if isinstance(result, torch.Tensor) else result
+
+
+def _activate(x: Sharded, activation: Activation | None, in_place: bool) -> Sharded | None:
+    """Fused with the norm before it, if that is still waiting."""
+    apply = activation and x.take_over("norm")
+    if not apply:
+        return None
+    y = apply(activation)
+    if in_place:
+        x.content = y
+    return x if in_place else x.holding(y)
+
+
+@handles("relu", "leaky_relu", "elu", "silu", "gelu", "prelu")
+def activate(stock: Stock, x: Sharded, *args: Any, **kwargs: Any) -> Sharded:
+    name, given = stock.__name__, [*args, *(value for key, value in kwargs.items() if key != "inplace")]
+    if name == "prelu":
+        y = _activate(x, Activation(name, slopes=given[0]), False)
+        return x.holding(F.prelu(x.local, shared(given[0], x.team))) if y is None else y
+    alpha = given[0] if given else {"leaky_relu": 0.01, "elu": 1.0}.get(name, 0.0)
+    activation = (
+        {"none": Activation("gelu"), 0.0: Activation("gelu"), "tanh": Activation("gelu_tanh")}.get(alpha)
+        if name == "gelu"
+        else Activation(name, alpha)
+    )
+    y = _activate(x, activation, kwargs.get("inplace", False)) if len(args) <= 1 else None
+    return elementwise(stock, x, *args, **kwargs) if y is None else y
+
+
+@handles("cat")
+def cat(stock: Stock, tensors: Sequence[Any], dim: int = 0) -> Sharded:
+    if dim % 5 != 1:
+        raise Unsupported(f"cat along dimension {dim}")
+    like = next(each for each in tensors if isinstance(each, Sharded))
+    parts = [_local(each, like) for each in tensors]
+    y = None if dispatch.needs_gradient(*parts) else combination.cat(parts[0], list(map(Source, parts)))
+    return like.holding(torch.cat(parts, 1) if y is None else y)
+
+
+@handles("softmax", "log_softmax", "chunk", "split", "argmax", "amax", "amin")
+def along_channels(stock: Stock, x: Sharded, *args: Any, **kwargs: Any) -> Any:
+    position = int(stock.__name__ in ("chunk", "split"))
+    dimension = kwargs.get("dim", args[position] if len(args) > position else None)
+    if dimension not in (1, -4, (1,), [1]):
+        raise Unsupported(f"{stock.__name__} along dimension {dimension}")
+    result = stock(x.local, *args, **kwargs)
+    leaves, structure = torch_versions.flatten(result)
+    if any(leaf.dim() != 5 for leaf in leaves):
+        raise Unsupported(f"{stock.__name__} without keepdim=True")
+    return torch_versions.unflatten([x.holding(leaf) for leaf in leaves], structure)
+
+
+@handles("getitem")
+def channels(stock: Stock, x: Sharded, index: Any) -> Sharded:
+    index = index if isinstance(index, tuple) else (index,)
+    is_whole = [each is ... or (isinstance(each, slice) and each == slice(None)) for each in index]
+    picks_channels = len(index) > 1 and index[0] is not ... and isinstance(index[1], slice)
+    if not all(whole or (place == 1 and picks_channels) for place, whole in enumerate(is_whole)):
+        raise Unsupported(f"indexing with {index}")
+    return x.holding(x.local[index])
+
+
+@handles("sum", "mean")
+def reduce(stock: Stock, x: Sharded, dim: Any = None, keepdim: bool = False) -> Any:
+    """Over all voxels, the result is a plain tensor that every rank holds."""
+    dimensions = (
+        range(5) if dim is None else sorted(each % 5 for each in (dim if isinstance(dim, (tuple, list)) else [dim]))
+    )
+    if dimensions == [1]:
+        return along_channels(stock, x, dim=1, keepdim=keepdim)
+    if not set(SPATIAL) <= set(dimensions):
+        raise Unsupported(f"{stock.__name__} along dimensions {dim}")
+    samples = x.team.box(x.shape)[0]
+    own = x.local.sum(SPATIAL, keepdim=True, dtype=torch.float64)
+    total = summed(F.pad(own, (0,) * 8 + (samples.start, len(x) - samples.stop)), x.team).sum(list(dimensions), keepdim)
+    count = math.prod(x.shape[each] for each in dimensions)
+    return (total / count if stock.__name__ == "mean" else total).to(x.dtype if x.is_floating_point() else torch.int64)
+
+
+@handles("dropout", "dropout3d")
+def dropout(stock: Stock, x: Sharded, p: float = 0.5, training: bool = True, inplace: bool = False) -> Sharded:
+    if not training or p == 0:
+        return x
+    team, local = x.team, x.local
+    if stock.__name__ == "dropout3d":  # a whole channel goes, on every rank alike
+        mask = _local(team.from_first(stock(local.new_ones(*x.shape[:2], 1, 1, 1), p)), x)
+    else:  # ranks with the same seed must still draw different masks
+        generator = torch.Generator(local.device).manual_seed(int(torch.randint(2**62, ())) + team.ranks[team.place])
+        mask = torch.empty_like(local).bernoulli_(1 - p, generator=generator) / (1 - p or 1)
+    return elementwise(torch.Tensor.mul_, x, x.holding(mask.expand_as(local))) if inplace else x.holding(local * mask)

@@ -1,0 +1,150 @@
+"""Runs a windowed operator on a shard: the interior while halos travel, and then the borders.
+
+It is one autograd node on every rank, whatever that rank holds, so all ranks talk in the same order.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from voxboost.core import devices
+from voxboost.core.geometry import dense_strides
+from voxboost.cpu import layout, self_test
+from voxboost.distributed import halos
+from voxboost.distributed.halos import Plan, Reach, Region
+from voxboost.distributed.team import Place, Team, shared
+from voxboost.ops import dispatch, recompute
+
+Optional = torch.Tensor | None
+
+
+def has_kernels(x: torch.Tensor) -> bool:
+    """The same on every rank, even where the shard is empty."""
+    is_float32 = x.dtype == torch.float32 and dispatch.autocast_dtype() is None
+    return is_float32 and devices.back_end(x) == "cpu" and not self_test.failure()
+
+
+def empty(like: torch.Tensor, channels: int, size: Sequence[int]) -> torch.Tensor:
+    shape = (len(like), channels, *size)
+    return (
+        layout.empty(shape, like.dtype) if like.is_cpu else like.new_empty_strided(shape, dense_strides(shape, False))
+    )
+
+
+class Operator:
+    """Subclasses define a region's result in differentiable stock operators, and may add faster ways."""
+
+    reaches: tuple[Reach, ...]
+    mode = "zeros"  # of padding
+    needs_input = True  # for its gradients
+
+    def channels(self, x: torch.Tensor) -> int:
+        return x.shape[1]
+
+    def define(self, block: torch.Tensor, region: Region, weight: Optional, bias: Optional) -> torch.Tensor:
+        raise NotImplementedError
+
+    def forward(self, block: torch.Tensor, region: Region, weight: Optional, bias: Optional, out: torch.Tensor) -> None:
+        out.copy_(self.define(block, region, weight, bias))
+
+    def backward(
+        self,
+        block: torch.Tensor,
+        region: Region,
+        weight: Optional,
+        bias: Optional,
+        gradient: torch.Tensor,
+        wanted: Sequence[bool],
+    ) -> Sequence[Optional]:
+        """The gradients of the block, the weight and the bias."""
+        with torch.enable_grad():
+            own: Any = [each if each is None else each.detach().requires_grad_() for each in (block, weight, bias)]
+            sources = [each for each, want in zip(own, wanted, strict=True) if want]
+            found = iter(torch.autograd.grad(self.define(own[0], region, *own[1:]), sources, gradient))
+        return [next(found) if want else None for want in wanted]
+
+
+def run(
+    operator: Operator, x: torch.Tensor, team: Team, weight: Optional = None, bias: Optional = None
+) -> torch.Tensor:
+    with dispatch.without_autocast(x.device):
+        return _Windowed.apply(x, shared(weight, team), shared(bias, team), operator, team)
+
+
+def _blocks(
+    plan: Plan, x: torch.Tensor, received: Mapping[Place, torch.Tensor], place: Place, wait: Callable[[], None]
+) -> Iterator[tuple[Region, torch.Tensor]]:
+    for region in plan.regions:
+        if region.parts is None:
+            yield region, x
+            continue
+        wait()
+        block = empty(x, x.shape[1], list(map(len, region.positions)))
+        for holder, mapping in region.parts.items():
+            halos.copy(block, x if holder == place else received[holder], mapping)
+        yield region, block
+    wait()
+
+
+class _Windowed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: Optional, bias: Optional, operator: Operator, team: Team
+    ) -> torch.Tensor:
+        plan = halos.plan(operator.reaches, operator.mode, team.parts, team.place) if len(x) else Plan([], {}, {})
+        sent = {place: empty(x, x.shape[1], halos.size_of(mapping)) for place, mapping in plan.outgoing.items()}
+        for place, mapping in plan.outgoing.items():
+            halos.copy(sent[place], x, mapping)
+        received = {place: empty(x, x.shape[1], size) for place, size in plan.incoming.items()}
+        wait = team.exchange(sent, received)
+        box = team.box([1, 1, *(reach.output for reach in operator.reaches)])
+        y = empty(x, operator.channels(x), list(map(len, box[2:])))
+        for region, block in _blocks(plan, x, received, team.place, wait):
+            operator.forward(block, region, weight, bias, y[region.within])
+        ctx.context, ctx.bias = (operator, team, plan, received), bias
+        recompute.save(ctx, weight, x if operator.needs_input else x.new_zeros(()).expand(x.shape))
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        (operator, team, plan, received), wanted = ctx.context, ctx.needs_input_grad[:3]
+        weight, restore_input = recompute.restore(ctx)
+        x = restore_input()
+        totals = [
+            torch.zeros_like(each) if want else None for each, want in zip((weight, ctx.bias), wanted[1:], strict=True)
+        ]
+
+        def differentiate(region: Region, block: torch.Tensor) -> Any:
+            for_block, *parts = operator.backward(block, region, weight, ctx.bias, gradient[region.within], wanted)
+            for total, part in zip(totals, parts, strict=True):
+                if total is not None:
+                    total += part
+            return for_block
+
+        # The borders go first, so that their share of the neighbours' gradients travels during the interior.
+        borders = plan._replace(regions=[region for region in plan.regions if region.parts is not None])
+        found = [
+            (region, differentiate(region, block))
+            for region, block in _blocks(borders, x, received, team.place, lambda: None)
+        ]
+        returned = {place: torch.zeros_like(each) for place, each in received.items() if wanted[0]}
+        for region, for_block in found:
+            for holder in returned.keys() & (region.parts or {}).keys():
+                halos.add_back(for_block, returned[holder], (region.parts or {})[holder])
+        arriving = {
+            place: empty(x, x.shape[1], halos.size_of(each)) for place, each in plan.outgoing.items() if wanted[0]
+        }
+        wait = team.exchange(returned, arriving)
+        for_input = differentiate(plan.regions[0], x) if len(borders.regions) < len(plan.regions) else None
+        wait()
+        if not wanted[0]:
+            return None, *totals, None, None
+        for_input = empty(x, x.shape[1], x.shape[2:]).zero_() if for_input is None else for_input
+        for region, for_block in found:
+            if mapping := (region.parts or {}).get(team.place):
+                halos.add_back(for_block, for_input, mapping)
+        for place, message in arriving.items():
+            halos.add_back(message, for_input, plan.outgoing[place])
+        return for_input, *totals, None, None
