@@ -64,6 +64,8 @@ def test_graphs_name_their_layers_and_the_conversion(entrance):
 
 def test_nothing_is_changed():
     model, x = nn.Sequential(nn.ReLU(inplace=True), Wasteful(), nn.Dropout()), example()
+    model.register_buffer("calls", torch.zeros(1))
+    model.register_forward_hook(lambda module, *_: setattr(module, "calls", module.calls + 1))
     before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
     voxboost.explain(model, x)
     torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), before, atol=0, rtol=0)

@@ -252,12 +252,36 @@ class ByAttribute(Steered):
         return self.conv(x) * (2 if self.doubles else 1)
 
 
-@pytest.mark.parametrize("kind", [ByInput, ByBuffer, ByAttribute])
+class ByParameter(Steered):
+    def forward(self, x):
+        return self.conv(x) * float(self.eight)
+
+    def __init__(self):
+        super().__init__()
+        self.eight = nn.Parameter(torch.tensor(8.0))
+
+
+class ByData(Steered):
+    def forward(self, x):
+        return self.conv(x.data)
+
+
+class ByList(Steered):
+    def __init__(self):
+        super().__init__()
+        self.factors = [1.0]
+
+    def forward(self, x):
+        self.factors.append(2.0)
+        return self.conv(x) * len(self.factors)
+
+
+@pytest.mark.parametrize("kind", [ByInput, ByBuffer, ByAttribute, ByParameter, ByData, ByList])
 def test_script_that_cannot_be_traced_runs_stock_and_says_so(kind):
     stock = kind()
     ours = voxboost.accelerate(torch.jit.script(copy.deepcopy(stock)))
     for x in (scan().abs(), -scan().abs()):
-        with pytest.warns(RuntimeWarning, match="on PyTorch's own operators: (it branches|it changes|tracing raised)"):
+        with pytest.warns(RuntimeWarning, match="on PyTorch's own operators: (it branches|it changes|it uses)"):
             assert distance(ours(x), stock(x)) < 1e-6
 
 
@@ -267,3 +291,32 @@ def test_accelerated_model_has_no_graph_break_under_inductor_or_export():
     with torch.no_grad():
         assert distance(torch.compile(ours, fullgraph=True)(x), stock(x)) < 1e-5
         assert distance(torch.export.export(ours, (x,), strict=True).module()(x), stock(x)) < 1e-5
+
+
+def without_gradient(convolve, x):
+    y = convolve(x)
+    with torch.no_grad():
+        y.relu_()
+    return y * 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        without_gradient,
+        lambda convolve, x: F.pad(convolve(x)[..., 1:-1], (0, 0)).view(1, -1) * 2,
+        lambda convolve, x: (convolve(x) * 2).squeeze_(0).view(-1),
+        lambda convolve, x: convolve(x).transpose_(1, 2).transpose(1, 2).view(-1),
+    ],
+)
+def test_awkward_code_keeps_its_values_and_gradients(body):
+    layer, x = nn.Conv3d(2, 8, 3), scan(batch=1)
+    ours, stock = (run(layer, x) for run in (torch.compile(body, backend="voxboost"), body))
+    assert distance(ours, stock) < 1e-5
+    assert distance(*(torch.autograd.grad(y.sum(), layer.weight)[0] for y in (ours, stock))) < 1e-5
+
+
+def test_hooks_on_an_exported_module_still_run():
+    module = exported(UNet().eval()).module()
+    module.register_forward_hook(lambda module, inputs, y: y * 0)
+    assert not voxboost.accelerate(module)(scan()).any()

@@ -27,6 +27,7 @@ _BINARY = (
 )
 SYNONYMS = {"concat": "cat", "concatenate": "cat", "setitem": "setitem_", "setattr": "setattr_"}
 _MAY_RETURN_THEIR_INPUT = {"positive", "conj_physical"}
+_ALSO_REDUCE = {"max", "min", "equal"}  # though some of their overloads are tagged
 _UNTAGGED = {"prelu", "gelu", "elu", "leaky_relu", "hardswish", "mish"}  # in some versions of torch
 
 
@@ -40,6 +41,6 @@ def of_symbol(name: str) -> str:
 @functools.cache
 def is_elementwise(name: str) -> bool:
     packet: Any = getattr(torch.ops.aten, name, None)
-    if not torch_versions.is_operator_packet(packet) or name in _MAY_RETURN_THEIR_INPUT:
+    if not torch_versions.is_operator_packet(packet) or name in _MAY_RETURN_THEIR_INPUT | _ALSO_REDUCE:
         return False
     return name in _UNTAGGED or any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())

@@ -62,9 +62,13 @@ def owns_memory(tensor: torch.Tensor) -> bool:
     return bool(_has_storage(tensor))
 
 
+def saved_tensor_hooks() -> Any:
+    return _saved_tensor_hooks(True)
+
+
 def saved_tensors_are_hooked() -> bool:
     """Whether checkpointing or offloading decides what autograd keeps."""
-    return _saved_tensor_hooks(True) is not None
+    return saved_tensor_hooks() is not None
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -77,6 +81,12 @@ _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_
 def has_hooks(module: torch.nn.Module) -> bool:
     own, shared = vars(module), vars(torch.nn.modules.module)
     return any(own.get(f"_{kind}", True) or shared.get(f"_global_{kind}") for kind in _HOOKS)
+
+
+def has_users_hooks(exported: torch.nn.Module) -> bool:
+    """Beyond those with which `torch.export` checks a call."""
+    hooks = [*exported._forward_pre_hooks.values(), *exported._forward_hooks.values()]
+    return not all(str(getattr(hook, "__module__", "")).startswith("torch.export") for hook in hooks)
 
 
 def wanted_gradients(ctx: Any) -> list[bool]:

@@ -47,11 +47,15 @@ def _copy(arguments: tuple[Any, ...]) -> Any:
 @contextlib.contextmanager
 def _unchanged(model: nn.Module) -> Iterator[None]:
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
+    held = [(module._buffers, dict(module._buffers.items())) for module in model.modules()]
     gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     try:
         with torch.random.fork_rng(list(gpus)):
             yield
     finally:
+        for current, before in held:
+            for name in (name for name in before if current[name] is not before[name]):
+                current[name] = before[name]
         for buffer, value in buffers:
             if buffer.shape == value.shape and not torch.equal(buffer, value):
                 buffer.data.copy_(value)

@@ -42,7 +42,7 @@ class OptimisedModule(StandIn):
         self._exported = Optimised(original, settings) if isinstance(original, torch.fx.GraphModule) else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch_versions.is_intercepted():
+        if torch_versions.is_intercepted() or (self._exported and torch_versions.has_users_hooks(self.original)):
             return self.original(*args, **kwargs)
         # An export's recorded dtypes do not hold under autocast, so it is then traced like the rest.
         if self._exported and not any(dispatch.autocasts()):

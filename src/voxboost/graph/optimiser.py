@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
-from voxboost.core import devices, torch_versions
+from voxboost.core import devices, torch_versions, trace
 from voxboost.graph import calls, facts
 from voxboost.graph.passes import (
     bilinear,
@@ -28,6 +28,17 @@ from voxboost.graph.program import Program
 from voxboost.ops import dispatch
 
 _SETS_GRADIENT_MODE = ("_set_grad_enabled", "wrap_with_set_grad_enabled")
+_RESHAPE_IN_PLACE = {
+    "squeeze_",
+    "unsqueeze_",
+    "transpose_",
+    "t_",
+    "swapaxes_",
+    "swapdims_",
+    "as_strided_",
+    "resize_",
+    "set_",
+}
 _CALL_THEIR_SUBGRAPH = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "tag_activation_checkpoint")
 
 
@@ -40,6 +51,9 @@ def optimise(module: GraphModule, settings: Settings, wants_gradients: bool) -> 
     """A rewritten copy of the module's graph."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {})).meta.update(module.graph.find_nodes(op="output")[0].meta)
+    if any(map(_reshapes_a_result_in_place, graph.nodes)):
+        trace.note("graph", "it reshapes a tensor in place, which rewrites what the tracer had recorded")
+        return graph
     inference = not _records_gradients(graph, wants_gradients)
     # Winograd's rounding breaks ties between equal values, which moves the indices of a max pooling.
     settings = settings._replace(winograd=settings.winograd and not any(map(_gives_pooling_indices, graph.nodes)))
@@ -62,6 +76,16 @@ def optimise(module: GraphModule, settings: Settings, wants_gradients: bool) -> 
         plan_buffers.run(graph)
     bilinear.run(graph)
     return graph
+
+
+def _reshapes_a_result_in_place(node: Node) -> bool:
+    """A view made for the purpose, or an input, is no matter: no layout is restored to those."""
+    target: Any = node.args[0] if calls.name_of(node) in _RESHAPE_IN_PLACE else None
+    return (
+        target is not None
+        and target.op.startswith("call")
+        and calls.name_of(target) not in ("view", "reshape", "getitem", "arange")
+    )
 
 
 def _function_name(node: Node) -> str:

@@ -6,7 +6,7 @@ the module's attributes. Code that is steered by a tensor's values cannot be tra
 
 import operator
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,20 +16,11 @@ from torch.fx import GraphModule, Node
 
 from voxboost.core import torch_versions
 from voxboost.core.timeline import Origin
-from voxboost.graph import calls
+from voxboost.graph import calls, scripts
 from voxboost.graph.optimiser import Optimised, Settings
 from voxboost.ops import dispatch
 
 _KEPT_TRACES = 32
-_SIDE_EFFECTS = {
-    "prim::SetAttr": "it changes its own attributes",
-    "prim::Print": "it prints",
-    "prim::PythonOp": "it calls Python",
-    "prim::CallMethod": "it calls a method that TorchScript cannot inline",
-    "prim::ModuleContainerIndex": "it picks a submodule while it runs",
-    "prim::fork": "it forks",
-}
-_STEERED = "it branches on a tensor's values"
 _READS_VALUES = {"item", "is_nonzero", "_local_scalar_dense", "equal", "allclose"}
 _PLAIN_VALUES = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _tracing = threading.RLock()  # torch keeps the tracer's state in globals
@@ -45,8 +36,8 @@ class Traces:
         self._obstacle, self._attributes = None, []
         if isinstance(module, torch.jit.ScriptModule):
             graph: Any = module.inlined_graph
-            self._obstacle = next((why for kind, why in _SIDE_EFFECTS.items() if graph.findNode(kind)), None)
-            self._attributes = [operator.attrgetter(path) for path in sorted(set(_attribute_paths(graph)))]
+            self._obstacle = scripts.obstacle(graph)
+            self._attributes = [operator.attrgetter(path) for path in sorted(set(scripts.attribute_paths(graph)))]
         self._traces: dict[Hashable, Callable[..., Any] | str] = {}
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
@@ -107,12 +98,15 @@ class Traces:
                 traced = torch_versions.trace_with_fake_tensors(flat, *tensors)
         except Exception as error:  # if the input is at fault, stock will say so
             is_steered = "data-dependent" in str(error).lower() or "DataDependent" in str(error)
-            raise Untraceable(_STEERED if is_steered else f"tracing raised {type(error).__name__}") from error
+            raise Untraceable(scripts.STEERED if is_steered else f"tracing raised {type(error).__name__}") from error
         finally:
             for tensor, value in scalars:  # the tracer really computes with these, such as a count of batches
                 tensor.data.copy_(value)
         if _reads_values(traced, held):
-            raise Untraceable(_STEERED)
+            raise Untraceable(scripts.STEERED)
+        constants = [getattr(traced, node.target) for node in traced.graph.find_nodes(op="get_attr", sort=False)]
+        if any(isinstance(each, torch.Tensor) and type(each) not in (torch.Tensor, nn.Parameter) for each in constants):
+            raise Untraceable("the tracer lost track of a tensor")
         _name_layers(traced, self._module)
         return traced, result_structure
 
@@ -137,19 +131,6 @@ def _describe(leaf: Any) -> Hashable:
     if isinstance(leaf, _PLAIN_VALUES):
         return repr(leaf)
     raise Untraceable(f"it takes or holds a {type(leaf).__name__}")
-
-
-def _attribute_paths(graph: Any) -> Iterator[str]:
-    """Of all that a TorchScript graph reads from its module, apart from submodules."""
-    module = next(graph.inputs())
-    for node in graph.findAllNodes("prim::GetAttr"):
-        if any(use.user.kind() != "prim::GetAttr" for use in node.output().uses()):
-            path = [node.s("name")]
-            while node.input().node().kind() == "prim::GetAttr":
-                node = node.input().node()
-                path.append(node.s("name"))
-            if node.input().unique() == module.unique():
-                yield ".".join(reversed(path))
 
 
 def _reads_values(traced: GraphModule, held: list[torch.Tensor]) -> bool:

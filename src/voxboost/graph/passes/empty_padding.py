@@ -3,7 +3,7 @@
 from torch.fx import Graph
 
 from voxboost.graph import calls
-from voxboost.graph.effects import Effects
+from voxboost.graph.effects import Effects, allocates
 from voxboost.graph.passes.editing import bypass
 
 
@@ -11,7 +11,12 @@ def run(graph: Graph) -> None:
     effects = Effects(graph)
     for node in list(graph.nodes):
         if calls.name_of(node) == "pad" and (arguments := calls.arguments_of(node)):
-            # It still copies, which matters if either side is changed or handed out.
-            is_private = node not in effects.escaped and not effects.is_written(node, arguments["input"])
-            if is_private and isinstance(arguments["pad"], (list, tuple)) and not any(arguments["pad"]):
-                bypass(node, arguments["input"])
+            # It still makes a dense copy, which matters if the input is a view, or either is changed or handed out.
+            source, amounts = arguments["input"], arguments["pad"]
+            is_private = (
+                allocates(source)
+                and effects.escaped.isdisjoint([node, source])
+                and not effects.is_written(node, source)
+            )
+            if is_private and isinstance(amounts, (list, tuple)) and not any(amounts):
+                bypass(node, source)
