@@ -36,6 +36,7 @@ def test_bench_compares_and_reports(tmp_path, capsys):
         (["norm", "--match", "layer"], "'layer'"),
         (["meshnet"], "needs --data"),
         (["--json", "missing/out.json"], "cannot write"),
+        (["--device", "tpu"], "cannot use the device tpu"),
     ],
 )
 def test_bench_names_bad_input(arguments, cause, capsys):

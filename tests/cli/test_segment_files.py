@@ -16,7 +16,7 @@ from torch import nn
 
 from voxboost.bench.nnunet_folders import phantom
 from voxboost.cli import main
-from voxboost.volume import scans
+from voxboost.volume import cases, scans
 
 VOXELS = phantom((20, 14, 7)) // 2 * 2
 AFFINE = numpy.array([[1.5, 0, 0, -9], [0, 1, 0, 4], [0, 0, 2.5, 30], [0, 0, 0, 1]])
@@ -54,7 +54,7 @@ def through_itk(name, compress=False):
     return name
 
 
-def dicom(folder="série 1", left_out=None):
+def dicom(folder="série 1", left_out=None, slope=lambda k: None):
     os.makedirs(folder)
     image, writer = sitk.ReadImage(reoriented("LPS")), sitk.ImageFileWriter()
     writer.KeepOriginalImageUIDOn()
@@ -62,6 +62,10 @@ def dicom(folder="série 1", left_out=None):
     for k in set(range(7)) - {left_out}:
         plane, position = image[:, :, k], image.TransformIndexToPhysicalPoint((0, 0, k))
         tags = {"0020|000e": "1.2.3", "0020|000d": "1.2", "0008|0060": "CT", "0020|0037": "1\\0\\0\\0\\1\\0"}
+        if slope(k):
+            plane = sitk.Cast(plane, sitk.sitkFloat64) * slope(k)
+            bits = {"0028|0100": "16", "0028|0101": "16", "0028|0102": "15", "0028|0103": "1"}
+            tags |= {"0028|1053": str(slope(k)), "0028|1052": "0", **bits}
         for tag, value in {**tags, "0020|0032": "\\".join(map(str, position))}.items():
             plane.SetMetaData(tag, value)
         writer.SetFileName(f"{folder}/IM{k * 3 % 7}")
@@ -160,6 +164,7 @@ def with_claim(*size):
         (lambda: cut_short(through_itk("a.mha", True)), "cut short"),
         (lambda: cut_short(dicom() + "/IM0")[:-4], "cut short"),
         (lambda: cut_short(dicom() + "/IM0", 900)[:-4], "cut short"),
+        (lambda: os.truncate(dicom() + "/IM0", 0) or "série 1", "cut short"),
         (lambda: dicom(left_out=3), "missing or repeated"),
         (lambda: nifti("a.nii", numpy.where(VOXELS > 99, numpy.nan, 1.0)), "voxels are NaN"),
         (lambda: nifti("a.nii", numpy.stack([VOXELS] * 2, -1)), "1 channels, but got 2"),
@@ -224,7 +229,7 @@ def test_an_interruption_leaves_nothing(number, run, monkeypatch, tmp_path):
 @pytest.mark.parametrize("arguments", [["b.nii"], ["b.mha"], ["b.nrrd"], ["b.nii.gz", "--probabilities"]])
 def test_a_full_disk_leaves_the_old_result(arguments, run, capsys, monkeypatch, tmp_path):
     assert run(nifti("a.nii"), "-o", *arguments) == 0
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.suffix != ".receipt"}
     monkeypatch.setattr("voxboost.volume.summaries.write_preview", lambda *_: None)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
@@ -233,4 +238,50 @@ def test_a_full_disk_leaves_the_old_result(arguments, run, capsys, monkeypatch, 
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert status == 1 and "cannot write b" in capsys.readouterr().err
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert {path: path.read_bytes() for path in tmp_path.iterdir() if path.suffix != ".receipt"} == before
+
+
+def test_only_our_own_results_are_skipped_or_replaced(run, capsys):
+    for patient in ("one", "two"):
+        os.mkdir(patient)
+        nifti(f"{patient}/ct.nii")
+    assert run("one/ct.nii", "-o", "out") == run("one/ct.nii", "-o", "out", "--overlap", "0") == 0
+    assert capsys.readouterr().out.count("Wrote") == 2
+    open("study.csv", "w").close()
+    for arguments in (["two/ct.nii", "-o", "out"], ["one/ct.nii", "-o", "study.nii"]):
+        assert run(*arguments) == 1 and "pass --overwrite" in capsys.readouterr().err
+        assert run(*arguments, "--overwrite") == 0
+
+
+def test_how_files_become_channels(run, tmp_path):
+    names = [tmp_path / nifti(name) for name in ("t1_2024.nii", "t2.nii", "case_0000.nii", "case_0001.nii")]
+    assert [case.sources for case in cases.plan(names[:2], tmp_path / "o.nii", 2)] == [names[:2]]
+    assert [len(cases.plan(names[2:], tmp_path / "out", channels)) for channels in (1, 2)] == [2, 1]
+
+
+def test_each_dicom_slice_keeps_its_own_slope(run, tmp_path):
+    (case,) = cases.plan([tmp_path / dicom(slope=lambda k: 0.125 if k else 1)], tmp_path / "out", 1)
+    scan = scans.read(case.sources, 10**6)
+    assert (scan.grid.turning("RAS")(scan.voxels)[0].T == VOXELS * ([1] + [0.125] * 6)).all()
+
+
+def test_nrrd_units_and_names(run, tmp_path, capsys):
+    header = b"NRRD0004\ntype: uchar\ndimension: 3\nsizes: 2 2 2\n"
+    header += b'spacings: 500 500 500\nunits: "um" "um" "um"\nencoding: raw\n\n'
+    (tmp_path / "a.nrrd").write_bytes(header + bytes(8))
+    grid = scans.read([tmp_path / "a.nrrd"], 8).grid
+    assert grid.spacing == (0.5, 0.5, 0.5) and not grid.is_oriented
+    assert run(renamed("a.nrrd", os.fsdecode(b"t\xeate.nrrd")), "-o", "out") == 1
+    assert "valid UTF-8" in capsys.readouterr().err
+
+
+def test_exported_models_state_their_patch_and_mode(run, capsys):
+    model = nn.Sequential(nn.Conv3d(1, 3, 1), nn.Dropout3d())
+    for name, training in (("good.pt2", False), ("training.pt2", True)):
+        torch.export.save(torch.export.export(model.train(training), (torch.zeros(1, 1, 8, 6, 4),)), name)
+    assert main(["segment", nifti("a.nii"), "--model", "good.pt2", "-o", "b.nii"]) == 0
+    assert (
+        run("a.nii", "--model", "good.pt2", "-o", "b.nii") == 1 and "exported for patches of" in capsys.readouterr().err
+    )
+    assert main(["segment", "a.nii", "--model", "training.pt2", "-o", "b.nii"]) == 1
+    assert "saved in training mode" in capsys.readouterr().err

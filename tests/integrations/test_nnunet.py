@@ -117,7 +117,8 @@ def test_predictor_matches_nnunet(job, tmp_path):
     for each in (again, numpy.load(tmp_path / "out" / "scan.npz")["probabilities"]):
         numpy.testing.assert_allclose(each, probabilities, atol=2e-4)
     torch.testing.assert_close(logits.float(), stock.predict_logits_from_preprocessed_data(data), atol=1e-2, rtol=1e-2)
-    assert type(voxboost.restore(ours)) is type(stock).__base__
+    ours.network = None  # nnU-Net's residual blocks do not pickle
+    assert type(pickle.loads(pickle.dumps(ours))) is type(voxboost.restore(ours)) is type(stock).__base__
 
 
 def test_recipe_for_a_trainer(tmp_path):

@@ -178,6 +178,13 @@ def test_inferer_gives_monais_logits(options, route):
     assert distance(ours, theirs) < 1e-4 and agreement(ours.argmax(1), theirs.argmax(1)) >= 0.9999
 
 
+@torch.no_grad()
+def test_inferer_keeps_monte_carlo_dropout():
+    model, x = network().eval(), torch.randn(1, 2, 12, 12, 12)
+    model[3].train()
+    assert not torch.equal(*(voxboost.SlidingWindowInferer(8)(x, model) for _ in range(2)))
+
+
 def test_inferer_leaves_unusual_calls_to_monai(route):
     class Pair(nn.Module):
         def forward(self, x):

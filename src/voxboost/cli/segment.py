@@ -3,7 +3,6 @@
 import argparse
 import functools
 import math
-import os
 import re
 import signal
 from pathlib import Path
@@ -11,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from voxboost.cli import arguments
 from voxboost.cli.arguments import positive, sizes
 from voxboost.core import files
-from voxboost.core.messages import cause
 from voxboost.volume.crew import ALONE, Crew
 
 if TYPE_CHECKING:
@@ -82,11 +81,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-postprocessing", action="store_true", help="ignore a saved postprocessing.pkl")
     add("--any-trainer", action="store_true", help="a custom trainer used the planned network unchanged")
     add = parser.add_argument_group("for other models").add_argument
-    add("--patch", type=sizes, help="its size, such as 96 or 128,128,64; required")
+    add("--patch", type=sizes, help="its size, such as 96 or 128,128,64; required, unless a .pt2 file fixes it")
     add("--weights", type=Path, metavar="FILE", help="a state_dict for module:factory")
     add("--spacing", type=_spacing, metavar="MM", help="resample to these voxels")
     add("--normalise", choices=["none", "zscore", "zscore-nonzero", "minmax"], help="each channel (default: none)")
     add("--regions", type=sizes, metavar="1,2,3", help="classes are sigmoids, which paint these labels in turn")
+
+
+def _likely_channels(recipe: "Recipe") -> int | None:
+    """It decides only how files are grouped. If it is wrong, the model will say so."""
+    return next((each.shape[1] for each in recipe.models[0].parameters() if each.dim() == 5), None)
 
 
 def _recipe(options: argparse.Namespace) -> "Recipe":
@@ -113,6 +117,8 @@ def _recipe(options: argparse.Namespace) -> "Recipe":
         recipe.mirror = () if options.mirror is False else recipe.mirror
         return recipe
     model = model_files.load(options.model, options.weights)
+    _, channels, *size = model_files.input_shape(model, options.model)
+    options.patch = options.patch or (tuple(size) if all(size) else None)
     if len(options.patch or ()) not in (1, 3):
         raise ValueError("this model needs --patch, with one size or three")
     orientation = None if options.orientation == "stored" else options.orientation or "RAS"
@@ -123,17 +129,19 @@ def _recipe(options: argparse.Namespace) -> "Recipe":
         normalisation=options.normalise or "none",
     )
     patch, mirror = options.patch * (3 // len(options.patch)), (0, 1, 2) if options.mirror else ()
+    if any(fixed not in (None, side) for fixed, side in zip(size, patch, strict=True)):
+        raise ValueError(f"{options.model} was exported for patches of {size}, not {list(patch)}")
     assumed = None if options.orientation else "RAS"
-    return recipes.Recipe([model], patch, prepare, mirror=mirror, regions=options.regions, assumed_orientation=assumed)
+    return recipes.Recipe([model], patch, prepare, channels, mirror, options.regions, assumed_orientation=assumed)
 
 
-def _device(name: str) -> torch.device:
-    if name == "cuda" and "LOCAL_RANK" in os.environ:
-        name = f"cuda:{os.environ['LOCAL_RANK']}"
-    try:
-        return torch.empty(0, device=name).device
-    except Exception as error:
-        raise ValueError(f"cannot use the device {name}: {cause(error)[:200]}") from None
+def _settings(options: argparse.Namespace) -> object:
+    from voxboost.volume import receipts
+
+    model = Path(options.model)
+    paths = [model, *sorted(model.glob("*.json")), *sorted(model.glob("*/*.p[kt][lh]")), options.weights or model]
+    chosen = (*_FOR_NNUNET, *_FOR_OTHERS, "model", "mirror", "overlap", "orientation", "probabilities")
+    return receipts.describe(paths), [getattr(options, name) for name in chosen]
 
 
 def run(options: argparse.Namespace) -> int:
@@ -147,20 +155,23 @@ def run(options: argparse.Namespace) -> int:
 
 def _segment(options: argparse.Namespace, crew: Crew) -> int:
     from voxboost.cli import segment_display as display
-    from voxboost.volume import cases
+    from voxboost.volume import cases, receipts
     from voxboost.volume.batch import Batch
 
     if options.threads:
         torch.set_num_threads(options.threads)
-    device, recipe = _device(options.device), _recipe(options)
+    device, recipe = arguments.device(options.device), _recipe(options)
     recipe.models = [model.to(device) for model in recipe.models]
     protected = [Path(each) for each in (options.model, options.weights) if each]
-    planned = cases.plan(options.inputs, options.output, recipe.channels, protected)
+    planned = cases.plan(options.inputs, options.output, recipe.channels or _likely_channels(recipe), protected)
     if not cases.is_one_file(options.output) and not options.output.is_file():
         options.output.mkdir(parents=True, exist_ok=True)
     files.check_writable(planned[0].labels)
     redo = options.overwrite or cases.is_one_file(options.output)
-    pending = [case for case in planned if redo or not case.is_finished(options.probabilities)]
+    settings = _settings(options)
+    if not options.overwrite:
+        receipts.check_unclaimed(planned, options.probabilities, named_by_user=redo)
+    pending = [case for case in planned if redo or not receipts.is_finished(case, settings, options.probabilities)]
     if len(set(crew.gather(tuple(case.name for case in pending)))) > 1:
         raise ValueError("the ranks see different scans: they must share the input and output folders")
     if len(pending) < len(planned) and crew.rank == 0:
@@ -170,7 +181,13 @@ def _segment(options: argparse.Namespace, crew: Crew) -> int:
     own, failures = pending[crew.rank :: crew.size] if by_scan else pending, 0
     with display.progress_bar(own, is_shown=crew.rank == 0) as advance:
         batch = Batch(
-            recipe, options.overlap, options.max_voxels, options.probabilities, advance, ALONE if by_scan else crew
+            recipe,
+            settings,
+            options.overlap,
+            options.max_voxels,
+            options.probabilities,
+            advance,
+            ALONE if by_scan else crew,
         )
         for outcome in batch.run(own):
             if by_scan or crew.rank == 0:

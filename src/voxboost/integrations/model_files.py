@@ -14,6 +14,7 @@ import numpy
 import torch
 from torch import nn
 
+from voxboost.core import torch_versions
 from voxboost.core.messages import cause
 
 _FACTORY = re.compile(r"[\w.]+:[A-Za-z_][\w.]*")
@@ -53,6 +54,17 @@ def _load_file(path: Path) -> nn.Module:
             return torch.jit.load(file, map_location="cpu").eval() if is_script else torch.export.load(file).module()
     except Exception as error:
         raise ValueError(f"cannot load {path}: {cause(error)}") from None
+
+
+def input_shape(model: nn.Module, name: str) -> list[int | None]:
+    """Of [N, C, D, H, W], the sizes that an export fixed."""
+    if not isinstance(model, torch.fx.GraphModule) or not torch_versions.is_exported(model):
+        return [None] * 5
+    shapes = [getattr(node.meta.get("val"), "shape", ()) for node in model.graph.find_nodes(op="placeholder")]
+    sizes = [size if isinstance(size, int) else None for shape in shapes for size in shape]
+    if len(shapes) != 1 or len(sizes) != 5 or sizes[0] not in (1, None):
+        raise ValueError(f"{name} must take one input [1, C, D, H, W], but was exported for {list(map(list, shapes))}")
+    return sizes
 
 
 def _build(name: str) -> nn.Module:

@@ -40,7 +40,8 @@ class SlidingWindowInferer(inferers.SlidingWindowInferer):
     def _is_plain(self, inputs: Any, network: Any) -> bool:
         if not isinstance(network, nn.Module) or not isinstance(inputs, torch.Tensor) or self.with_coord:
             return False
-        is_inference = not network.training and not dispatch.needs_gradient(inputs, *network.parameters())
+        is_training = any(module.training for module in network.modules())  # as for Monte Carlo dropout
+        is_inference = not is_training and not dispatch.needs_gradient(inputs, *network.parameters())
         is_volume = inputs.dim() == 5 and inputs.numel() > 0 and inputs.dtype in dispatch.DTYPES
         is_valid = all(0 <= share < 1 for share in ensure_tuple_rep(self.overlap, 3)) if is_volume else False
         return is_inference and is_valid and self.padding_mode == "constant" and not torch_versions.is_intercepted()

@@ -12,7 +12,7 @@ import numpy
 
 from voxboost.core import files
 from voxboost.core.messages import cause
-from voxboost.volume import labelling, scans, summaries
+from voxboost.volume import labelling, receipts, scans, summaries
 from voxboost.volume.blending import Sweep
 from voxboost.volume.cases import Case
 from voxboost.volume.crew import ALONE, Crew, FailedElsewhere, RankLost
@@ -33,6 +33,7 @@ class Outcome(NamedTuple):
 @dataclass
 class Batch:
     recipe: Recipe
+    settings: object  # all that shapes a result, apart from its scan
     overlap: float
     most_voxels: int
     with_probabilities: bool = False
@@ -97,9 +98,11 @@ class Batch:
     def _write(self, case: Case, scan: scans.Scan, labels: numpy.ndarray) -> Outcome:
         labels, grid = self.recipe.postprocess(labels), scan.grid
         volumes = summaries.volumes(labels, grid.voxel_millilitres, self.recipe.names)
+        receipts.write(case, None)
         summaries.write_volumes(case.volumes, volumes)
         summaries.write_preview(case.preview, scan, labels)
         scans.write_labels(case.labels, labels, grid)
+        receipts.write(case, self.settings)
         was_turned = grid.is_oriented and self.recipe.assumed_orientation not in (None, grid.orientation)
         return Outcome(case, volumes, turned_from=grid.orientation if was_turned else None)
 

@@ -38,12 +38,6 @@ class Case(NamedTuple):
     def probabilities(self) -> Path:
         return self.beside("_probabilities.nii")
 
-    def is_finished(self, with_probabilities: bool) -> bool:
-        """The labels are written last."""
-        if not self.labels.is_file() or (with_probabilities and not self.probabilities.is_file()):
-            return False
-        return all(file.exists() and file.stat().st_mtime <= self.labels.stat().st_mtime for file in self.files)
-
 
 def is_one_file(output: Path) -> bool:
     return scans.ending(output) is not None and not output.is_dir()
@@ -51,12 +45,12 @@ def is_one_file(output: Path) -> bool:
 
 def plan(inputs: Sequence[Path], output: Path, channels: int | None, protected: Sequence[Path] = ()) -> list[Case]:
     """`output` is a folder or, for one scan, a file. `channels` is the model's count, if it states one."""
-    cases = _grouped([found for path in inputs for found in _find(path)])
+    cases = _grouped([found for path in inputs for found in _find(path)], channels)
     if is_one_file(output):
         if scans.ending(output) not in scans.WRITABLE:
             raise ValueError(f"cannot write {output}: labels can be {', '.join(scans.WRITABLE)}")
         if len(cases) > 1 and len(cases) == channels and all(path.is_file() for path in inputs):
-            cases = [Case(cases[0].name, [source for case in cases for source in case.sources])]  # in the order given
+            cases = [Case(cases[0].name, [_find(path)[0].sources[0] for path in inputs])]
         if len(cases) > 1:
             raise ValueError(f"there are {len(cases)} scans, so {output} must be a folder")
         cases = [cases[0]._replace(labels=output)]
@@ -95,7 +89,7 @@ def _in_folder(folder: Path) -> Iterator[Case]:
     """Its scan files, and the DICOM series in it or at any depth below."""
     visible = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
     yield from (Case(_stem(path), [path]) for path in visible if scans.ending(path) and not path.is_dir())
-    for parent, _, names in sorted(os.walk(folder)):
+    for parent, _, names in sorted(os.walk(folder, followlinks=True)):
         if any(is_dicom(Path(parent, name)) or name.lower().endswith(".dcm") for name in names):
             from voxboost.volume.scans import itk
 
@@ -105,8 +99,8 @@ def _in_folder(folder: Path) -> Iterator[Case]:
                 yield Case(name if len(series) == 1 else f"{name}_{re.sub(r'[^0-9.]', '', identifier)}", [slices])
 
 
-def _grouped(found: Sequence[Case]) -> list[Case]:
-    """Joins name_0000, name_0001 and so on, if they count from 0 without a gap."""
+def _grouped(found: Sequence[Case], channels: int | None) -> list[Case]:
+    """Joins name_0000, name_0001 and so on, if they count from 0 without a gap and the model may take them."""
     groups: dict[tuple[Path, str], list[tuple[int, Case]]] = defaultdict(list)
     cases = []
     for case in {tuple(case.sources): case for case in found}.values():
@@ -116,7 +110,7 @@ def _grouped(found: Sequence[Case]) -> list[Case]:
             cases.append(case)
     for (_, name), members in groups.items():
         numbers, parts = zip(*sorted(members, key=lambda member: member[0]), strict=True)
-        if numbers == tuple(range(len(numbers))):
+        if numbers == tuple(range(len(numbers))) and not channels == 1 < len(numbers):
             cases.append(Case(name, [part.sources[0] for part in parts]))
         else:
             cases += parts

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from voxboost.core import torch_versions
+from voxboost.graph import calls
 from voxboost.graph import entrance as graphs
 from voxboost.graph import head as heads
 from voxboost.graph.optimiser import Settings
@@ -99,7 +100,15 @@ def _trace(model: nn.Module, example: torch.Tensor, only_logits: bool) -> GraphM
     traced, structure = Traces(model, Settings()).record((example,), {})
     if not structure.num_leaves or (only_logits and not structure.is_leaf()):
         raise Untraceable("its result is not logits")
+    if graphs.accepts(model) and any(map(_is_training, traced.graph.nodes)):
+        raise ValueError("the model was saved in training mode, so its labels would be unreliable: call .eval() first")
     return traced
+
+
+def _is_training(node: Node) -> bool:
+    name = calls.name_of(node) or ""
+    given = (calls.arguments_of(node) if "dropout" in name or name == "batch_norm" else None) or {}
+    return bool(given.get("train") and given["p"]) or bool(given.get("training") and given.get("running_mean"))
 
 
 def _settings(model: nn.Module) -> Settings:

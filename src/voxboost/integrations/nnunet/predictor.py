@@ -1,8 +1,10 @@
 """Puts our network, sliding window and export inside an `nnUNetPredictor`. Its preprocessing stays its own."""
 
 import copy
+import copyreg
 import functools
 import pickle
+import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -48,6 +50,10 @@ def _accelerated_class(stock: type) -> type:
 
 class _Accelerated:
     """It reads the predictor's attributes on every call, so it may be entered before it is initialised."""
+
+    def __reduce__(self) -> Any:
+        """A pickle holds the stock predictor, and so never depends on our private names."""
+        return copyreg._reconstructor, (type(self).__bases__[1], object, None), vars(self)  # type: ignore[attr-defined]
 
     def predict_sliding_window_return_logits(self: Any, input_image: torch.Tensor) -> torch.Tensor:
         if len(self.configuration_manager.patch_size) != 3 or input_image.dim() != 4:
@@ -187,8 +193,14 @@ class _Exporter:
                 numpy.savez_compressed(partial, probabilities=probabilities.array)
             with files.replacing(Path(output + ".pkl")) as partial:
                 partial.write_bytes(pickle.dumps(properties))
-        with files.replacing(Path(output + self._predictor.dataset_json["file_ending"])) as partial:
-            self._predictor.plans_manager.image_reader_writer_class().write_seg(labels, str(partial), properties)
+        path, writer = (
+            Path(output + self._predictor.dataset_json["file_ending"]),
+            self._predictor.plans_manager.image_reader_writer_class(),
+        )
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:  # a writer may add side files
+            writer.write_seg(labels, str(Path(folder, path.name)), properties)
+            for file in sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name):
+                file.replace(path.with_name(file.name))
         return None
 
     def _label(self, volume: torch.Tensor, properties: dict[str, Any], probabilities: Probabilities | None) -> Any:
