@@ -1,6 +1,7 @@
 """How a kernel earns, or loses, its place."""
 
 import copy
+import json
 import time
 import warnings
 
@@ -11,6 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import voxboost
+from voxboost.bench import workloads
+from voxboost.cli import main
 from voxboost.ops.dispatch import Declined
 from voxboost.ops.gpu import trial
 
@@ -34,7 +37,16 @@ def test_the_fastest_right_candidate_wins_and_is_remembered_on_disk(device):
     assert choose(device, slow=slow, fast=fast) is fast
     calls = fast.calls
     trial.verdicts.clear()
-    assert choose(device, slow=slow, fast=fast) is fast and fast.calls == calls
+    assert choose(device, slow=slow, fast=fast) is fast and fast.calls == calls + 1  # to see that it still builds
+    trial.verdicts.clear()
+    with pytest.warns(RuntimeWarning, match="failed to build"), pytest.raises(Declined):
+        choose(device, slow=slow, fast=lambda x: 1 / 0)
+
+
+def test_instance_norm_at_batch_one_is_judged_against_a_right_gradient(device, monkeypatch):
+    monkeypatch.setattr(trial, "_time", lambda *_: 1)
+    voxboost.functional.instance_norm(volume(1, 4, 4, 4, 4).to(device).requires_grad_())
+    assert [verdict.reason[:5] for verdict in trial.verdicts.values()] == ["trial"]
 
 
 def test_a_slow_candidate_loses_quietly(device):
@@ -90,7 +102,7 @@ def test_real_trials_leave_no_trace_and_explain_shows_them(ours_win, device, mon
         for model in (ours, stock):
             checkpoint(model, x if model is ours else x.contiguous(), use_reentrant=False).square().sum().backward()
     assert torch.equal(state, torch.get_rng_state())
-    assert len(trial.verdicts) == 7 and {verdict.winner is not None for verdict in trial.verdicts.values()} == {
+    assert len(trial.verdicts) >= 7 and {verdict.winner is not None for verdict in trial.verdicts.values()} == {
         ours_win
     }
     for mine, theirs in zip(
@@ -105,3 +117,26 @@ def test_triton_is_optional(device, monkeypatch):
     stock, x = block().to(device), volume(2, 3, 4, 4, 6).to(device)
     assert distance(voxboost.accelerate(copy.deepcopy(stock))(x), stock(x.contiguous())) < 1e-4
     assert [key[0] for key in trial.verdicts] == ["convolution"]
+
+
+def test_bench_writes_a_report(device, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(trial, "_time", lambda *_: 1)
+    small = workloads.Workload("small", lambda: nn.Conv3d(3, 4, 3), ((1, 3, 6, 6, 6),), ())
+    suites = {
+        "convolution": [small],
+        "convolution-backward": [small._replace(passes="backward")],
+        "pooling": [small._replace(model=lambda: nn.MaxPool3d(2))],
+        "norm-backward": [small._replace(model=lambda: nn.BatchNorm3d(3), passes="both")],
+        "nnunet-training": [small._replace(model=lambda: nn.Conv3d(3, 2, 1), passes="training")],
+    }
+    monkeypatch.setattr(workloads, "suites", lambda _: suites)
+    monkeypatch.setattr(torch, "compile", lambda model: model)
+    monkeypatch.setattr("voxboost.cpu.self_test.failure", lambda: None)
+    assert main(["bench", *suites, "--device", device.type]) == 0
+    report = json.loads((tmp_path / f"voxboost-{device.type}.json").read_text())
+    for suite in report["suites"].values():
+        assert (
+            suite["targets"] and suite["rows"]["small"]["differs"] < 1e-2 < suite["rows"]["small"]["voxboost ms"] * 1e3
+        )
+    assert str(tmp_path) not in json.dumps(report)

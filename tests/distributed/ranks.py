@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from support import distance
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
 
 import voxboost
 from voxboost.bench import networks
@@ -121,6 +122,8 @@ class Gated(nn.Module):
 
     def forward(self, x):
         first, second = (self.conv(x) * self.gain).chunk(2, 1)
+        second = checkpoint(F.silu, F.instance_norm(second), use_reentrant=False)
+        first = first * first.max(1, keepdim=True).values
         y = torch.cat([1 - second, first.softmax(1)], 1)
         return y * self.gate(F.adaptive_avg_pool3d(y, 1).flatten(1)).sigmoid()[..., None, None, None] + y[:, :1]
 
@@ -135,6 +138,7 @@ def whole_networks(meshes):
         nets.DynUNet(3, 1, 2, [3] * 3, [1, 2, 2], [2, 2], (4, 6, 8), res_block=True),
         nets.SegResNet(blocks_down=(1, 1, 1), blocks_up=(1, 1)),
         voxboost.accelerate(Gated()),
+        nets.unet.CheckpointUNet(3, 1, 2, (4, 6, 8), (2, 2)),
     ]
     for number, model in enumerate(models):
         size = (17, 19, 33) if isinstance(model, nets.BasicUNet) else (16, 8, 24)
@@ -157,6 +161,8 @@ def refusals(meshes):
         "softmax along dimension 2": lambda x: x.softmax(2),
         "cumsum": lambda x: x.cumsum(2),
         "mean along": lambda x: x.mean(2),
+        "max along dimension 2": lambda x: x.max(2, keepdim=True)[0],
+        "equal": lambda x: torch.equal(x, x),
         "flip": lambda x: x.flip(2),
         "indexing": lambda x: x[:, :, 1:],
         "layer_norm": lambda x: F.layer_norm(x, x.shape[1:]),
@@ -173,11 +179,18 @@ def refusals(meshes):
     def changed_later(x):
         x = x * 1
         activated = F.relu(normed := F.instance_norm(x))
-        x.zero_()
+        x.mul_(x)
         return normed + activated
 
     assert distance(model(x, changed_later).full_tensor(), changed_later(x.full_tensor())) < 1e-5
-    dropped = model(x, lambda x: F.dropout3d(torch.ones_like(torch.cat([x] * 9, 1)))).full_tensor().flatten(2)
+    with pytest.raises(NotImplementedError, match="create_graph"):
+        torch.autograd.grad(model(x.requires_grad_(), F.instance_norm).to_local().sum(), x, create_graph=True)
+    torch.manual_seed(dist.get_rank())
+    dropped = (
+        model(x, lambda x: F.dropout3d(torch.ones_like(torch.cat([x] * 9, 1))) * torch.rand(()))
+        .full_tensor()
+        .flatten(2)
+    )
     assert (dropped == dropped[..., :1]).all() and 0 < dropped.mean() < 2
     with pytest.raises(ValueError, match="as a DTensor"):
         model(torch.ones(1, 2, 8, 8, 8), abs)

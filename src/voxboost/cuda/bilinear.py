@@ -48,7 +48,9 @@ def _outer(outer, left, right, core, B, R, P, Q, PRECISION: tl.constexpr, BLOCK:
 
 def _precision(dtype: torch.dtype) -> str:
     """TensorFloat-32 holds either kind of half precision exactly."""
-    return "ieee" if dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest" else "tf32"
+    matmul = torch.backends.cuda.matmul
+    allows = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+    return "ieee" if dtype == torch.float32 and not allows else "tf32"
 
 
 def contract(core: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

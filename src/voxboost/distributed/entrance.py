@@ -60,7 +60,13 @@ class _ShardedModule(StandIn):
         self._team.agree("the input", f"{facts}, {state}", self._problem(given))
         self._team.pending, self._team.taken_over = None, []
         args, kwargs = torch_versions.unflatten([self._enter(each) for each in leaves], structure)
-        return map_tensors(self._leave, self.original(*args, **kwargs))
+        device = self._team.device
+        seed = int(self._team.from_first(torch.randint(2**62, (1,)).to(device)))
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):  # so that plain tensors stay alike
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                torch.cuda.manual_seed(seed)
+            return map_tensors(self._leave, self.original(*args, **kwargs))
 
     def _problem(self, given: list[torch.Tensor]) -> str | None:
         volumes = [each for each in given if each.dim() == 5]

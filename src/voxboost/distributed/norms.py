@@ -10,7 +10,7 @@ import torch
 from voxboost.core.fusion import Activation
 from voxboost.cpu import layout
 from voxboost.cpu import normalization as kernels
-from voxboost.distributed.team import SPATIAL, Team, shared, summed
+from voxboost.distributed.team import SPATIAL, Team, first_order, shared, summed
 from voxboost.distributed.windowed import Optional, has_kernels
 from voxboost.ops import normalization, normalize, recompute
 from voxboost.ops.normalize import FROZEN, OVER_BATCH
@@ -98,7 +98,7 @@ class _Normalize(torch.autograd.Function):
         )
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
         x, average = saved[0], None if ctx.statistics.groups == FROZEN else ctx.statistics.average

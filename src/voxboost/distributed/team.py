@@ -34,6 +34,17 @@ def talking() -> Iterator[None]:
         ) from error
 
 
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's `once_differentiable` stays silent when the incoming gradient is a constant."""
+
+    def checked(*arguments: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("voxboost cannot shard a backward pass with create_graph=True")
+        return backward(*arguments)
+
+    return checked
+
+
 class Team:
     def __init__(self, mesh: DeviceMesh) -> None:
         if not isinstance(mesh, DeviceMesh):
@@ -48,6 +59,9 @@ class Team:
         self.ranks = {self._spread(at, 0): int(mesh.mesh[at]) for at in itertools.product(*map(range, mesh.mesh.shape))}
         self.place = self._spread(mesh.get_coordinate() or (), 0)
         self.device = torch.empty(0, device=mesh.device_type).device
+        if len(self.ranks) == dist.get_world_size():  # NCCL needs every rank in a group's first call, and halos may not
+            with talking():
+                dist.all_reduce(torch.zeros(1, device=self.device))
         self.pending: Any = None  # the one volume that is waiting for the next operator, which may fuse with it
         self.taken_over: list[Any] = []  # weak references to those that did fuse, but may yet have other readers
 
@@ -125,7 +139,7 @@ class _Sum(torch.autograd.Function):
         return team.total(values, forward) if forward else values.view_as(values)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return ctx.team.total(gradient, ctx.dimensions), None, None, None
 

@@ -1,7 +1,8 @@
 """The tensor that a sharded model's code handles. It has the whole volume's shape, and one rank's voxels."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,27 @@ class Waiting(NamedTuple):
     details: Any
 
 
+class _Mode(NamedTuple):
+    """Autograd's state when a result began to wait."""
+
+    wants_gradients: bool
+    hooks: Any
+
+    @classmethod
+    def now(cls) -> "_Mode":
+        return cls(torch.is_grad_enabled(), torch_versions.saved_tensor_hooks())
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """A checkpoint that began later must not count this work, since it will not repeat it."""
+        unhooked = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+        with (
+            contextlib.nullcontext() if self.hooks == _Mode.now().hooks else unhooked,
+            torch.set_grad_enabled(self.wants_gradients),
+        ):
+            yield
+
+
 class Sharded(torch.Tensor):
     """Autograd runs on `local`. An operator without a handler raises, and so never sees a shard as the whole."""
 
@@ -58,7 +80,7 @@ class Sharded(torch.Tensor):
         )
         volume.team, volume.winograd, volume.content = team, winograd, content
         if isinstance(content, Waiting):
-            team.pending = volume, torch.is_grad_enabled()
+            team.pending = volume, _Mode.now()
         return volume
 
     def holding(self, content: torch.Tensor | Waiting, size: Sequence[int] | None = None) -> "Sharded":
@@ -82,10 +104,10 @@ class Sharded(torch.Tensor):
         """The details of what is waiting here, if it is of this kind. The caller then does that work."""
         if not isinstance(self.content, Waiting) or self.content.kind != kind or not self.team.pending:
             return None
-        if self.team.pending[0] is not self or self.team.pending[1] != torch.is_grad_enabled():
+        if self.team.pending[0] is not self or self.team.pending[1] != _Mode.now():
             return None
         self.team.pending = None
-        self.team.taken_over.append((weakref.ref(self), torch.is_grad_enabled()))
+        self.team.taken_over.append((weakref.ref(self), _Mode.now()))
         return self.content.details
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -110,14 +132,18 @@ class Sharded(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if (
+            func is torch.ops.aten.detach.default
+        ):  # as nested checkpoints ask of a saved input, which autograd then relinks
+            return args[0].holding(args[0].local)
         raise Unsupported(f"{func}, called from outside Python")
 
 
 def settle(team: Team) -> None:
     """Computes what is waiting, before anything can change its input."""
     if team.pending:
-        (volume, wants_gradients), team.pending = team.pending, None
-        with torch.set_grad_enabled(wants_gradients):
+        (volume, mode), team.pending = team.pending, None
+        with mode.resumed():
             volume.content = volume.content.compute()
 
 
@@ -125,9 +151,9 @@ def before_writing(team: Team) -> None:
     """Computes every result that could still be read, and whose input the write might change."""
     settle(team)
     while team.taken_over:
-        reference, wants_gradients = team.taken_over.pop()
+        reference, mode = team.taken_over.pop()
         if (volume := reference()) is not None and isinstance(volume.content, Waiting):
-            team.pending = volume, wants_gradients
+            team.pending = volume, mode
             settle(team)
 
 

@@ -35,7 +35,19 @@ def _local(value: Any, like: Sharded) -> Any:
     return value
 
 
-@handles("elementwise", "to", "float", "double", "half", "bfloat16", "contiguous", "detach", "zeros_like", "ones_like")
+@handles(
+    "elementwise",
+    "to",
+    "type_as",
+    "float",
+    "double",
+    "half",
+    "bfloat16",
+    "contiguous",
+    "detach",
+    "zeros_like",
+    "ones_like",
+)
 def elementwise(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     like = next(each for each in (*args, *kwargs.values()) if isinstance(each, Sharded))
     writes_to_first = stock.__name__.startswith("__i") or (
@@ -47,12 +59,16 @@ def elementwise(stock: Stock, *args: Any, **kwargs: Any) -> Any:
         or (stock.__name__ == "where" and len(args) == 1)
     ):
         raise Unsupported(f"{stock.__name__} into a tensor that is not sharded")
+    if stock.__name__ in ("to", "type_as") and not isinstance(args[0], Sharded):
+        return stock(args[0], like.local)
+    if writes_to_first or kwargs.get("inplace"):
+        before_writing(like.team)
     result = stock(
         *(_local(each, like) for each in args), **{name: _local(each, like) for name, each in kwargs.items()}
     )
-    if stock.__name__ == "to" and not isinstance(args[0], Sharded):
-        return stock(args[0], like.local)
-    return like if result is like.local else like.holding(result) if isinstance(result, torch.Tensor) else result
+    if not isinstance(result, torch.Tensor) or result.shape[2:] != like.local.shape[2:]:
+        raise Unsupported(stock.__name__)
+    return like if result is like.local else like.holding(result)
 
 
 def _activate(x: Sharded, activation: Activation | None, in_place: bool) -> Sharded | None:
@@ -92,10 +108,12 @@ def cat(stock: Stock, tensors: Sequence[Any], dim: int = 0) -> Sharded:
     return like.holding(torch.cat(parts, 1) if y is None else y)
 
 
-@handles("softmax", "log_softmax", "chunk", "split", "argmax", "amax", "amin")
+@handles("softmax", "log_softmax", "chunk", "split", "argmax", "amax", "amin", "max", "min")
 def along_channels(stock: Stock, x: Sharded, *args: Any, **kwargs: Any) -> Any:
     position = int(stock.__name__ in ("chunk", "split"))
     dimension = kwargs.get("dim", args[position] if len(args) > position else None)
+    if isinstance(dimension, torch.Tensor):  # of two volumes
+        return elementwise(stock, x, *args, **kwargs)
     if dimension not in (1, -4, (1,), [1]):
         raise Unsupported(f"{stock.__name__} along dimension {dimension}")
     result = stock(x.local, *args, **kwargs)
@@ -138,8 +156,8 @@ def dropout(stock: Stock, x: Sharded, p: float = 0.5, training: bool = True, inp
         return x
     team, local = x.team, x.local
     if stock.__name__ == "dropout3d":  # a whole channel goes, on every rank alike
-        mask = _local(team.from_first(stock(local.new_ones(*x.shape[:2], 1, 1, 1), p)), x)
-    else:  # ranks with the same seed must still draw different masks
+        mask = _local(stock(local.new_ones(*x.shape[:2], 1, 1, 1), p), x)
+    else:  # all ranks draw the same numbers, but their masks must differ
         generator = torch.Generator(local.device).manual_seed(int(torch.randint(2**62, ())) + team.ranks[team.place])
         mask = torch.empty_like(local).bernoulli_(1 - p, generator=generator) / (1 - p or 1)
     return elementwise(torch.Tensor.mul_, x, x.holding(mask.expand_as(local))) if inplace else x.holding(local * mask)

@@ -13,7 +13,7 @@ from voxboost.core.geometry import dense_strides
 from voxboost.cpu import layout, self_test
 from voxboost.distributed import halos
 from voxboost.distributed.halos import Plan, Reach, Region
-from voxboost.distributed.team import Place, Team, shared
+from voxboost.distributed.team import Place, Team, first_order, shared
 from voxboost.ops import dispatch, recompute
 
 Optional = torch.Tensor | None
@@ -107,7 +107,7 @@ class _Windowed(torch.autograd.Function):
         return y
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         (operator, team, plan, received), wanted = ctx.context, ctx.needs_input_grad[:3]
         weight, restore_input = recompute.restore(ctx)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from voxboost.core.fusion import IDENTITY, Activation
-from voxboost.ops import dispatch, normalization
+from voxboost.ops import dispatch, layout, normalization
 from voxboost.ops.dispatch import Declined, require
 from voxboost.ops.gpu import gradients, trial
 from voxboost.ops.normalize import parameter_gradients
@@ -69,6 +69,7 @@ class _How:
         else:
             running = [each.to(x.dtype if weight is None else weight.dtype) for each in self.frozen] or (None, None)
             y = getattr(F, f"{self.kind}_norm")(x, *running, weight, bias, not self.frozen, 0.0, self.eps)
+        layout.keep_gradient_channels_first(y)
         return gradients.dense(self.activation._replace(slopes=slopes).stock(y))
 
     def in_float32(self, x: torch.Tensor, *parameters: Optional) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """A kernel earns its place on the user's device: at first use it is compared with stock, and both are timed."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -7,7 +8,7 @@ import importlib.util
 import json
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from voxboost.ops.dispatch import Declined
 
 Run = Callable[..., Any]  # of the operands. It changes no state, and gives a tensor or a tuple that starts with one.
 Operands = Sequence[torch.Tensor | None]
+_Results = tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]  # outputs and gradients
 
 _TOLERANCES = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}  # float32 may be TensorFloat-32
 _UNEQUAL_INTEGERS = 1e-3  # labels at a near tie
@@ -48,8 +50,11 @@ def choose(name: str, details: Hashable, candidates: Mapping[str, Run], stock: R
     if key not in verdicts:
         if is_capturing(device):
             raise Declined("no trial can run while a CUDA graph is captured")
-        with _trying:
-            verdicts[key] = _stored(key[:-1], device, lambda: _hold(name, candidates, stock, operands))
+        with _trying, _without_cast_cache():
+            try:
+                verdicts[key] = _decide(name, _cache_entry(key[:-1], device), candidates, stock, operands)
+            except torch.OutOfMemoryError:
+                verdicts[key] = Verdict(None, "there was no memory for a trial")
     winner, reason = verdicts[key]
     if winner is None or winner not in candidates:
         raise Declined(reason)
@@ -74,14 +79,19 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _stored(key: Hashable, device: torch.device, hold: Callable[[], tuple[Verdict, bool]]) -> Verdict:
-    entry = repr((key, torch.cuda.get_device_name(device) if device.type == "cuda" else device.type, _versions()))
-    if found := disk_cache.read(entry):
-        return Verdict(*json.loads(found))
-    verdict, is_lasting = hold()
-    if is_lasting:
-        disk_cache.write(entry, json.dumps(verdict).encode())
-    return verdict
+@contextlib.contextmanager
+def _without_cast_cache() -> Iterator[None]:
+    """Autocast would keep every run's operands alive."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
+def _cache_entry(key: Hashable, device: torch.device) -> str:
+    return repr((key, torch.cuda.get_device_name(device) if device.type == "cuda" else device.type, _versions()))
 
 
 @functools.cache
@@ -100,42 +110,53 @@ def _versions() -> tuple[Any, ...]:
     )
 
 
-def _hold(name: str, candidates: Mapping[str, Run], stock: Run, operands: Operands) -> tuple[Verdict, bool]:
-    """The verdict, and whether it is worth keeping for other processes."""
+def _decide(name: str, entry: str, candidates: Mapping[str, Run], stock: Run, operands: Operands) -> Verdict:
+    if found := disk_cache.read(entry):
+        stored = Verdict(*json.loads(found))
+        # What built in another process may not build in this one.
+        failure = _failure(name, stored.winner, candidates[stored.winner], operands) if stored.winner else None
+        return Verdict(None, failure) if failure else stored
+    expected = _expected(stock, operands)
+    failures = {label: _failure(name, label, candidate, operands, expected) for label, candidate in candidates.items()}
+    del expected
+    if not (times := {label: _time(candidates[label], operands) for label, failure in failures.items() if not failure}):
+        return Verdict(None, str(failures.popitem()[1]))
+    best, stocks = min(times, key=times.__getitem__), _time(stock, operands)
+    verdict = Verdict(best if times[best] < stocks else None, f"trial: {stocks / times[best]:.2f}× stock's speed")
+    if len(times) == len(candidates):  # a failure may be this process's alone
+        disk_cache.write(entry, json.dumps(verdict).encode())
+    return verdict
+
+
+def _expected(stock: Run, operands: Operands) -> _Results:
     try:
         expected = _results(stock, operands)
     except torch.OutOfMemoryError:
-        return Verdict(None, "there was no memory for a trial"), False
+        raise
     except (RuntimeError, ValueError) as error:
         raise Declined("arguments that stock rejects") from error
     if not all(each.isfinite().all() for group in expected for each in group):
         raise Declined("values that are not finite would prove nothing in a trial")
-    times, failure = {}, None
-    for label, candidate in candidates.items():
-        try:
-            results = _results(candidate, operands)  # it may give more outputs than stock does
-            if all(map(_agrees, results[0], expected[0])) and all(map(_agrees, results[1], expected[1])):
-                del results
-                times[label] = _time(candidate, operands)
-                continue
-            failure = "disagreed with PyTorch"
-        except torch.OutOfMemoryError:
-            return Verdict(None, "there was no memory for a trial"), False
-        except Exception as error:
-            failure = f"failed to build or run ({cause(error)[:200]})"
-        if name not in _warned:
-            _warned.add(name)
-            warnings.warn(f"voxboost is not using its {label} {name}: it {failure}", RuntimeWarning, stacklevel=2)
-    if not times:
-        return Verdict(None, f"our kernel {failure}"), False
-    del expected
-    best, stocks = min(times, key=times.__getitem__), _time(stock, operands)
-    return Verdict(
-        best if times[best] < stocks else None, f"trial: {stocks / times[best]:.2f}× stock's speed"
-    ), failure is None
+    return expected
 
 
-def _results(run: Run, operands: Operands) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+def _failure(name: str, label: str, candidate: Run, operands: Operands, expected: _Results = ((), ())) -> str | None:
+    """Warns once for each operator. A candidate may give more outputs than stock does."""
+    try:
+        if all(all(map(_agrees, *pair)) for pair in zip(_results(candidate, operands), expected, strict=True)):
+            return None
+        failure = "disagreed with PyTorch"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        failure = f"failed to build or run ({cause(error)[:200]})"
+    if name not in _warned:
+        _warned.add(name)
+        warnings.warn(f"voxboost is not using its {label} {name}: it {failure}", RuntimeWarning, stacklevel=2)
+    return f"our kernel {failure}"
+
+
+def _results(run: Run, operands: Operands) -> _Results:
     """The outputs, and the gradients that this call needs. The caller's graph and checkpoints see none of it."""
     own = [each if each is None else each.detach().requires_grad_(dispatch.needs_gradient(each)) for each in operands]
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
