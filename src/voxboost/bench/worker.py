@@ -84,7 +84,7 @@ class _Session:
         torch.manual_seed(0)
         model = workload.model().train(workload.passes == "training" or not workload.is_network)
         inputs = [workload.scan()] if workload.scan else workloads.inputs(workload.shapes, self._peer.channels_last)
-        self._baseline = _memory("VmRSS")
+        self._baseline = memory("VmRSS")
         forward = self._peer.prepare(Setting(workload, model, inputs, folder))
         if workload.autocast:
             forward = torch.autocast("cpu", torch.bfloat16)(forward)
@@ -96,11 +96,11 @@ class _Session:
 
     def time(self) -> tuple[float, int | None]:
         """Seconds for one call, and the most bytes held beyond the model and its input."""
-        _reset_peak_memory()
+        reset_peak_memory()
         times = [self._step()[0]]
         while sum(times) < _SHORTEST_ROUND:
             times.append(self._step()[0])
-        peak = _memory("VmHWM")
+        peak = memory("VmHWM")
         held = None if peak is None or self._baseline is None else max(peak - self._baseline, 0)
         return sum(times) / len(times), held
 
@@ -168,7 +168,7 @@ def _sample(tensor: torch.Tensor) -> Any:
     return tensor.detach()[picks].double().numpy()
 
 
-def _memory(field: str) -> int | None:
+def memory(field: str) -> int | None:
     """Linux only."""
     with contextlib.suppress(OSError):
         if found := re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text()):
@@ -176,6 +176,6 @@ def _memory(field: str) -> int | None:
     return None
 
 
-def _reset_peak_memory() -> None:
+def reset_peak_memory() -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")

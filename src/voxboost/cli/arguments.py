@@ -1,7 +1,12 @@
 """Argument types that several commands take."""
 
 import argparse
+import os
 import re
+
+import torch
+
+from voxboost.core.messages import cause
 
 
 def positive(text: str) -> int:
@@ -13,3 +18,12 @@ def positive(text: str) -> int:
 def sizes(text: str) -> tuple[int, ...]:
     """Such as 96,96,96 or 96x96x96."""
     return tuple(positive(part) for part in re.split(r"[,x× ]+", text.strip("[]() ")))
+
+
+def device(name: str) -> torch.device:
+    if name == "cuda" and "LOCAL_RANK" in os.environ:  # under `torchrun`, each rank has its own
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
+    try:
+        return torch.empty(0, device=name).device
+    except Exception as error:
+        raise ValueError(f"cannot use the device {name}: {cause(error)[:200]}") from None

@@ -10,9 +10,10 @@ import torch
 from voxboost.bench import limits, report, studies, targets, workloads
 from voxboost.bench.peers import PEERS
 from voxboost.bench.runner import Runner
-from voxboost.cli import info
+from voxboost.bench.studies import gpus
+from voxboost.cli import arguments, info
 from voxboost.cli.arguments import positive
-from voxboost.core import files
+from voxboost.core import devices, files
 
 _REAL_FILES = ("meshnet18.safetensors", "head_t1.nii.gz")
 
@@ -20,7 +21,9 @@ _REAL_FILES = ("meshnet18.safetensors", "head_t1.nii.gz")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = ", ".join([*workloads.suites(Path()), *studies.NAMES])
     add = parser.add_argument
-    add("suites", nargs="*", default=["nnunet"], metavar="SUITE", help=f"{names} (default: nnunet)")
+    add("suites", nargs="*", metavar="SUITE", help=f"{names} (default: nnunet, or all that a GPU has)")
+    add("--device", default="cpu", help="cuda or mps: time the layers and a training step there (default: cpu)")
+    add("--seed", type=int, default=0, help="of the sweep (default: 0)")
     add("--match", default="", metavar="TEXT", help="only workloads whose name holds this text")
     add(
         "--peer",
@@ -74,13 +77,24 @@ def _chosen(options: argparse.Namespace) -> dict[str, list[workloads.Workload]]:
 
 
 def run(options: argparse.Namespace) -> int:
+    device = arguments.device(options.device)
+    is_gpu = devices.back_end(torch.empty(0, device=device)) != "cpu"
+    options.suites = options.suites or (list(gpus.SUITES) if is_gpu else ["nnunet"])
+    if is_gpu and (others := [name for name in options.suites if name not in gpus.SUITES]):
+        raise ValueError(f"{others[0]} does not run on a GPU; choose from {', '.join(gpus.SUITES)}")
     chosen = _chosen(options)
+    if is_gpu and not options.json:
+        files.check_writable(path := Path(f"voxboost-{device.type}.json"))
+        options.json = path
     from rich.console import Console
 
     console, progress = Console(markup=False, highlight=False), Console(stderr=True, markup=False)
     torch.set_num_threads(options.threads)
     facts, peak = info.facts(), limits.measure()
     del facts["kernel_cache"]  # a report is for sharing, and this path may hold a user's name
+    if is_gpu:
+        facts["gpu"] = gpus.describe(device)
+        console.print(f"{facts['gpu']}. The report goes to {options.json}.")
     console.print(
         f"{facts['processor']} ({facts['instruction_set']}), {options.threads} threads, torch {facts['torch']}. "
         f"Peak {peak.flops / 1e9:.0f} GFLOP/s and {peak.bandwidth / 1e9:.0f} GB/s."
@@ -90,7 +104,7 @@ def run(options: argparse.Namespace) -> int:
     failed = False
     for name in options.suites:
         with progress.status(name) as status:
-            if name in chosen:
+            if name in chosen and not is_gpu:
                 results = []
                 for result in runner.run(chosen[name]):
                     results.append(result)
@@ -100,7 +114,7 @@ def run(options: argparse.Namespace) -> int:
                 table, verdicts = _table(name, described), list(targets.verdicts(name, results))
                 document["suites"][name] = {"workloads": described}
             else:
-                findings = studies.run(name)
+                findings = gpus.run(name, device, options.match) if is_gpu else studies.run(name, options.seed)
                 table, verdicts = _study_table(name, findings.rows), findings.verdicts
                 document["suites"][name] = {"rows": findings.rows}
         console.print(table)

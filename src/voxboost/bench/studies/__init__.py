@@ -9,10 +9,12 @@ _FUNCTIONS = {
     "scan": "scans.beside_nnunet",
     "scan-large": "scans.large",
     "scan-trained": "scans.trained",
+    "sharding": "sharding.run",
+    "sweep": "sweep.run",
 }
 NAMES = list(_FUNCTIONS)
 
 
-def run(name: str) -> Findings:
+def run(name: str, seed: int) -> Findings:
     module, _, function = _FUNCTIONS[name].partition(".")
-    return getattr(importlib.import_module(f"{__name__}.{module}"), function)()
+    return getattr(importlib.import_module(f"{__name__}.{module}"), function)(*[seed] * (name == "sweep"))
