@@ -1,15 +1,21 @@
 """Seeded random geometry for every operator, forward and backward. Other tests rerun this file on
 other instruction sets and between guard pages."""
 
+import copy
+import math
 import os
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import VIEWS, as_view, check, on_kernels
+from support import VIEWS, as_view, check, distance, last, on_kernels
+from torch import nn
 
 from voxboost import functional
+from voxboost.core.fusion import Activation
+from voxboost.cpu.convolution import costs, plans
+from voxboost.graph import steps
 
 SEEDS = range(*map(int, os.environ.get("VOXBOOST_TEST_SEEDS", "0:12").split(":")))
 CHANNELS = [1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 30, 32, 33, 48, 70]
@@ -170,3 +176,37 @@ def test_bilinear(draw):
     order = draw.sample(range(3), 3)
     weight = torch.randn(outputs, first, second).permute(order).contiguous().permute(*map(order.index, range(3)))
     check("bilinear", torch.randn(batch, first), torch.randn(batch, second), weight, torch.randn(outputs))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("kernel", ["dense", "narrow"])
+@torch.no_grad()
+def test_fused_convolution(kernel, seed, monkeypatch):
+    """Joined and deferred sources, a residual and moments, on each of the two kernels that take them."""
+    monkeypatch.setattr(costs, "_narrow_cycles", lambda *_: 0 if kernel == "narrow" else math.inf)
+    monkeypatch.setattr(plans, "forward", plans.forward.__wrapped__)
+    rng = random.Random(seed)
+    size, parts = (
+        [rng.randint(5, 9), rng.randint(5, 9), rng.randint(5, 40)],
+        [rng.choice([2, 3, 8, 13]) for _ in range(rng.randint(1, 3))],
+    )
+    outputs = rng.choice([1, 2] if kernel == "narrow" else [2, 19])
+    parts, outputs = ([2], 21) if seed % 4 == 0 else (parts, outputs)
+    window = [[rng.randint(low, high) for _ in range(3)] for low, high in [(1, 3), (1, 2), (0, 1), (1, 2)]]
+    layer = (nn.ConvTranspose3d if seed % 3 == 0 else nn.Conv3d)(sum(parts), outputs, *window[:3], dilation=window[3])
+    first, *others = (torch.randn(2, channels, *size) for channels in parts)
+    plain = torch.cat([F.leaky_relu(F.instance_norm(first.double()), 0.1), *others], 1)
+    expected = copy.deepcopy(layer).double()(plain)
+    residual, moments = torch.randn(expected.shape), steps.moments()
+    deferred = steps.norm(
+        last(first), "instance", None, None, 1e-5, activation=Activation("leaky_relu", 0.1), defer=True
+    )
+    arguments = layer.weight, layer.bias, *window[1:], 1, layer.transposed, 0, True
+    with on_kernels():
+        y = steps.convolution(
+            steps.cat([deferred, *others], defer=True), *arguments, residual=residual, moments=moments
+        )
+    assert distance(y, expected + residual) < 1e-5
+    assert (
+        distance(moments.sums, torch.stack([y.double().sum((2, 3, 4)), y.double().square().sum((2, 3, 4))], 1)) < 1e-12
+    )

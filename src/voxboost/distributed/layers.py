@@ -1,12 +1,13 @@
 """Handlers for operators that mix voxels: convolution, pooling, resampling, padding and norms."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from voxboost.core.fusion import IDENTITY
+from voxboost.core.fusion import IDENTITY, Activation
 from voxboost.core.geometry import padded_position
 from voxboost.distributed import norms, operators, voxelwise, windowed
 from voxboost.distributed.volume import Sharded, Unsupported, Waiting, handles
@@ -77,7 +78,9 @@ def _convolve(
             f"the input is {local.dtype} on {local.device}, but the weight is {weight.dtype} on {weight.device}"
         )
     y = windowed.run(operators.Convolve(geometry, x.winograd), local, x.team, weight, bias)
-    return x.holding(y, geometry.output_shape[2:])
+    result = x.holding(y, geometry.output_shape[2:])
+    result.is_unread = not torch.is_grad_enabled()
+    return result
 
 
 @handles("conv3d")
@@ -201,8 +204,13 @@ def _normalize(
     running: Sequence[Optional] = (None, None),
     momentum: float = 0,
 ) -> Sharded:
-    apply = norms.prepare(x.local, norms.Statistics(x.team, x.shape, groups), weight, bias, eps, running, momentum)
-    return x.holding(Waiting(lambda: apply(IDENTITY), "norm", apply))
+    is_private, source = x.is_unread, weakref.ref(x)
+    prepared = norms.prepare(x.local, norms.Statistics(x.team, x.shape, groups), weight, bias, eps, running, momentum)
+
+    def apply(activation: Activation, is_last_use: bool) -> torch.Tensor:
+        return prepared(activation, is_last_use and is_private and source() is None)
+
+    return x.holding(Waiting(lambda: apply(IDENTITY, False), "norm", apply))
 
 
 @handles("batch_norm")

@@ -40,8 +40,11 @@ def prepare(
     eps: float,
     running: Sequence[Any],
     momentum: float,
-) -> Callable[[Activation], torch.Tensor]:
-    """Takes the statistics now. The result applies them, with whatever activation turns out to follow."""
+) -> Callable[[Activation, bool], torch.Tensor]:
+    """Takes the statistics now. The result applies them, with whatever activation turns out to follow.
+
+    Its second argument says that nothing else will read `x`.
+    """
     team, shape, groups = statistics
     if is_fast := has_kernels(x) and all(each is None or each.dtype == x.dtype for each in (weight, bias)):
         x = (
@@ -59,8 +62,10 @@ def prepare(
             count = math.prod(shape[2:]) * (shape[0] if groups == OVER_BATCH else 1)
             normalization.update_running(running, both[0], both[1], count, momentum)
 
-    def apply(activation: Activation) -> torch.Tensor:
+    def apply(activation: Activation, is_spent: bool) -> torch.Tensor:
         scale, shift, slopes = (shared(each, team) for each in (weight, bias, activation.slopes))
+        if is_fast and is_spent and x.numel() and not torch.is_grad_enabled():
+            return kernels.apply(x, normalize.affine_of(mean, variance, weight, bias, eps), activation, in_place=True)
         if is_fast:
             return _Normalize.apply(x, scale, shift, slopes, mean, variance, statistics, (eps, *activation[:2]))
         y = (x - _spread(mean, x)) * _spread((variance + eps).rsqrt(), x)

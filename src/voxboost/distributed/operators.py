@@ -15,7 +15,7 @@ from voxboost.cpu import convolution as kernels
 from voxboost.cpu import resampling as resampling_kernels
 from voxboost.distributed.halos import Region
 from voxboost.distributed.windowed import Operator, Optional, has_kernels
-from voxboost.ops import layout, max_pooling, resampling_weights
+from voxboost.ops import layout, max_pooling, resampling_weights, sums
 
 
 class _Sliding(NamedTuple):
@@ -116,7 +116,7 @@ class Convolve(Operator):
         return (
             kernels.convolve([Source(gradient)], weight, geometry.adjoint(), Epilogue(), *how) if wanted[0] else None,
             kernels.weight_gradient(block, gradient, geometry, *how) if wanted[1] else None,
-            gradient.sum((3, 4)).double().sum((0, 2)).to(block.dtype) if wanted[2] else None,
+            sums.voxel_sums(gradient).sum(0).to(block.dtype) if wanted[2] else None,
         )
 
 

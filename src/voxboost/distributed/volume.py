@@ -70,6 +70,7 @@ class Sharded(torch.Tensor):
     team: Team
     winograd: bool
     content: torch.Tensor | Waiting
+    is_unread = False  # a convolution made it, and no operator has had its memory since
 
     @staticmethod
     def make(
@@ -95,6 +96,7 @@ class Sharded(torch.Tensor):
         with torch_versions.without_subclass_handling():
             if self.grad_fn is not None:
                 raise Unsupported(f"the custom autograd function {self.grad_fn.name().removesuffix('Backward')}")
+        self.is_unread = False
         settle(self.team)
         if isinstance(self.content, Waiting):  # an operator took it over, but it has another reader
             self.content = self.content.compute()

@@ -76,7 +76,7 @@ def _activate(x: Sharded, activation: Activation | None, in_place: bool) -> Shar
     apply = activation and x.take_over("norm")
     if not apply:
         return None
-    y = apply(activation)
+    y = apply(activation, in_place)
     if in_place:
         x.content = y
     return x if in_place else x.holding(y)

@@ -13,7 +13,8 @@ from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution, is_dense
 from voxboost.jit import buffers
 
-SLAB_BYTES = 32 << 20
+SLAB_BYTES = 16 << 20
+_LEAST_SLABS = 4
 _TILE = 4  # slabs hold whole tiles
 
 
@@ -30,7 +31,7 @@ def consuming(job: Job) -> Iterator[Job]:
     axis, sample_bytes = geometry.axes[0], job.y[0].nbytes
     always_reads = axis.padding <= (axis.kernel - 1) * axis.dilation
     is_simple = always_reads and not geometry.transposed and geometry.padding_mode == "zeros"
-    is_worth_it = sample_bytes > 2 * SLAB_BYTES and sum(volume[0].nbytes for volume in volumes) > 2 * SLAB_BYTES
+    is_worth_it = min(sample_bytes, sum(volume[0].nbytes for volume in volumes)) > _LEAST_SLABS * SLAB_BYTES
     if not (is_simple and is_worth_it and all(is_dense(volume, channels_first=False) for volume in volumes)):
         yield job
         return
