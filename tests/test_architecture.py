@@ -2,6 +2,8 @@ import ast
 import re
 from pathlib import Path
 
+from support import python
+
 import voxboost
 
 PACKAGE = Path(voxboost.__file__).parent
@@ -28,6 +30,16 @@ def test_imports_point_down():
             assert other == own or DEPTH[other] > DEPTH[own], f"{file} imports {other}"
 
 
-def test_private_torch_is_used_in_one_place():
+def test_private_torch_is_kept_in_core():
     users = [file.name for file in PACKAGE.rglob("*.py") if re.search(r"torch\._[a-zA-Z]", file.read_text("utf-8"))]
-    assert users == ["torch_versions.py"]
+    assert sorted(users) == ["torch_tracing.py", "torch_versions.py"]
+
+
+def test_the_package_needs_none_of_its_extras():
+    extras = ["nibabel", "SimpleITK", "rich", "PIL", "scipy", "monai", "nnunetv2", "triton", "psutil", "tqdm"]
+    code = f"""import sys
+sys.modules.update(dict.fromkeys({extras}))
+import torch, voxboost.cli
+print(voxboost.segment(torch.nn.Conv3d(1, 2, 1), torch.ones(4, 4, 4), 4).shape)
+assert voxboost.cli.main(["info"]) == 0 and voxboost.cli.main(["segment", "a.nii", "--model", "b", "-o", "c"]) == 1"""
+    assert "[4, 4, 4]" in python("-c", code)

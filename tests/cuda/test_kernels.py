@@ -26,10 +26,8 @@ def compare(model, x, device, view="last", tolerance=None):
     """A layer's result, gradients and buffers."""
     model, tolerance = model.to(x.dtype), tolerance or TOLERANCES[x.dtype]
     exact, ours = copy.deepcopy(model).double(), voxboost.accelerate(model.to(device))
-    mine, theirs = (
-        as_view(x.to(device), view).detach().requires_grad_(),
-        as_view(x, view).double().contiguous().requires_grad_(),
-    )
+    mine = as_view(x.to(device), view).detach().requires_grad_()
+    theirs = as_view(x, view).double().contiguous().requires_grad_()
     expected, gradient = exact(theirs), None
     with on_kernels():
         y = ours(mine)

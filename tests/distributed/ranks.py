@@ -114,11 +114,9 @@ def operators(meshes):
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv, self.gate, self.gain = (
-            nn.Conv3d(1, 4, 3, padding="same"),
-            nn.Linear(4, 4),
-            nn.Parameter(torch.randn(16, 1, 1)),
-        )
+        self.conv = nn.Conv3d(1, 4, 3, padding="same")
+        self.gate = nn.Linear(4, 4)
+        self.gain = nn.Parameter(torch.randn(16, 1, 1))
 
     def forward(self, x):
         first, second = (self.conv(x) * self.gain).chunk(2, 1)

@@ -9,6 +9,7 @@ from torch import nn
 
 import voxboost
 from voxboost.cli import main
+from voxboost.explain import advice
 
 HOSTILE = '<img src=x onerror="alert(1)">\x1b[2J'
 
@@ -33,7 +34,8 @@ def steps_of(report):
     return {step["operator"] + " " + step["layer"]: step for step in json.loads(report.json())["steps"]}
 
 
-def test_modules_show_kernels_fusion_conversions_fallbacks_and_advice():
+def test_modules_show_kernels_fusion_conversions_fallbacks_and_advice(monkeypatch):
+    monkeypatch.setattr(advice, "_LEAST_SHARE", 0)  # so that no timing decides
     report = voxboost.explain(Wasteful().eval(), example())
     steps = steps_of(report)
     assert steps["convolution block.0"]["fused"] == ["bias", "batch norm", "relu"]
@@ -43,8 +45,8 @@ def test_modules_show_kernels_fusion_conversions_fallbacks_and_advice():
     assert steps["contiguous "]["conversions"] == [{"to": "channels-first", "bytes": 64 * 32**3 * 4}]
     assert steps["convolution head"]["conversions"][0]["to"] == "channels-last"
     assert "channels-first input" in steps["instance_norm norm"]["fallback"]
-    advice = str(report).split("What would help most:")[1]
-    assert f"contiguous at {__file__}:{line}" in advice and 'backend="voxboost"' in advice
+    ending = str(report).split("What would help most:")[1]
+    assert f"contiguous at {__file__}:{line}" in ending and 'backend="voxboost"' in ending
 
 
 @pytest.mark.parametrize("entrance", ["compile", "script", "export"])
@@ -93,7 +95,8 @@ def test_page_in_a_browser(tmp_path):
         bars = page.locator("#timeline a").all()
         assert len(bars) == page.locator("tbody tr").count() == len(json.loads(report.json())["steps"])
         widths = [bar.bounding_box()["width"] for bar in bars]
-        assert 0.5 < sum(widths) / page.locator("#timeline").bounding_box()["width"] < 1.02
+        data, whole = json.loads(report.json()), page.locator("#timeline").bounding_box()["width"]
+        assert widths == pytest.approx([step["seconds"] / data["seconds"] * whole for step in data["steps"]], abs=1.1)
         bars[widths.index(max(widths))].click()
         assert "<img src=x" in page.locator("tr:target").inner_text()
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import voxboost
 from voxboost.bench import networks
 from voxboost.core import trace
+from voxboost.graph.entrance import OptimisedModule
+from voxboost.graph.optimiser import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -320,3 +323,7 @@ def test_hooks_on_an_exported_module_still_run():
     module = exported(UNet().eval()).module()
     module.register_forward_hook(lambda module, inputs, y: y * 0)
     assert not voxboost.accelerate(module)(scan()).any()
+
+
+def test_a_pickled_stand_in_is_the_original():
+    assert isinstance(pickle.loads(pickle.dumps(OptimisedModule(UNet(), Settings()))), UNet)

@@ -143,10 +143,8 @@ def test_recipe_for_a_trainer(tmp_path):
 @pytest.fixture
 def editable(ct, tmp_path):
     """A copy of the folder, and a function that segments one scan with it."""
-    folder, scan = (
-        shutil.copytree(ct, tmp_path / "model"),
-        folders.save(tmp_path / "a.nii", ct_case(7)[0][0], (2, 2, 2)),
-    )
+    folder = shutil.copytree(ct, tmp_path / "model")
+    scan = folders.save(tmp_path / "a.nii", ct_case(7)[0][0], (2, 2, 2))
 
     def segment(*flags):
         status = main(

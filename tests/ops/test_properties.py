@@ -14,7 +14,7 @@ from torch import nn
 
 from voxboost import functional
 from voxboost.core.fusion import Activation
-from voxboost.cpu.convolution import costs, plans
+from voxboost.cpu.convolution import costs, plans, slabs
 from voxboost.graph import steps
 
 SEEDS = range(*map(int, os.environ.get("VOXBOOST_TEST_SEEDS", "0:12").split(":")))
@@ -45,11 +45,9 @@ def random_channels(draw):
 
 def test_convolution(draw):
     groups, inputs, outputs = random_channels(draw)
-    kernel, stride, dilation = (
-        three(draw, 1, 2, 3, 3, 3, 4, 5, 7),
-        three(draw, 1, 1, 1, 2, 2, 3),
-        three(draw, 1, 1, 2, 3),
-    )
+    kernel = three(draw, 1, 2, 3, 3, 3, 4, 5, 7)
+    stride = three(draw, 1, 1, 1, 2, 2, 3)
+    dilation = three(draw, 1, 1, 2, 3)
     padding = three(draw, 0, 1, 1, 2, 4)
     least = [max(d * (k - 1) + 1 - 2 * p, 1) for k, d, p in zip(kernel, dilation, padding, strict=True)]
     x = random_volume(draw, groups * inputs, least)
@@ -60,11 +58,9 @@ def test_convolution(draw):
 
 def test_transposed_convolution(draw):
     groups, inputs, outputs = random_channels(draw)
-    kernel, stride, dilation = (
-        three(draw, 1, 2, 2, 3, 3, 4, 5),
-        three(draw, 1, 2, 2, 3, 4),
-        three(draw, 1, 1, 1, 2, 3),
-    )
+    kernel = three(draw, 1, 2, 2, 3, 3, 4, 5)
+    stride = three(draw, 1, 2, 2, 3, 4)
+    dilation = three(draw, 1, 1, 1, 2, 3)
     padding, extra = three(draw, 0, 0, 1, 2), tuple(draw.randrange(s) for s in stride)
     x = random_volume(draw, groups * inputs, [2 * p // s + 2 for p, s in zip(padding, stride, strict=True)])
     weight, bias = torch.randn(groups * inputs, outputs, *kernel), torch.randn(groups * outputs)
@@ -128,10 +124,8 @@ def test_average_pooling(draw):
 
 
 def test_adaptive_pooling(draw):
-    x, size = (
-        random_volume(draw, draw.choice(CHANNELS), (2, 2, 2)),
-        (draw.randint(2, 9), *three(draw, 1, 2, 3, 15, None)[1:]),
-    )
+    x = random_volume(draw, draw.choice(CHANNELS), (2, 2, 2))
+    size = (draw.randint(2, 9), *three(draw, 1, 2, 3, 15, None)[1:])
     check("adaptive_avg_pool3d", x, size, gradient_view=draw.choice(VIEWS))
     check("adaptive_avg_pool3d", as_view(x, "last"), 1)
     check("adaptive_max_pool3d", x, size, gradient_view=draw.choice(VIEWS))
@@ -182,14 +176,13 @@ def test_bilinear(draw):
 @pytest.mark.parametrize("kernel", ["dense", "narrow"])
 @torch.no_grad()
 def test_fused_convolution(kernel, seed, monkeypatch):
-    """Joined and deferred sources, a residual and moments, on each of the two kernels that take them."""
+    """Joined and deferred sources, a residual, moments and slabs, on each of the two kernels that take them."""
     monkeypatch.setattr(costs, "_narrow_cycles", lambda *_: 0 if kernel == "narrow" else math.inf)
     monkeypatch.setattr(plans, "forward", plans.forward.__wrapped__)
+    monkeypatch.setattr(slabs, "SLAB_BYTES", 64)
     rng = random.Random(seed)
-    size, parts = (
-        [rng.randint(5, 9), rng.randint(5, 9), rng.randint(5, 40)],
-        [rng.choice([2, 3, 8, 13]) for _ in range(rng.randint(1, 3))],
-    )
+    size = [rng.randint(5, 9), rng.randint(5, 9), rng.randint(5, 40)]
+    parts = [rng.choice([2, 3, 8, 13]) for _ in range(rng.randint(1, 3))]
     outputs = rng.choice([1, 2] if kernel == "narrow" else [2, 19])
     parts, outputs = ([2], 21) if seed % 4 == 0 else (parts, outputs)
     window = [[rng.randint(low, high) for _ in range(3)] for low, high in [(1, 3), (1, 2), (0, 1), (1, 2)]]
@@ -204,7 +197,11 @@ def test_fused_convolution(kernel, seed, monkeypatch):
     arguments = layer.weight, layer.bias, *window[1:], 1, layer.transposed, 0, True
     with on_kernels():
         y = steps.convolution(
-            steps.cat([deferred, *others], defer=True), *arguments, residual=residual, moments=moments
+            steps.cat([deferred, *others], defer=True),
+            *arguments,
+            residual=residual,
+            moments=moments,
+            spent=seed % 2 == 1,
         )
     assert distance(y, expected + residual) < 1e-5
     assert (

@@ -58,11 +58,9 @@ def agreement(labels, expected):
 def test_labels_and_probabilities_match_the_plain_way(seed, route, tmp_path):
     rng = random.Random(seed)
     shape, patch, size = ([rng.randint(low, high) for _ in range(3)] for low, high in [(3, 24), (6, 12), (2, 30)])
-    models, volume, overlap = (
-        [network() for _ in range(1 + seed % 3)],
-        torch.randn(2, *shape),
-        rng.choice([0, 0.3, 0.5]),
-    )
+    models = [network() for _ in range(1 + seed % 3)]
+    volume = torch.randn(2, *shape)
+    overlap = rng.choice([0, 0.3, 0.5])
     mirror, reflections = ((0, 2), [(), (2,), (4,), (2, 4)]) if seed == 1 else ((), [()])
     logits = F.interpolate(plain_logits(models, volume, patch, overlap, reflections), size, mode="trilinear")[0]
     calls, options = [], {"overlap": overlap, "mirror": mirror, "size": size}

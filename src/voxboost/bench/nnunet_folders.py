@@ -108,10 +108,8 @@ def predictor(folder: Path, mirror: bool, float32: bool = False) -> Any:
         def _internal_predict_sliding_window_return_logits(self, data: Any, slicers: Any, *_: Any) -> torch.Tensor:
             patch = tuple(self.configuration_manager.patch_size)
             bell = compute_gaussian(patch, dtype=torch.float32, device=data.device)
-            sums, weights = (
-                torch.zeros(self.label_manager.num_segmentation_heads, *data.shape[1:]),
-                torch.zeros_like(data[0]),
-            )
+            sums = torch.zeros(self.label_manager.num_segmentation_heads, *data.shape[1:])
+            weights = torch.zeros_like(data[0])
             for window in slicers:
                 sums[window] += self._internal_maybe_mirror_and_predict(data[window][None].contiguous())[0] * bell
                 weights[window[1:]] += bell

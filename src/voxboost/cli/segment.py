@@ -1,25 +1,16 @@
 """Segment scans, from file to file."""
 
 import argparse
-import functools
 import math
 import re
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
-from voxboost.cli import arguments
-from voxboost.cli.arguments import positive, sizes
+from voxboost.cli.arguments import device, positive, sizes
 from voxboost.core import files
 from voxboost.volume.crew import ALONE, Crew
-
-if TYPE_CHECKING:
-    from voxboost.volume.recipes import Recipe
-
-_FOR_NNUNET = ("folds", "checkpoint", "no_postprocessing", "any_trainer")
-_FOR_OTHERS = ("patch", "weights", "spacing", "normalise", "regions")
 
 
 def _orientation(text: str) -> str:
@@ -88,62 +79,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--regions", type=sizes, metavar="1,2,3", help="classes are sigmoids, which paint these labels in turn")
 
 
-def _likely_channels(recipe: "Recipe") -> int | None:
-    """It decides only how files are grouped. If it is wrong, the model will say so."""
-    return next((each.shape[1] for each in recipe.models[0].parameters() if each.dim() == 5), None)
-
-
-def _recipe(options: argparse.Namespace) -> "Recipe":
-    from voxboost.integrations import model_files
-    from voxboost.integrations.nnunet import folder
-    from voxboost.volume import recipes
-
-    is_nnunet = Path(options.model).is_dir()
-    for name in _FOR_OTHERS if is_nnunet else _FOR_NNUNET:
-        if getattr(options, name):
-            raise ValueError(
-                f"--{name.replace('_', '-')} is {'not' if is_nnunet else 'only'} for an nnU-Net results folder"
-            )
-    if is_nnunet:
-        checkpoint = options.checkpoint or folder.Choices().checkpoint
-        choices = (
-            options.folds or (),
-            checkpoint,
-            options.orientation,
-            not options.no_postprocessing,
-            options.any_trainer,
-        )
-        recipe = folder.load(Path(options.model), folder.Choices(*choices))
-        recipe.mirror = () if options.mirror is False else recipe.mirror
-        return recipe
-    model = model_files.load(options.model, options.weights)
-    _, channels, *size = model_files.input_shape(model, options.model)
-    options.patch = options.patch or (tuple(size) if all(size) else None)
-    if len(options.patch or ()) not in (1, 3):
-        raise ValueError("this model needs --patch, with one size or three")
-    orientation = None if options.orientation == "stored" else options.orientation or "RAS"
-    prepare = functools.partial(
-        recipes.prepare_plainly,
-        orientation=orientation,
-        spacing=options.spacing,
-        normalisation=options.normalise or "none",
-    )
-    patch, mirror = options.patch * (3 // len(options.patch)), (0, 1, 2) if options.mirror else ()
-    if any(fixed not in (None, side) for fixed, side in zip(size, patch, strict=True)):
-        raise ValueError(f"{options.model} was exported for patches of {size}, not {list(patch)}")
-    assumed = None if options.orientation else "RAS"
-    return recipes.Recipe([model], patch, prepare, channels, mirror, options.regions, assumed_orientation=assumed)
-
-
-def _settings(options: argparse.Namespace) -> object:
-    from voxboost.volume import receipts
-
-    model = Path(options.model)
-    paths = [model, *sorted(model.glob("*.json")), *sorted(model.glob("*/*.p[kt][lh]")), options.weights or model]
-    chosen = (*_FOR_NNUNET, *_FOR_OTHERS, "model", "mirror", "overlap", "orientation", "probabilities")
-    return receipts.describe(paths), [getattr(options, name) for name in chosen]
-
-
 def run(options: argparse.Namespace) -> int:
     terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files go
     try:
@@ -154,21 +89,22 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _segment(options: argparse.Namespace, crew: Crew) -> int:
-    from voxboost.cli import segment_display as display
+    from voxboost.cli import segment_display as display  # these need the [segment] extra
+    from voxboost.cli.segment_model import likely_channels, recipe_of, settings_of
     from voxboost.volume import cases, receipts
     from voxboost.volume.batch import Batch
 
     if options.threads:
         torch.set_num_threads(options.threads)
-    device, recipe = arguments.device(options.device), _recipe(options)
-    recipe.models = [model.to(device) for model in recipe.models]
+    target, recipe = device(options.device), recipe_of(options)
+    recipe.models = [model.to(target) for model in recipe.models]
     protected = [Path(each) for each in (options.model, options.weights) if each]
-    planned = cases.plan(options.inputs, options.output, recipe.channels or _likely_channels(recipe), protected)
+    planned = cases.plan(options.inputs, options.output, recipe.channels or likely_channels(recipe), protected)
     if not cases.is_one_file(options.output) and not options.output.is_file():
         options.output.mkdir(parents=True, exist_ok=True)
     files.check_writable(planned[0].labels)
     redo = options.overwrite or cases.is_one_file(options.output)
-    settings = _settings(options)
+    settings = settings_of(options)
     if not options.overwrite:
         receipts.check_unclaimed(planned, options.probabilities, named_by_user=redo)
     pending = [case for case in planned if redo or not receipts.is_finished(case, settings, options.probabilities)]

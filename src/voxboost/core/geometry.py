@@ -43,6 +43,27 @@ class Axis(NamedTuple):
     padding: int  # before the first voxel; the output size implies the rest
     dilation: int
 
+    def span(self, outputs: range, transposed: bool) -> range:
+        """The inputs that these outputs read, padding included."""
+        reach = (self.kernel - 1) * self.dilation
+        if transposed:
+            return range(
+                ceil_div(outputs[0] + self.padding - reach, self.stride),
+                (outputs[-1] + self.padding) // self.stride + 1,
+            )
+        return range(outputs[0] * self.stride - self.padding, outputs[-1] * self.stride - self.padding + reach + 1)
+
+    def reads(self, outputs: range, transposed: bool) -> range:
+        """`span` without the padding, but never empty."""
+        span = self.span(outputs, transposed)
+        last = min(max(span.stop - 1, 0), self.input - 1)
+        return range(min(max(span.start, 0), last), last + 1)
+
+    def part(self, inputs: Sequence[int], outputs: range, transposed: bool) -> "Axis":
+        """From a run of inputs to a run of outputs. Its padding is negative if they begin before the first window."""
+        moved = outputs[0] - inputs[0] * self.stride if transposed else inputs[0] - outputs[0] * self.stride
+        return self._replace(input=len(inputs), output=len(outputs), padding=self.padding + moved)
+
 
 class Convolution(NamedTuple):
     batch: int

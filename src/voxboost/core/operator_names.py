@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from voxboost.core import torch_versions
+from voxboost.core import torch_tracing
 
 _SYMBOLS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not", "not_": "not"}
 _SYMBOLS |= {symbol + end: f"bitwise_{symbol}" for symbol in ("and", "or", "xor") for end in ("", "_")}
@@ -41,6 +41,6 @@ def of_symbol(name: str) -> str:
 @functools.cache
 def is_elementwise(name: str) -> bool:
     packet: Any = getattr(torch.ops.aten, name, None)
-    if not torch_versions.is_operator_packet(packet) or name in _MAY_RETURN_THEIR_INPUT | _ALSO_REDUCE:
+    if not torch_tracing.is_operator_packet(packet) or name in _MAY_RETURN_THEIR_INPUT | _ALSO_REDUCE:
         return False
     return name in _UNTAGGED or any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())

@@ -71,10 +71,8 @@ def _unpool(
         i, tap_d, in_depth = _covering(d, window // (NH * NW), OD, KD, SD, PD, DD)
         j, tap_h, in_height = _covering(h, window // NW % NH, OH, KH, SH, PH, DH)
         k, tap_w, in_width = _covering(w, window % NW, OW, KW, SW, PW, DW)
-        inside, source = (
-            exists & (in_depth & in_height & in_width),
-            (((sample * OD + i) * OH + j) * OW + k) * C + channel,
-        )
+        inside = exists & (in_depth & in_height & in_width)
+        source = (((sample * OD + i) * OH + j) * OW + k) * C + channel
         is_chosen = tl.load(taps + source, inside, -1) == (tap_d * KH + tap_h) * KW + tap_w
         gathered += tl.where(is_chosen, tl.load(gradient + source, inside, 0.0).to(tl.float32), 0.0)
     tl.store(result + offsets, gathered, exists)
@@ -135,10 +133,8 @@ def unpool(gradient: torch.Tensor, steps: Sequence[Pass], all_taps: Sequence[tor
         result = launching.empty_volume(
             gradient, [axis.input for axis in axes], dtype if axes is steps[0] else torch.float32
         )
-        total, counts = (
-            result.numel() // channels,
-            dict(zip(("ND", "NH", "NW"), map(_windows_over_a_voxel, axes), strict=True)),
-        )
+        total = result.numel() // channels
+        counts = dict(zip(("ND", "NH", "NW"), map(_windows_over_a_voxel, axes), strict=True))
         tensors = {"gradient": gradient, "taps": taps, "result": result}
         launching.launch(
             _unpool, launching.grid_over(total, channels), total=total, **tensors, **counts, **_geometry(axes, channels)

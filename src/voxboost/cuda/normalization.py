@@ -168,10 +168,8 @@ def _input_gradient(
         mean, variance, weight, bias, slopes, alpha, eps, sample, channel, groups, C
     )
     if along_ones is not None:
-        offset, tilt = (
-            _statistic(along_ones, sample, channel, groups, C),
-            _statistic(along_input, sample, channel, groups, C),
-        )
+        offset = _statistic(along_ones, sample, channel, groups, C)
+        tilt = _statistic(along_input, sample, channel, groups, C)
     for at in range(start, stop, BLOCK_V):
         offsets, exists = _tile(at, stop, channel, C, BLOCK_V)
         standard = (tl.load(x + offsets, exists, 0.0).to(tl.float32) - centre) * inverse
@@ -254,10 +252,8 @@ def apply(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
 def backward(x: torch.Tensor, gradient: torch.Tensor, norm: Norm, frozen: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """The input's gradient, and float64 rows with those of the bias, the weight and PReLU's slopes."""
     (grid, sizes), arguments = _split(x), norm.arguments(x.shape[1])
-    partials, result = (
-        x.new_empty(grid[0], 3, x.shape[1], dtype=torch.float64),
-        launching.empty_volume(x, x.shape[2:], x.dtype),
-    )
+    partials = x.new_empty(grid[0], 3, x.shape[1], dtype=torch.float64)
+    result = launching.empty_volume(x, x.shape[2:], x.dtype)
     shared = {"x": x, "gradient": gradient, **arguments, **sizes}
     launching.launch(_gradient_sums, grid, partials=partials, **shared)
     along_ones, along_input = (None, None) if frozen else _pooled(x, partials, norm.groups, arguments["weight"], False)

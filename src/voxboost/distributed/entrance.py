@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from voxboost.core import torch_versions
+from voxboost.core import torch_tracing
 from voxboost.core.geometry import dense_strides
 from voxboost.core.stand_in import StandIn
 from voxboost.distributed import layers  # noqa: F401  # for its handlers
@@ -53,13 +53,13 @@ class _ShardedModule(StandIn):
         self._team, self._winograd = team, winograd
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = torch_versions.flatten((args, kwargs))
+        leaves, structure = torch_tracing.flatten((args, kwargs))
         given = tensors_in(leaves)
         facts = [(list(each.shape), each.dtype, each.requires_grad) for each in given]
         state = f"training={self.original.training} and gradients={torch.is_grad_enabled()}"
         self._team.agree("the input", f"{facts}, {state}", self._problem(given))
         self._team.pending, self._team.taken_over = None, []
-        args, kwargs = torch_versions.unflatten([self._enter(each) for each in leaves], structure)
+        args, kwargs = torch_tracing.unflatten([self._enter(each) for each in leaves], structure)
         device = self._team.device
         seed = int(self._team.from_first(torch.randint(2**62, (1,)).to(device)))
         with torch.random.fork_rng([device] if device.type == "cuda" else []):  # so that plain tensors stay alike

@@ -12,7 +12,7 @@ from voxboost.core.geometry import padded_position
 from voxboost.distributed.team import Place, part_of
 
 _TILE = 4  # a border that is whole Winograd tiles thick wastes no arithmetic
-LEAST_INTERIOR = 8  # planes; a thinner interior is not worth a launch of its own
+LEAST_INTERIOR = 16  # planes; a thinner interior does not repay transforming the weights once more
 
 Runs = list[tuple[slice, slice]]  # along one axis: where in the target, and where in the source
 Mapping3D = Sequence[Runs]

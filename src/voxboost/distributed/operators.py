@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from voxboost.core.arithmetic import ceil_div
 from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Axis, Convolution
 from voxboost.cpu import convolution as kernels
@@ -32,27 +31,10 @@ class _Sliding(NamedTuple):
         return self.axis.output
 
     def positions(self, outputs: range) -> range:
-        size, _, kernel, stride, padding, dilation = self.axis
-        if self.transposed:
-            first, last = (
-                ceil_div(outputs[0] + padding - (kernel - 1) * dilation, stride),
-                (outputs[-1] + padding) // stride,
-            )
-        else:
-            first, last = outputs[0] * stride - padding, outputs[-1] * stride - padding + (kernel - 1) * dilation
-        if self.pads_with_voxels:
-            return range(first, last + 1)
-        last = min(max(last, 0), size - 1)
-        return range(min(max(first, 0), last), last + 1)
+        return (self.axis.span if self.pads_with_voxels else self.axis.reads)(outputs, self.transposed)
 
     def on_block(self, positions: Sequence[int], outputs: range) -> Axis:
-        """The padding is negative where the block begins before the first window."""
-        moved = (
-            outputs[0] - positions[0] * self.axis.stride
-            if self.transposed
-            else positions[0] - outputs[0] * self.axis.stride
-        )
-        return self.axis._replace(input=len(positions), output=len(outputs), padding=self.axis.padding + moved)
+        return self.axis.part(positions, outputs, self.transposed)
 
 
 def _window(x: torch.Tensor, starts: Sequence[int], lengths: Sequence[int], fill: float = 0.0) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from voxboost.core import torch_versions
+from voxboost.core import torch_tracing
 from voxboost.core.fusion import Activation, Source
 from voxboost.distributed.team import SPATIAL, shared, summed
 from voxboost.distributed.volume import Sharded, Unsupported, before_writing, handles
@@ -35,19 +35,8 @@ def _local(value: Any, like: Sharded) -> Any:
     return value
 
 
-@handles(
-    "elementwise",
-    "to",
-    "type_as",
-    "float",
-    "double",
-    "half",
-    "bfloat16",
-    "contiguous",
-    "detach",
-    "zeros_like",
-    "ones_like",
-)
+@handles("elementwise", "contiguous", "detach", "zeros_like", "ones_like")
+@handles("to", "type_as", "float", "double", "half", "bfloat16")
 def elementwise(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     like = next(each for each in (*args, *kwargs.values()) if isinstance(each, Sharded))
     writes_to_first = stock.__name__.startswith("__i") or (
@@ -117,10 +106,10 @@ def along_channels(stock: Stock, x: Sharded, *args: Any, **kwargs: Any) -> Any:
     if dimension not in (1, -4, (1,), [1]):
         raise Unsupported(f"{stock.__name__} along dimension {dimension}")
     result = stock(x.local, *args, **kwargs)
-    leaves, structure = torch_versions.flatten(result)
+    leaves, structure = torch_tracing.flatten(result)
     if any(leaf.dim() != 5 for leaf in leaves):
         raise Unsupported(f"{stock.__name__} without keepdim=True")
-    return torch_versions.unflatten([x.holding(leaf) for leaf in leaves], structure)
+    return torch_tracing.unflatten([x.holding(leaf) for leaf in leaves], structure)
 
 
 @handles("getitem")

@@ -3,6 +3,7 @@
 It is one autograd node on every rank, whatever that rank holds, so all ranks talk in the same order.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -87,6 +88,10 @@ def _blocks(
     wait()
 
 
+def _total(gradients: Sequence[Any], parameter: torch.Tensor) -> torch.Tensor:
+    return functools.reduce(torch.Tensor.add_, gradients) if gradients else torch.zeros_like(parameter)
+
+
 class _Windowed(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -112,15 +117,11 @@ class _Windowed(torch.autograd.Function):
         (operator, team, plan, received), wanted = ctx.context, ctx.needs_input_grad[:3]
         weight, restore_input = recompute.restore(ctx)
         x = restore_input()
-        totals = [
-            torch.zeros_like(each) if want else None for each, want in zip((weight, ctx.bias), wanted[1:], strict=True)
-        ]
+        parameters, by_region = (weight, ctx.bias), []
 
         def differentiate(region: Region, block: torch.Tensor) -> Any:
-            for_block, *parts = operator.backward(block, region, weight, ctx.bias, gradient[region.within], wanted)
-            for total, part in zip(totals, parts, strict=True):
-                if total is not None:
-                    total += part
+            for_block, *parts = operator.backward(block, region, *parameters, gradient[region.within], wanted)
+            by_region.append(parts)
             return for_block
 
         # The borders go first, so that their share of the neighbours' gradients travels during the interior.
@@ -139,6 +140,7 @@ class _Windowed(torch.autograd.Function):
         wait = team.exchange(returned, arriving)
         for_input = differentiate(plan.regions[0], x) if len(borders.regions) < len(plan.regions) else None
         wait()
+        totals = [_total([parts[i] for parts in by_region], parameters[i]) if wanted[1 + i] else None for i in (0, 1)]
         if not wanted[0]:
             return None, *totals, None, None
         for_input = empty(x, x.shape[1], x.shape[2:]).zero_() if for_input is None else for_input

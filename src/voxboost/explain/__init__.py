@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from voxboost.accelerate import accelerate, restore
-from voxboost.core import torch_versions
+from voxboost.core import torch_tracing
 from voxboost.explain import advice, watching
 from voxboost.explain.report import Report
 from voxboost.graph import entrance as graphs
@@ -37,10 +37,10 @@ def explain(model: nn.Module | torch.export.ExportedProgram, example: Any) -> Re
 
 
 def _is_entered(module: nn.Module) -> bool:
-    return isinstance(module, (Accelerated, graphs.OptimisedModule)) or torch_versions.is_compiled(module)
+    return isinstance(module, (Accelerated, graphs.OptimisedModule)) or torch_tracing.is_compiled(module)
 
 
 def _entrance(model: nn.Module) -> str:
-    if any(map(torch_versions.is_compiled, model.modules())):
+    if any(map(torch_tracing.is_compiled, model.modules())):
         return "compiled"
     return "graph" if isinstance(model, graphs.OptimisedModule) else "modules"

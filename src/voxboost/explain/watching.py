@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from voxboost.core import devices, timeline, torch_versions
+from voxboost.core import devices, timeline, torch_tracing
 from voxboost.core.timeline import Origin, Step, Timeline
 from voxboost.modules.trees import tensors_in
 
@@ -40,8 +40,8 @@ def watch(model: nn.Module, arguments: tuple[Any, ...], entrance: str) -> tuple[
 
 
 def _copy(arguments: tuple[Any, ...]) -> Any:
-    leaves, structure = torch_versions.flatten(arguments)
-    return torch_versions.unflatten([x.clone() if isinstance(x, torch.Tensor) else x for x in leaves], structure)
+    leaves, structure = torch_tracing.flatten(arguments)
+    return torch_tracing.unflatten([x.clone() if isinstance(x, torch.Tensor) else x for x in leaves], structure)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from voxboost.core import torch_versions
+from voxboost.core import torch_tracing
 from voxboost.graph import facts
 from voxboost.graph.optimiser import Optimised, Settings
 
@@ -28,4 +28,4 @@ def compile_graph(
 
 
 # Dynamo would break its graph at each of the skip connections of MONAI's BasicUNet.
-torch_versions.let_dynamo_trace_jit_isinstance()
+torch_tracing.let_dynamo_trace_jit_isinstance()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from voxboost.core import torch_versions
+from voxboost.core import torch_tracing, torch_versions
 from voxboost.core.operator_names import SYNONYMS, of_symbol
 
 _OPERATOR_MODULES = ("_operator", "operator", "builtins", "math")
@@ -22,13 +22,13 @@ def name_of(node: Node) -> str | None:
         return of_symbol(name[2:-2]) if name.startswith("__") else name
     if node.op != "call_function":
         return None
-    if schema := torch_versions.schema_of(target):
+    if schema := torch_tracing.schema_of(target):
         namespace, name = schema.name.split("::")
         return of_symbol(name[2:-2]) if name.startswith("__") else name if namespace == "aten" else None
     name, module = getattr(target, "__name__", ""), getattr(target, "__module__", None) or ""
     if module in _OPERATOR_MODULES:
         return of_symbol(name)
-    if torch_versions.is_operator_packet(target):
+    if torch_tracing.is_operator_packet(target):
         return name if getattr(torch.ops.aten, name, None) is target else None
     is_torch = module in _TORCH_MODULES or module in torch_versions.NATIVE_OPERATOR_MODULES
     return SYNONYMS.get(name, name) if is_torch else None
@@ -53,7 +53,7 @@ def _parameters(node: Node) -> dict[str, Any]:
     if inspect.isfunction(node.target) and "args" not in (own := inspect.signature(node.target).parameters):
         return {parameter.name: parameter.default for parameter in own.values()}
     overload = getattr(getattr(torch.ops.aten, name, None), _OVERLOADS.get(name, "default"), None)
-    if not (schema := torch_versions.schema_of(node.target) or torch_versions.schema_of(overload)):
+    if not (schema := torch_tracing.schema_of(node.target) or torch_tracing.schema_of(overload)):
         return {}
     found = {each.name: each.default_value if each.has_default_value() else empty for each in schema.arguments}
     return {**found, "return_indices": False} if name.endswith("max_pool3d") else found

@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from voxboost.core import torch_versions
+from voxboost.core import torch_tracing
 from voxboost.core.operator_names import is_elementwise
 from voxboost.graph import calls, facts, steps
 
@@ -109,7 +109,7 @@ class Effects:
 def _targets(node: Node) -> list[Any]:
     if steps.is_step(node):
         return [node.kwargs.get("running")] if node.kwargs.get("own_statistics") else []
-    name, schema = calls.name_of(node) or "", torch_versions.schema_of(node.target)
+    name, schema = calls.name_of(node) or "", torch_tracing.schema_of(node.target)
     if calls.is_in_place(node):
         return list(node.args[:1]) or node.all_input_nodes
     if "out" in node.kwargs or (schema and schema.is_mutable):

@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+import operator
 import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
-from voxboost.core import timeline, torch_versions, trace
+from voxboost.core import timeline, torch_tracing, torch_versions, trace
 from voxboost.core.stand_in import StandIn
 from voxboost.graph.optimiser import Optimised, Settings
 from voxboost.graph.tracing import Traces, Untraceable
@@ -17,7 +18,7 @@ from voxboost.ops import dispatch
 
 def accepts(model: object) -> bool:
     kinds = (torch.jit.ScriptModule, torch.export.ExportedProgram, OptimisedModule)
-    return isinstance(model, kinds) or torch_versions.is_exported(model)
+    return isinstance(model, kinds) or torch_tracing.is_exported(model)
 
 
 def enter(model: Any, settings: Settings) -> nn.Module:
@@ -42,11 +43,11 @@ class OptimisedModule(StandIn):
         self._exported = Optimised(original, settings) if isinstance(original, torch.fx.GraphModule) else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch_versions.is_intercepted() or (self._exported and torch_versions.has_users_hooks(self.original)):
+        if torch_versions.is_intercepted() or (self._exported and torch_tracing.has_users_hooks(self.original)):
             return self.original(*args, **kwargs)
         # An export's recorded dtypes do not hold under autocast, so it is then traced like the rest.
         if self._exported and not any(dispatch.autocasts()):
-            inputs = torch_versions.exported_inputs(self.original, args, kwargs)
+            inputs = torch_tracing.exported_inputs(self.original, args, kwargs)
             return self.original.graph.process_outputs(self._exported(*inputs))
         try:
             call = self._traces(args, kwargs)
@@ -65,7 +66,8 @@ class OptimisedModule(StandIn):
         return self if self._exported else super().train(mode)  # an export's mode is fixed, and it raises if asked
 
     def __reduce__(self) -> Any:
-        return OptimisedModule, (self.original, self.settings)
+        """A pickle holds the original, and so never depends on our private names."""
+        return operator.getitem, ([self.original], 0)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "OptimisedModule":
         return OptimisedModule(copy.deepcopy(self.original, memo), self.settings)

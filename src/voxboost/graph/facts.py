@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from voxboost.core import devices, torch_versions
+from voxboost.core import devices, torch_tracing
 from voxboost.core.timeline import Origin
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -41,13 +41,13 @@ def is_volume(node: Any) -> bool:
 def look_alike(first: Node, second: Node) -> bool:
     """Whether two tensors had one dtype and shape. Steps check again when they run."""
     values = example(first), example(second)
-    sizes = [[torch_versions.example_size(size) for size in value.shape] for value in values]
+    sizes = [[torch_tracing.example_size(size) for size in value.shape] for value in values]
     return values[0].dtype == values[1].dtype and sizes[0] == sizes[1]
 
 
 def memory_order(node: Node) -> tuple[int, ...]:
     """The dimensions of stock's result, outermost first."""
-    strides = [torch_versions.example_size(stride) for stride in example(node).stride()]
+    strides = [torch_tracing.example_size(stride) for stride in example(node).stride()]
     known = [0] * len(strides) if None in strides else strides
     return tuple(sorted(range(len(known)), key=lambda dimension: -(known[dimension] or 0)))
 

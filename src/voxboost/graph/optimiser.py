@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
-from voxboost.core import devices, torch_versions, trace
+from voxboost.core import devices, torch_tracing, trace
 from voxboost.graph import calls, facts
 from voxboost.graph.passes import (
     bilinear,
@@ -29,15 +29,8 @@ from voxboost.ops import dispatch
 
 _SETS_GRADIENT_MODE = ("_set_grad_enabled", "wrap_with_set_grad_enabled")
 _RESHAPE_IN_PLACE = {
-    "squeeze_",
-    "unsqueeze_",
-    "transpose_",
-    "t_",
-    "swapaxes_",
-    "swapdims_",
-    "as_strided_",
-    "resize_",
-    "set_",
+    *("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_"),
+    *("as_strided_", "resize_", "set_"),
 }
 _CALL_THEIR_SUBGRAPH = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "tag_activation_checkpoint")
 
@@ -95,7 +88,7 @@ def _function_name(node: Node) -> str:
 def _records_gradients(graph: Graph, enabled: bool) -> bool:
     for node in graph.nodes:
         if _function_name(node) in _SETS_GRADIENT_MODE:
-            if not torch_versions.is_higher_order(node.target):
+            if not torch_tracing.is_higher_order(node.target):
                 enabled = node.args[0] is not False
             elif node.args[0] is not False:
                 return True
@@ -115,7 +108,7 @@ def _gives_pooling_indices(node: Node) -> bool:
 
 def _optimise_subgraphs(module: GraphModule, graph: Graph, settings: Settings, wants_gradients: bool) -> None:
     for node in graph.nodes:
-        if torch_versions.is_higher_order(node.target) and _function_name(node) in _CALL_THEIR_SUBGRAPH:
+        if torch_tracing.is_higher_order(node.target) and _function_name(node) in _CALL_THEIR_SUBGRAPH:
             holder = next(each for each in node.all_input_nodes if each.op == "get_attr")
             inner = operator.attrgetter(holder.target)(module)
             wanted = node.args[0] is not False if _function_name(node) in _SETS_GRADIENT_MODE else wants_gradients

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule, Node
 
-from voxboost.core import torch_versions
+from voxboost.core import torch_tracing
 from voxboost.core.timeline import Origin
 from voxboost.graph import calls, scripts
 from voxboost.graph.optimiser import Optimised, Settings
@@ -42,9 +42,9 @@ class Traces:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
         """The optimised call, ready to run."""
-        leaves, structure = torch_versions.flatten((args, kwargs))
+        leaves, structure = torch_tracing.flatten((args, kwargs))
         tensors = _distinct_tensors(leaves)
-        state, state_structure = torch_versions.flatten(self._state())
+        state, state_structure = torch_tracing.flatten(self._state())
         places = {id(tensor): place for place, tensor in enumerate(tensors)}
         key = (
             *(repr(structure), repr(state_structure), torch.is_grad_enabled(), dispatch.autocasts()),
@@ -81,21 +81,21 @@ class Traces:
         """A graph from the call's distinct tensors to the leaves of its result, and that result's structure."""
         if self._obstacle:
             raise Untraceable(self._obstacle)
-        leaves, structure = torch_versions.flatten((args, kwargs))
+        leaves, structure = torch_tracing.flatten((args, kwargs))
         tensors, result_structure = _distinct_tensors(leaves), None
 
         def flat(*stand_ins: torch.Tensor) -> list[Any]:
             nonlocal result_structure
             by_id = dict(zip(map(id, tensors), stand_ins, strict=True))
-            args, kwargs = torch_versions.unflatten([by_id.get(id(leaf), leaf) for leaf in leaves], structure)
-            results, result_structure = torch_versions.flatten(self._module(*args, **kwargs))
+            args, kwargs = torch_tracing.unflatten([by_id.get(id(leaf), leaf) for leaf in leaves], structure)
+            results, result_structure = torch_tracing.flatten(self._module(*args, **kwargs))
             return results
 
-        held = _distinct_tensors(torch_versions.flatten(self._state())[0])
+        held = _distinct_tensors(torch_tracing.flatten(self._state())[0])
         scalars = [(tensor, tensor.detach().clone()) for tensor in held if tensor.numel() == 1]
         try:
             with _tracing, torch.jit.optimized_execution(False):
-                traced = torch_versions.trace_with_fake_tensors(flat, *tensors)
+                traced = torch_tracing.trace_with_fake_tensors(flat, *tensors)
         except Exception as error:  # if the input is at fault, stock will say so
             is_steered = "data-dependent" in str(error).lower() or "DataDependent" in str(error)
             raise Untraceable(scripts.STEERED if is_steered else f"tracing raised {type(error).__name__}") from error
@@ -118,7 +118,7 @@ class _Trace:
     state: list[Any]  # kept alive, so that no id in the key is reused
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
-        return torch_versions.unflatten(self.graph(*tensors), self.result_structure)
+        return torch_tracing.unflatten(self.graph(*tensors), self.result_structure)
 
 
 def _distinct_tensors(leaves: list[Any]) -> list[torch.Tensor]:

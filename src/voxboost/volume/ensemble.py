@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule, Node
 
-from voxboost.core import torch_versions
+from voxboost.core import torch_tracing, torch_versions
 from voxboost.graph import calls
 from voxboost.graph import entrance as graphs
 from voxboost.graph import head as heads
@@ -91,9 +91,7 @@ class Ensemble:
 
 def _trace(model: nn.Module, example: torch.Tensor, only_logits: bool) -> GraphModule:
     model = graphs.leave(model)
-    if any(
-        torch_versions.is_compiled(each) for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)
-    ):
+    if any(torch_tracing.is_compiled(each) for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)):
         raise Untraceable("it is compiled")
     if not graphs.accepts(model) and any(map(torch_versions.has_hooks, model.modules())):
         raise Untraceable("its hooks must run for every patch")
@@ -118,7 +116,7 @@ def _settings(model: nn.Module) -> Settings:
 def _is_entered(model: nn.Module) -> bool:
     if graphs.accepts(model):
         return True
-    return any(isinstance(each, swap.Accelerated) or torch_versions.is_compiled(each) for each in model.modules())
+    return any(isinstance(each, swap.Accelerated) or torch_tracing.is_compiled(each) for each in model.modules())
 
 
 @contextlib.contextmanager
@@ -136,7 +134,7 @@ def _evaluating(models: Sequence[nn.Module]) -> Iterator[None]:
 
 def _first_volume(result: Any, shape: Sequence[int], alone: bool) -> torch.Tensor:
     """Deep supervision puts the finest result first."""
-    y = result if alone else next(iter(torch_versions.flatten(result)[0]), None)
+    y = result if alone else next(iter(torch_tracing.flatten(result)[0]), None)
     if not isinstance(y, torch.Tensor) or y.dim() != 5 or y.shape[2:] != shape[1:] or len(y) != 1:
         found = list(y.shape) if isinstance(y, torch.Tensor) else type(y).__name__
         raise NotSegmentation(f"the model must give logits [1, classes, {str(list(shape[1:]))[1:]}, but gave {found}")

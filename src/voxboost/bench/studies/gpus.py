@@ -59,10 +59,8 @@ def _copy_bandwidth(device: torch.device) -> float:
 def _measure(suite: str, workload: Workload, device: torch.device, copying: float) -> dict[str, Any]:
     torch.manual_seed(0)
     dtype = torch.float16 if suite in _HALF else torch.float32
-    model, inputs = (
-        workload.model().to(device, dtype),
-        [torch.randn(shape, device=device, dtype=dtype) for shape in workload.shapes],
-    )
+    model = workload.model().to(device, dtype)
+    inputs = [torch.randn(shape, device=device, dtype=dtype) for shape in workload.shapes]
     steps = {peer: _step(workload, *contender) for peer, *contender in _peers(suite, model, inputs)}
     results = {peer: step().float() for peer, step in steps.items()}  # which also compiles, and holds the trials
     expected = results["stock"]

@@ -23,6 +23,7 @@ from voxboost.bench.studies.findings import Findings
 
 _ROUNDS = 3
 _PATCH, _LARGE = (1, 1, 128, 128, 128), (1, 1, 256, 128, 128)
+_HALF, _APART = (1, 1, 64, 128, 128), "2, each a half alone"  # with no halos: what the machine allows
 _CAP = 2_000_000_000  # bytes of address space, beyond what a warmed-up process has
 
 
@@ -71,11 +72,13 @@ def _call(method: str, *arguments: Any) -> Any:
     return _job.append(_Job(*arguments)) if method == "start" else getattr(_job[0], method)(*arguments)
 
 
-def _group(ranks: int, folder: str, pools: list[ProcessPoolExecutor]) -> Callable[..., list[Any]]:
+def _group(ranks: int, folder: str, pools: list[ProcessPoolExecutor], sharded: bool = True) -> Callable[..., list[Any]]:
     """A function that calls a method on every rank."""
     own = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(ranks)]
     pools += own
-    for future in [pool.submit(_call, "start", rank, ranks, f"{folder}/{ranks}") for rank, pool in enumerate(own)]:
+    for future in [
+        pool.submit(_call, "start", rank, ranks if sharded else 1, f"{folder}/{ranks}") for rank, pool in enumerate(own)
+    ]:
         future.result()
     return lambda *call: [future.result() for future in [pool.submit(_call, *call) for pool in own]]
 
@@ -86,8 +89,9 @@ def run() -> Findings:
     with tempfile.TemporaryDirectory(prefix="voxboost-") as folder:
         try:
             one, two, four = (_group(ranks, folder, pools) for ranks in (1, 2, 4))
+            apart = _group(2, folder, pools, sharded=False)
             for name, training in (("inference", False), ("training", True)):
-                _compare(found, name, {1: one, 2: two, 4: four}, training)
+                _compare(found, name, {"1": one, "2": two, _APART: apart, "4": four}, training)
             fitting = {ranks: all(group("fits", _LARGE)) for ranks, group in ((1, one), (4, four))}
         finally:
             for pool in pools:
@@ -103,12 +107,12 @@ def run() -> Findings:
     return found
 
 
-def _compare(found: Findings, name: str, groups: dict[int, Callable[..., list[Any]]], training: bool) -> None:
-    rounds: dict[int, list[list[Any]]] = {ranks: [] for ranks in groups}
+def _compare(found: Findings, name: str, groups: dict[str, Callable[..., list[Any]]], training: bool) -> None:
+    rounds: dict[str, list[list[Any]]] = {ranks: [] for ranks in groups}
     for number in range(1 + _ROUNDS):
         for ranks, group in groups.items():
-            if ranks < 4 or number < 2:  # four ranks are there for their memory
-                rounds[ranks].append(group("step", _PATCH, training))
+            if ranks != "4" or number < 2:  # four ranks are there for their memory
+                rounds[ranks].append(group("step", _HALF if ranks == _APART else _PATCH, training))
     rows = {}
     for ranks, (_, *timed) in rounds.items():
         rows[ranks] = found.rows[f"{name} on {ranks}"] = {
@@ -116,5 +120,7 @@ def _compare(found: Findings, name: str, groups: dict[int, Callable[..., list[An
             "MB a rank": max(each["peak"] for each in timed[-1]) / 1e6,
             "norm of logits": sum(each["squares"] for each in timed[-1]) ** 0.5,
         }
-    found.at_least(f"parallel efficiency of two ranks, {name}", rows[1]["seconds"] / rows[2]["seconds"] / 2, 0.85)
-    found.at_most(f"a rank of four's share of the memory, {name}", rows[4]["MB a rank"] / rows[1]["MB a rank"], 0.35)
+    found.at_least(f"parallel efficiency of two ranks, {name}", rows["1"]["seconds"] / rows["2"]["seconds"] / 2, 0.85)
+    found.at_most(
+        f"a rank of four's share of the memory, {name}", rows["4"]["MB a rank"] / rows["1"]["MB a rank"], 0.35
+    )

@@ -8,6 +8,7 @@ from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import layout
 from voxboost.cpu.convolution import depthwise, plans, slabs
+from voxboost.cpu.convolution.gradient_plan import WeightGradient
 from voxboost.jit import threads
 
 
@@ -56,8 +57,8 @@ def weight_gradient(
     if geometry.is_depthwise:
         result = depthwise.weight_gradient(x, gradient, geometry, dtype)
     else:
-        result = plans.WeightGradient(geometry, strides, dtype, winograd, threads.count())(x, gradient)
+        result = WeightGradient(geometry, strides, dtype, winograd, threads.count())(x, gradient)
     if result is None:
-        result = plans.WeightGradient(geometry, strides, dtype, False, threads.count())(x, gradient)
+        result = WeightGradient(geometry, strides, dtype, False, threads.count())(x, gradient)
     assert result is not None  # a direct plan always answers
     return result

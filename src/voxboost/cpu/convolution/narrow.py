@@ -67,11 +67,9 @@ class _Planes:
     def __init__(self, k: Builder, shape: Shape) -> None:
         self.k, self.shape, (self.read, self.written) = k, shape, direct.extents(shape.schemes)
         margins, patch, _ = shape.floats(k.lanes)
-        self.pitch, self.patch, self.results = (
-            round_up(self.read[2], k.lanes),
-            k.scratch() + margins,
-            k.scratch() + margins + patch,
-        )
+        self.pitch = round_up(self.read[2], k.lanes)
+        self.patch = k.scratch() + margins
+        self.results = k.scratch() + margins + patch
 
     def row(self, depth: Value, height: Value, channel: Index) -> Pointer:
         return self.patch + ((depth * self.read[1] + height) * self.shape.inputs + channel) * self.pitch
@@ -155,10 +153,8 @@ def convolve(
     shape, planes = spec.shape, _Planes(k, spec.shape)
     zeros, discarded = transforms.margins(k, shape.inputs)
     readers = [Reader(k, source, sources, index) for index, source in enumerate(spec.sources)]
-    inputs, outputs = (
-        [Grid(k, reader.table, planes.read, zeros) for reader in readers],
-        Grid(k, writes, planes.written, discarded),
-    )
+    inputs = [Grid(k, reader.table, planes.read, zeros) for reader in readers]
+    outputs = Grid(k, writes, planes.written, discarded)
     finisher = Finisher(
         k, spec.epilogue, spec.epilogue.bind(scale, shift, slopes, alpha), k.integer(shape.outputs), True
     )

@@ -1,4 +1,4 @@
-"""Turns a dense convolution's geometry into cached launches.
+"""Turns a forward convolution's geometry into cached launches.
 
 A plan's compiled part never depends on the thread count, so neither do a forward pass's results.
 """
@@ -12,42 +12,21 @@ from typing import Any
 import torch
 
 from voxboost.core import timeline
-from voxboost.core.arithmetic import ceil_div, even_block, round_up
+from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution
-from voxboost.cpu import layout, microkernel
+from voxboost.cpu import microkernel
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
-from voxboost.cpu.convolution import costs, dense, dense_gradient, direct, narrow, packing, tiling
+from voxboost.cpu.convolution import costs, dense, direct, narrow, packing, tiling
 from voxboost.cpu.convolution.algorithms import Scheme, algorithm
-from voxboost.cpu.convolution.blocking import Blocking
+from voxboost.cpu.convolution.planning import SHARED_CACHE_SHARES, Strides, blocking_of, output_shares
 from voxboost.cpu.sources import Addresses, SourceSpec
-from voxboost.jit import buffers, machine
+from voxboost.jit import machine
 
-_PACKED_CACHE_SHARES = 6  # packed weights, which all threads share, may take this many threads' cache
 _UNPACKED_CACHE_SHARES = 4  # a block of tiles may take this many, when each block transforms the weights
-_TASKS_PER_THREAD = 4
 _NARROW_TASK_VOXELS = 2048
 
-Strides = tuple[int, ...]
 _Ends = tuple[tuple[SourceSpec, ...], torch.dtype, EpilogueSpec]  # how a kernel reads and writes
-
-
-def _block_size(total: int, limit: int, multiple: int) -> int:
-    """Prefers a size that leaves no remainder, since a shorter last block doubles the code to compile."""
-    if total <= limit:
-        return total
-    exact = [size for size in range(round_up(limit // 2, multiple), limit + 1, multiple) if total % size == 0]
-    return max(exact, default=min(even_block(total, limit, multiple), total))
-
-
-def _blocking(
-    geometry: Convolution, schemes: tuple[Scheme, ...], inputs: int, outputs: int, dtype: torch.dtype
-) -> Blocking:
-    """Cuts the channels into blocks of about these sizes at most."""
-    panel = microkernel.panel_width(machine.host().isa)
-    input_block = _block_size(geometry.inputs, inputs, packing.PIECE)
-    output_block = _block_size(geometry.outputs, outputs, panel)
-    return Blocking(schemes, geometry.inputs, geometry.outputs, input_block, output_block, dtype)
 
 
 @functools.lru_cache(512)
@@ -107,19 +86,15 @@ class _Narrow(_Forward):
     def __init__(self, geometry: Convolution, shape: narrow.Shape, strides: tuple[Strides, ...]) -> None:
         super().__init__(geometry, shape.schemes, strides)
         lanes, voxels = machine.host().isa.lanes, math.prod(direct.extents(shape.schemes)[1])
-        self.shape, self.block_tiles, self.scratch = (
-            shape,
-            ceil_div(_NARROW_TASK_VOXELS, voxels),
-            sum(shape.floats(lanes)),
-        )
+        self.shape = shape
+        self.block_tiles = ceil_div(_NARROW_TASK_VOXELS, voxels)
+        self.scratch = sum(shape.floats(lanes))
         self.work = self.tables.tiles * voxels * math.prod(geometry.weight_shape) // lanes
         self.weight_order = (2, 3, 0, 4, 1) if geometry.transposed else (2, 3, 1, 4, 0)
 
     def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
-        taps, tasks = (
-            weight.detach().permute(self.weight_order).float().contiguous(),
-            ceil_div(self.tables.tiles, self.block_tiles),
-        )
+        taps = weight.detach().permute(self.weight_order).float().contiguous()
+        tasks = ceil_div(self.tables.tiles, self.block_tiles)
         narrow.convolve(narrow.Spec(self.shape, *ends), tasks, self.work, self.scratch, weight=taps, **arguments)
         return True
 
@@ -139,11 +114,11 @@ class _Dense(_Forward):
         weight_floats = groups * points * geometry.inputs * round_up(geometry.outputs, isa.lanes)
         self.work = tiles * weight_floats // isa.lanes
         # Packing pays when the result stays in cache and several blocks of tiles use it.
-        packed = 4 * weight_floats <= _PACKED_CACHE_SHARES * isa.block_bytes and (
+        packed = 4 * weight_floats <= SHARED_CACHE_SHARES * isa.block_bytes and (
             tiles > 8 * isa.tile_rows or 4 * weight_floats <= 2 * isa.level2_bytes
         )
         panel = microkernel.panel_width(isa)
-        blocking = _blocking(geometry, schemes, *((256, 128) if packed else (128, panel)), dtype)
+        blocking = blocking_of(geometry, schemes, *((256, 128) if packed else (128, panel)), dtype)
         space = dense.Workspace(blocking, packed, isa)
         self.blocking, self.packer = blocking, packing.Packer(blocking, groups) if packed else None
 
@@ -162,7 +137,7 @@ class _Dense(_Forward):
             blocks = max(blocks, min(ceil_div(threads, groups), ceil_div(tiles, tall)))
         self.block_tiles = min(round_up(ceil_div(tiles, blocks), tall // 3), tiles)
         blocks = ceil_div(tiles, self.block_tiles)
-        self.shares = _shares(blocks * groups, threads, blocking)
+        self.shares = output_shares(blocks * groups, threads, blocking)
         self.tasks = blocks * groups * self.shares
         self.block_rows = microkernel.covered_rows(isa, space.block.panel, self.block_tiles)
         self.scratch, self.groups = space.floats(self.block_rows), groups
@@ -183,65 +158,3 @@ class _Dense(_Forward):
             **arguments,
         )
         return not non_finite[0]
-
-
-def _shares(tasks: int, threads: int, blocking: Blocking) -> int:
-    """Into how many parts to cut the output channels, so that few tasks still divide among the threads."""
-    if tasks >= _TASKS_PER_THREAD * threads:
-        return 1
-    return min(threads // math.gcd(tasks, threads), blocking.output_blocks)
-
-
-@functools.lru_cache(512)
-class WeightGradient:
-    def __init__(
-        self, geometry: Convolution, strides: tuple[Strides, Strides], dtype: torch.dtype, winograd: bool, threads: int
-    ) -> None:
-        isa, groups = machine.host().isa, geometry.groups
-        schemes = costs.best_schemes(geometry, isa, winograd)
-        self.tables = tiling.tables(geometry, schemes, *strides)
-        self.blocking = blocking = _blocking(geometry, schemes, 64, 64 if geometry.inputs < 128 else 32, dtype)
-        space = dense_gradient.Workspace(blocking, isa)
-        tiles, self.slice_floats = self.tables.tiles, groups * space.group_floats
-        self.work = tiles * groups * blocking.points * geometry.inputs * ceil_div(geometry.outputs, isa.lanes)
-
-        limit = max(min(2 * isa.block_bytes // (4 * space.per_tile), 96), 32)
-        affordable = _PACKED_CACHE_SHARES * isa.block_bytes // (4 * self.slice_floats)
-        slices = min(ceil_div(tiles, limit), ceil_div(_TASKS_PER_THREAD * threads, groups), max(affordable, 1))
-        self.slices = slices - slices % threads if slices > threads else slices
-        self.block_tiles = even_block(ceil_div(tiles, self.slices), limit)
-        self.groups, self.shares = groups, _shares(self.slices * groups, threads, blocking)
-        self.scratch = space.floats(self.block_tiles)
-        self.shape = geometry.weight_shape
-
-    def __call__(self, x: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor | None:
-        """None if Winograd has spread a NaN or an infinity."""
-        blocking, floats = self.blocking, self.slices * self.slice_floats
-        partials = buffers.scratch("weights", 4 * floats)
-        dense_gradient.accumulate(
-            dense_gradient.Spec(blocking, x.dtype, gradient.dtype),
-            self.slices * self.groups * self.shares,
-            self.work,
-            self.scratch,
-            x=x,
-            gradient=gradient,
-            partials=partials,
-            block_tiles=self.block_tiles,
-            slices=self.slices,
-            groups=self.groups,
-            shares=self.shares,
-            **self.tables._asdict(),
-        )
-        result = layout.empty(self.shape, blocking.weight_dtype, channels_first=True)
-        non_finite = array("q", [0])
-        dense_gradient.collect(
-            blocking,
-            self.groups * blocking.input_blocks * blocking.output_blocks,
-            floats,
-            partials=partials,
-            slices=self.slices,
-            slice_floats=self.slice_floats,
-            weight=result,
-            non_finite=non_finite,
-        )
-        return None if non_finite[0] and not blocking.is_direct else result

@@ -47,10 +47,8 @@ def _load(folder: Path, choices: Choices) -> Recipe:
     plans, dataset = _json(folder / "plans.json"), _json(folder / "dataset.json")
     folds = list(choices.folds) or _folds(folder, choices.checkpoint)
     checkpoints = [model_files.read_checkpoint(folder / f"fold_{fold}" / choices.checkpoint) for fold in folds]
-    trainer, configuration = (
-        checkpoints[0]["trainer_name"],
-        configuration_of(plans, checkpoints[0]["init_args"]["configuration"]),
-    )
+    trainer = checkpoints[0]["trainer_name"]
+    configuration = configuration_of(plans, checkpoints[0]["init_args"]["configuration"])
     check_supported(plans, configuration)
     if not choices.any_trainer:
         networks.check_trainer(trainer)

@@ -193,10 +193,8 @@ class _Exporter:
                 numpy.savez_compressed(partial, probabilities=probabilities.array)
             with files.replacing(Path(output + ".pkl")) as partial:
                 partial.write_bytes(pickle.dumps(properties))
-        path, writer = (
-            Path(output + self._predictor.dataset_json["file_ending"]),
-            self._predictor.plans_manager.image_reader_writer_class(),
-        )
+        path = Path(output + self._predictor.dataset_json["file_ending"])
+        writer = self._predictor.plans_manager.image_reader_writer_class()
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:  # a writer may add side files
             writer.write_seg(labels, str(Path(folder, path.name)), properties)
             for file in sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name):
@@ -207,11 +205,9 @@ class _Exporter:
         from tqdm import tqdm
 
         predictor, configuration = self._predictor, self._predictor.configuration_manager
-        order, tiling, mirror = (
-            predictor.plans_manager.transpose_forward,
-            _tiling(predictor, volume),
-            _mirror(predictor),
-        )
+        order = predictor.plans_manager.transpose_forward
+        tiling = _tiling(predictor, volume)
+        mirror = _mirror(predictor)
         spacing = [properties["spacing"][axis] for axis in order]
         placement = labelling.Placement(
             [properties["shape_before_cropping"][axis] for axis in predictor.plans_manager.transpose_backward],

@@ -32,11 +32,9 @@ class Preprocessing:
             or plans["foreground_intensity_properties_by_modality"]
         )
         self._intensities = [properties[str(channel)] for channel in range(len(self._schemes))]
-        self._order, self._spacing, self._orientation = (
-            plans["transpose_forward"],
-            configuration["spacing"],
-            orientation,
-        )
+        self._order = plans["transpose_forward"]
+        self._spacing = configuration["spacing"]
+        self._orientation = orientation
         self._forward, self._back = (Resampling.of(configuration, kind) for kind in ("data", "probabilities"))
 
     def __call__(self, scan: Scan, most_voxels: int) -> recipes.Prepared:

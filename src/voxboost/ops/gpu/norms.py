@@ -51,14 +51,12 @@ class _How:
     def __init__(
         self, kind: str, groups: int, eps: float, activation: Activation, frozen: Any, dtype: torch.dtype
     ) -> None:
-        self.kind, self.groups, self.eps, self.activation, self.frozen, self.dtype = (
-            kind,
-            groups,
-            eps,
-            activation,
-            frozen,
-            dtype,
-        )
+        self.kind = kind
+        self.groups = groups
+        self.eps = eps
+        self.activation = activation
+        self.frozen = frozen
+        self.dtype = dtype
 
     def options(self, slopes: Optional) -> tuple[int, float, Activation]:
         return self.groups, self.eps, self.activation._replace(slopes=slopes)

@@ -1,0 +1,63 @@
+"""From the options of `voxboost segment` to a model and its recipe."""
+
+import argparse
+import functools
+from pathlib import Path
+
+from voxboost.integrations import model_files
+from voxboost.integrations.nnunet import folder
+from voxboost.volume import receipts, recipes
+from voxboost.volume.recipes import Recipe
+
+_FOR_NNUNET = ("folds", "checkpoint", "no_postprocessing", "any_trainer")
+_FOR_OTHERS = ("patch", "weights", "spacing", "normalise", "regions")
+
+
+def likely_channels(recipe: Recipe) -> int | None:
+    """It decides only how files are grouped. If it is wrong, the model will say so."""
+    return next((each.shape[1] for each in recipe.models[0].parameters() if each.dim() == 5), None)
+
+
+def recipe_of(options: argparse.Namespace) -> Recipe:
+    is_nnunet = Path(options.model).is_dir()
+    for name in _FOR_OTHERS if is_nnunet else _FOR_NNUNET:
+        if getattr(options, name):
+            raise ValueError(
+                f"--{name.replace('_', '-')} is {'not' if is_nnunet else 'only'} for an nnU-Net results folder"
+            )
+    if is_nnunet:
+        checkpoint = options.checkpoint or folder.Choices().checkpoint
+        choices = (
+            options.folds or (),
+            checkpoint,
+            options.orientation,
+            not options.no_postprocessing,
+            options.any_trainer,
+        )
+        recipe = folder.load(Path(options.model), folder.Choices(*choices))
+        recipe.mirror = () if options.mirror is False else recipe.mirror
+        return recipe
+    model = model_files.load(options.model, options.weights)
+    _, channels, *size = model_files.input_shape(model, options.model)
+    options.patch = options.patch or (tuple(size) if all(size) else None)
+    if len(options.patch or ()) not in (1, 3):
+        raise ValueError("this model needs --patch, with one size or three")
+    orientation = None if options.orientation == "stored" else options.orientation or "RAS"
+    prepare = functools.partial(
+        recipes.prepare_plainly,
+        orientation=orientation,
+        spacing=options.spacing,
+        normalisation=options.normalise or "none",
+    )
+    patch, mirror = options.patch * (3 // len(options.patch)), (0, 1, 2) if options.mirror else ()
+    if any(fixed not in (None, side) for fixed, side in zip(size, patch, strict=True)):
+        raise ValueError(f"{options.model} was exported for patches of {size}, not {list(patch)}")
+    assumed = None if options.orientation else "RAS"
+    return recipes.Recipe([model], patch, prepare, channels, mirror, options.regions, assumed_orientation=assumed)
+
+
+def settings_of(options: argparse.Namespace) -> object:
+    model = Path(options.model)
+    paths = [model, *sorted(model.glob("*.json")), *sorted(model.glob("*/*.p[kt][lh]")), options.weights or model]
+    chosen = (*_FOR_NNUNET, *_FOR_OTHERS, "model", "mirror", "overlap", "orientation", "probabilities")
+    return receipts.describe(paths), [getattr(options, name) for name in chosen]

@@ -1,0 +1,68 @@
+"""Turns a dense convolution's geometry into the cached launches of its weight gradient."""
+
+import functools
+from array import array
+
+import torch
+
+from voxboost.core.arithmetic import ceil_div, even_block
+from voxboost.core.geometry import Convolution
+from voxboost.cpu import layout
+from voxboost.cpu.convolution import costs, dense_gradient, tiling
+from voxboost.cpu.convolution.planning import SHARED_CACHE_SHARES, TASKS_PER_THREAD, Strides, blocking_of, output_shares
+from voxboost.jit import buffers, machine
+
+
+@functools.lru_cache(512)
+class WeightGradient:
+    def __init__(
+        self, geometry: Convolution, strides: tuple[Strides, Strides], dtype: torch.dtype, winograd: bool, threads: int
+    ) -> None:
+        isa, groups = machine.host().isa, geometry.groups
+        schemes = costs.best_schemes(geometry, isa, winograd)
+        self.tables = tiling.tables(geometry, schemes, *strides)
+        self.blocking = blocking = blocking_of(geometry, schemes, 64, 64 if geometry.inputs < 128 else 32, dtype)
+        space = dense_gradient.Workspace(blocking, isa)
+        tiles, self.slice_floats = self.tables.tiles, groups * space.group_floats
+        self.work = tiles * groups * blocking.points * geometry.inputs * ceil_div(geometry.outputs, isa.lanes)
+
+        limit = max(min(2 * isa.block_bytes // (4 * space.per_tile), 96), 32)
+        affordable = SHARED_CACHE_SHARES * isa.block_bytes // (4 * self.slice_floats)
+        slices = min(ceil_div(tiles, limit), ceil_div(TASKS_PER_THREAD * threads, groups), max(affordable, 1))
+        self.slices = slices - slices % threads if slices > threads else slices
+        self.block_tiles = even_block(ceil_div(tiles, self.slices), limit)
+        self.groups, self.shares = groups, output_shares(self.slices * groups, threads, blocking)
+        self.scratch = space.floats(self.block_tiles)
+        self.shape = geometry.weight_shape
+
+    def __call__(self, x: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor | None:
+        """None if Winograd has spread a NaN or an infinity."""
+        blocking, floats = self.blocking, self.slices * self.slice_floats
+        partials = buffers.scratch("weights", 4 * floats)
+        dense_gradient.accumulate(
+            dense_gradient.Spec(blocking, x.dtype, gradient.dtype),
+            self.slices * self.groups * self.shares,
+            self.work,
+            self.scratch,
+            x=x,
+            gradient=gradient,
+            partials=partials,
+            block_tiles=self.block_tiles,
+            slices=self.slices,
+            groups=self.groups,
+            shares=self.shares,
+            **self.tables._asdict(),
+        )
+        result = layout.empty(self.shape, blocking.weight_dtype, channels_first=True)
+        non_finite = array("q", [0])
+        dense_gradient.collect(
+            blocking,
+            self.groups * blocking.input_blocks * blocking.output_blocks,
+            floats,
+            partials=partials,
+            slices=self.slices,
+            slice_floats=self.slice_floats,
+            weight=result,
+            non_finite=non_finite,
+        )
+        return None if non_finite[0] and not blocking.is_direct else result
