@@ -88,7 +88,9 @@ def twins(model, **options):
 def python(*arguments, **environment):
     """Runs a fresh interpreter, which must succeed, and returns what it printed."""
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment}
-    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, encoding="utf-8", timeout=900
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -34,7 +34,7 @@ def run_ranks(count, folder, *arguments, **variables):
             with open(log, "w") as file:
                 command = [sys.executable, *map(str, arguments)]
                 processes.append(subprocess.Popen(command, env={**shared, "RANK": str(rank)}, stdout=file, stderr=file))
-        return [(process.wait(400), log.read_text()) for process, log in zip(processes, logs, strict=True)]
+        return [(process.wait(400), log.read_text("utf-8")) for process, log in zip(processes, logs, strict=True)]
     finally:
         for process in processes:
             process.kill()
@@ -87,7 +87,7 @@ def test_segment_under_torchrun(inputs, arguments):
         f"--master-port={free_port()}",
     ]
     command = [sys.executable, *torchrun, "-m", "voxboost", *arguments, *inputs, "-o", "together"]
-    done = subprocess.run(command, env={**os.environ, **LOOPBACK}, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(command, env={**os.environ, **LOOPBACK}, capture_output=True, encoding="utf-8", timeout=400)
     assert done.returncode == 1 and done.stderr.count("in/a.nii: it is cut short") == 1, done.stderr
     assert sorted(os.listdir("together")) == sorted(os.listdir("alone")) and done.stdout.count("Wrote together/b") == 1
     for name in ("b.nii.gz", "b_probabilities.nii"):
