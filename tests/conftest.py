@@ -1,3 +1,4 @@
+import locale
 import os
 import tempfile
 
@@ -17,6 +18,14 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="voxboost-")
         config.add_cleanup(cache.cleanup)
         os.environ["VOXBOOST_CACHE_DIR"] = cache.name
+
+
+@pytest.fixture(autouse=True)
+def same_locale():
+    """A library that a test loads may switch the process to the C locale, in which later tests cannot read UTF-8."""
+    before = locale.setlocale(locale.LC_CTYPE)
+    yield
+    locale.setlocale(locale.LC_CTYPE, before)
 
 
 @pytest.fixture(autouse=True)
