@@ -12,19 +12,15 @@ from voxboost.core.geometry import dense_strides
 
 _TILE_ELEMENTS = 1024  # eight for each thread of four warps
 _WIDEST_TILE = 64
-LARGEST_NARROW_OFFSET = 2**31 - 2**20  # leaves room for a tile that hangs over the end
+_LARGEST_NARROW_OFFSET = 2**31 - 2**20  # leaves room for a tile that hangs over the end
 
 
 def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
     """The kernel's INDEX is the integer type that reaches the end of its largest tensor."""
     tensors = [each for each in arguments.values() if isinstance(each, torch.Tensor)]
     reach = max(sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) for x in tensors)
-    run(
-        kernel,
-        grid,
-        tensors[0].device,
-        {**arguments, "INDEX": tl.int64 if reach >= LARGEST_NARROW_OFFSET else tl.int32},
-    )
+    index = tl.int64 if reach >= _LARGEST_NARROW_OFFSET else tl.int32
+    run(kernel, grid, tensors[0].device, {**arguments, "INDEX": index})
 
 
 def run(kernel: Any, grid: tuple[int, ...], device: torch.device, arguments: dict[str, Any]) -> None:

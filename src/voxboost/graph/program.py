@@ -14,7 +14,6 @@ from voxboost.graph import calls, facts, steps
 
 class Program:
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
         last_use = {source: node for node in graph.nodes for source in (node, *node.all_input_nodes)}
         self._dead: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
         for source, node in last_use.items():

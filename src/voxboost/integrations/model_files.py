@@ -109,7 +109,7 @@ def read_checkpoint(path: Path) -> Any:
             from safetensors.torch import load_file
 
             return load_file(path)
-        with torch.serialization.safe_globals(numpy_scalars()):
+        with torch.serialization.safe_globals(_numpy_scalars()):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except ModuleNotFoundError:
         raise
@@ -123,7 +123,7 @@ def read_checkpoint(path: Path) -> Any:
         ) from None
 
 
-def numpy_scalars() -> list[Any]:
+def _numpy_scalars() -> list[Any]:
     """nnU-Net's checkpoints log their scores as these, under the names of NumPy 1 or 2."""
     scalar = numpy.float64(0).__reduce__()[0]
     kinds = [type(numpy.dtype(code)) for code in "?bhilqBHILQefd"]
