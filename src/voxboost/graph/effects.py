@@ -1,6 +1,6 @@
 """Which values may share memory, and which nodes may write to it. Every doubt counts as a yes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -18,6 +18,7 @@ _SHAPE_QUERIES = {"size", "sym_size", "dim", "numel", "sym_numel", "len"}
 _PLAIN_ATTRIBUTES = {"shape", "ndim", "dtype", "device"}
 _SLICES = {"getitem", "slice", "select", "narrow", "chunk", "split", "split_with_sizes"}
 _ALLOCATING = {"cat", "pad", "constant_pad_nd", "flip", "sum", "mean", "amax", "amin", "argmax", "argmin"}
+_KEEP_OR_MOVE_MEMORY = {"set_", "setattr_", "resize_"}  # `buffer.set_(y)` hands `y` to whoever holds the buffer
 _UPDATE_STATE = ("batch_norm", "instance_norm", "embedding", "fake_quant", "rrelu")  # though their names do not say so
 
 
@@ -25,6 +26,13 @@ def nodes_in(argument: Any) -> list[Node]:
     found: list[Node] = []
     map_arg(argument, found.append)
     return found
+
+
+def nodes_between(first: Node, last: Node) -> Iterator[Node]:
+    node = first.next
+    while node is not last:
+        yield node
+        node = node.next
 
 
 def asks_only_for_shape(node: Node) -> bool:
@@ -73,7 +81,7 @@ class Effects:
         given = self.memory(node.all_input_nodes)
         self.writes[node] = given if is_opaque(node) else self.memory(_targets(node))
         self.written |= self.writes[node]
-        if node.op == "output" or is_opaque(node) or calls.name_of(node) in ("set_", "setattr_", "resize_"):
+        if node.op == "output" or is_opaque(node) or calls.name_of(node) in _KEEP_OR_MOVE_MEMORY:
             self.escaped |= given
         if node.op in ("placeholder", "get_attr"):
             self._memory[node] = frozenset([OUTSIDE])
@@ -96,14 +104,11 @@ class Effects:
 
     def can_wait(self, node: Node, until: Node) -> bool:
         """Whether `node` would give the same result if it ran in the place of the later `until`."""
-        read, between = self.memory(node.all_input_nodes), node.next
-        while between is not until:
-            if is_opaque(between) or not read.isdisjoint(self.writes[between]):
-                return False
-            if self.writes[node] & self.memory(between.all_input_nodes):
-                return False
-            between = between.next
-        return True
+        read, written = self.memory(node.all_input_nodes), self.writes[node]
+        return not any(
+            is_opaque(other) or read & self.writes[other] or written & self.memory(other.all_input_nodes)
+            for other in nodes_between(node, until)
+        )
 
 
 def _targets(node: Node) -> list[Any]:

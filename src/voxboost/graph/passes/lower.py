@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from voxboost.core.fusion import Activation
 from voxboost.graph import calls, facts, steps
-from voxboost.graph.effects import Effects, allocates, asks_only_for_shape, is_opaque
+from voxboost.graph.effects import Effects, allocates, asks_only_for_shape, is_opaque, nodes_between
 from voxboost.graph.passes.editing import become
 
 _Arguments = dict[str, Any]
@@ -55,11 +55,8 @@ def _take_over(node: Node, target: Node, seen: set[Node], effects: Effects) -> b
     only_read = all(allocates(user) or asks_only_for_shape(user) for user in earlier)
     if not allocates(target) or not only_read or effects.is_written(target):
         return False
-    between = target.next
-    while between is not node:
-        if is_opaque(between):  # such as `no_grad`, under which a change in place leaves the old gradient
-            return False
-        between = between.next
+    if any(map(is_opaque, nodes_between(target, node))):
+        return False  # such as `no_grad`, under which a change in place leaves the old gradient
     target.replace_all_uses_with(node, lambda user: user is not node and user not in seen)
     return True
 
