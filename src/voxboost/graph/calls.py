@@ -9,6 +9,7 @@ from torch.fx import Node
 from voxboost.core import torch_tracing, torch_versions
 from voxboost.core.operator_names import SYNONYMS, of_symbol
 
+CONVOLUTIONS = ("conv3d", "conv_transpose3d", "convolution", "_convolution")
 _OPERATOR_MODULES = ("_operator", "operator", "builtins", "math")
 _TORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional")
 _OVERLOADS = {"add": "Tensor", "add_": "Tensor", "conv_transpose3d": "input"}
@@ -35,7 +36,10 @@ def name_of(node: Node) -> str | None:
 
 
 def arguments_of(node: Node) -> dict[str, Any] | None:
-    """Every argument by name, defaults included, with the first called `input`. None if they do not fit."""
+    """Every argument by name, defaults included, with the first called `input`. None if they do not fit.
+
+    Every kind of convolution has `transposed` and `output_padding`.
+    """
     parameters = _parameters(node)
     if not parameters or len(node.args) > len(parameters):
         return None
@@ -45,7 +49,10 @@ def arguments_of(node: Node) -> dict[str, Any] | None:
         bound[first if name == "input" else name] = value
     if len(bound) > len(parameters) or any(value is inspect.Parameter.empty for value in bound.values()):
         return None
-    return {"input" if name == first else name: value for name, value in bound.items()}
+    named = {"input" if name == first else name: value for name, value in bound.items()}
+    if (kind := name_of(node)) in CONVOLUTIONS:
+        return {"transposed": kind == "conv_transpose3d", "output_padding": 0, **named}
+    return named
 
 
 def _parameters(node: Node) -> dict[str, Any]:

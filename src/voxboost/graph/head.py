@@ -20,13 +20,10 @@ def find(traced: GraphModule) -> Head | None:
     """The linear map that gives the first result."""
     if (arguments := _final_convolution(traced)) is None:
         return None
-    weight = getattr(traced, arguments["weight"].target).detach().flatten(1).float()
-    bias = (
-        getattr(traced, arguments["bias"].target).detach().float()
-        if arguments["bias"]
-        else weight.new_zeros(len(weight))
+    weight, bias = (
+        node and getattr(traced, node.target).detach().float() for node in (arguments["weight"], arguments["bias"])
     )
-    return Head(weight, bias)
+    return Head(weight.flatten(1), weight.new_zeros(len(weight)) if bias is None else bias)
 
 
 def first_result(traced: GraphModule, settings: Settings, headless: bool) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -35,7 +32,7 @@ def first_result(traced: GraphModule, settings: Settings, headless: bool) -> Cal
     result, arguments = output.args[0][0], _final_convolution(traced)
     output.args, output.meta[ANY_LAYOUT] = (arguments["input"] if headless and arguments else result,), True
     for node in reversed(traced.graph.nodes):  # the head, and those for deep supervision
-        if not node.users and calls.name_of(node) in ("conv3d", "convolution", "_convolution"):
+        if not node.users and calls.name_of(node) in calls.CONVOLUTIONS:
             traced.graph.erase_node(node)
     return Optimised(traced, settings)
 
@@ -43,10 +40,10 @@ def first_result(traced: GraphModule, settings: Settings, headless: bool) -> Cal
 def _final_convolution(traced: GraphModule) -> dict[str, Any] | None:
     output: Any = traced.graph.find_nodes(op="output")[0]
     node = output.args[0][0]
-    if not facts.is_volume(node) or calls.name_of(node) not in ("conv3d", "convolution", "_convolution"):
+    if not facts.is_volume(node) or calls.name_of(node) not in calls.CONVOLUTIONS:
         return None
     given = calls.arguments_of(node)
-    if not given or len(node.users) > 1 or given.get("transposed") or given["groups"] != 1:
+    if not given or len(node.users) > 1 or given["transposed"] or given["groups"] != 1:
         return None
     later = [each for each in traced.graph.nodes if each > node]
     is_fixed = all(each is None or each.op == "get_attr" for each in (given["weight"], given["bias"]))

@@ -25,10 +25,10 @@ _UPSAMPLINGS = {
     "_upsample_nearest_exact3d": "nearest-exact",
     "upsample_trilinear3d": "trilinear",
 }
-_CONVOLUTIONS = ("conv3d", "conv_transpose3d", "convolution", "_convolution")
+_CONVOLUTION = ("weight", "bias", "stride", "padding", "dilation", "groups", "transposed", "output_padding")
 _NORMS = ("batch_norm", "instance_norm", "group_norm")
 _ACTIVATIONS = ("relu", "leaky_relu", "prelu", "elu", "silu", "gelu")
-_KNOWN = {*_RESAMPLINGS, *_UPSAMPLINGS, *_CONVOLUTIONS, *_NORMS, *_ACTIVATIONS, "add", "cat"}
+_KNOWN = {*_RESAMPLINGS, *_UPSAMPLINGS, *calls.CONVOLUTIONS, *_NORMS, *_ACTIVATIONS, "add", "cat"}
 _MOST_PARTS = 16  # of a `cat`; each adds to its kernel's code
 
 
@@ -70,8 +70,8 @@ def _lower(node: Node, name: str, given: _Arguments, inference: bool, winograd: 
         return None
     if name == "add":
         return _add(node, x, given) if inference else None
-    if name in _CONVOLUTIONS:
-        return steps.convolution, {**_convolution(name, given), "x": x, "winograd": winograd}
+    if name in calls.CONVOLUTIONS:
+        return steps.convolution, {**{each: given[each] for each in _CONVOLUTION}, "x": x, "winograd": winograd}
     if name in _NORMS:
         return steps.norm, {**_norm(name, given), "x": x}
     if name in _ACTIVATIONS:
@@ -91,14 +91,6 @@ def _add(node: Node, x: Node, given: _Arguments) -> _Lowered:
     return (
         (steps.add, {"x": x, "other": other}) if facts.look_alike(x, node) and facts.look_alike(other, node) else None
     )
-
-
-def _convolution(name: str, given: _Arguments) -> _Arguments:
-    return {
-        **{each: given[each] for each in ("weight", "bias", "stride", "padding", "dilation", "groups")},
-        "transposed": given.get("transposed", name == "conv_transpose3d"),
-        "output_padding": given.get("output_padding", 0),
-    }
 
 
 def _norm(name: str, given: _Arguments) -> _Arguments:
