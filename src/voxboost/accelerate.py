@@ -29,13 +29,11 @@ def accelerate(model: Any, *, winograd: bool = True, channels_last: bool = True)
         winograd: False keeps every convolution direct. That is slower, but keeps exact zeros and ties.
         channels_last: False hands on each layer's result in the layout that PyTorch would.
     """
-    for name, value in (("winograd", winograd), ("channels_last", channels_last)):
-        if not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, not {value!r}")
+    settings = Settings().updated({"winograd": winograd, "channels_last": channels_last})
     if predictors.accepts(model):
         return predictors.enter(model, winograd, channels_last)
     if graphs.accepts(model):
-        return graphs.enter(model, Settings(winograd, channels_last))
+        return graphs.enter(model, settings)
     _check_model(model, "accelerate")
     modules.enter(model, winograd, channels_last)
     return model

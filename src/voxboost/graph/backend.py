@@ -17,14 +17,9 @@ def compile_graph(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """`options` are those of `accelerate`. Inductor's modes mean nothing here."""
-    for name, value in (options or {}).items():
-        if name not in Settings._fields:
-            raise ValueError(f"voxboost has no option {name!r}; it has {' and '.join(Settings._fields)}")
-        if not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, not {value!r}")
     classes = {kind for node in module.graph.nodes for _, kind in facts.enclosing_modules(node)}
     winograd = all(kind._voxboost_options.winograd for kind in classes if hasattr(kind, "_voxboost_options"))
-    return Optimised(module, Settings(winograd)._replace(**options or {}))
+    return Optimised(module, Settings(winograd).updated(options or {}))
 
 
 # Dynamo would break its graph at each of the skip connections of MONAI's BasicUNet.

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,15 @@ _CALL_THEIR_SUBGRAPH = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "tag
 class Settings(NamedTuple):
     winograd: bool = True
     channels_last: bool = True
+
+    def updated(self, options: Mapping[str, Any]) -> "Settings":
+        """With a user's options, which it checks."""
+        for name, value in options.items():
+            if name not in self._fields:
+                raise ValueError(f"voxboost has no option {name!r}; it has {' and '.join(self._fields)}")
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
+        return self._replace(**options)
 
 
 def optimise(module: GraphModule, settings: Settings, wants_gradients: bool) -> Graph:
