@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from voxboost.core.messages import cause
-from voxboost.integrations import model_files
+from voxboost.integrations import checkpoints
 from voxboost.integrations.nnunet import networks, postprocessing
 from voxboost.integrations.nnunet.plans import Labels, Unsupported, check_supported, configuration_of
 from voxboost.integrations.nnunet.preprocessing import Preprocessing
@@ -46,22 +46,22 @@ def load(folder: Path, choices: Choices) -> Recipe:
 def _load(folder: Path, choices: Choices) -> Recipe:
     plans, dataset = _json(folder / "plans.json"), _json(folder / "dataset.json")
     folds = list(choices.folds) or _folds(folder, choices.checkpoint)
-    checkpoints = [model_files.read_checkpoint(folder / f"fold_{fold}" / choices.checkpoint) for fold in folds]
-    trainer = checkpoints[0]["trainer_name"]
-    configuration = configuration_of(plans, checkpoints[0]["init_args"]["configuration"])
+    saved = [checkpoints.read(folder / f"fold_{fold}" / choices.checkpoint) for fold in folds]
+    trainer = saved[0]["trainer_name"]
+    configuration = configuration_of(plans, saved[0]["init_args"]["configuration"])
     check_supported(plans, configuration)
     if not choices.any_trainer:
         networks.check_trainer(trainer)
     known = choices.orientation or _training_orientation(folder, plans)
     prepare = Preprocessing(plans, configuration, None if known == "stored" else known or "RAS")
     labels, channels = Labels.of(dataset), len(dataset.get("channel_names") or dataset["modality"])
-    states = [model_files.without_wrapper_names(checkpoint["network_weights"]) for checkpoint in checkpoints]
+    states = [checkpoints.without_wrapper_names(checkpoint["network_weights"]) for checkpoint in saved]
     recipe = Recipe(
         [networks.build(configuration, trainer, channels, labels.classes, state) for state in states],
         configuration["patch_size"],
         prepare,
         channels,
-        checkpoints[0].get("inference_allowed_mirroring_axes") or (),
+        saved[0].get("inference_allowed_mirroring_axes") or (),
         labels.regions,
         labels.names,
         assumed_orientation=None if known else "RAS",
