@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -45,18 +46,16 @@ class _Normalize(torch.autograd.Function):
         return for_input, *parameter_gradients(rows, (weight, bias, slopes), ctx.needs_input_grad[1:4]), None
 
 
+@dataclass
 class _How:
     """One norm and its activation, as functions of the input, the weight, the bias and PReLU's slopes."""
 
-    def __init__(
-        self, kind: str, groups: int, eps: float, activation: Activation, frozen: Any, dtype: torch.dtype
-    ) -> None:
-        self.kind = kind
-        self.groups = groups
-        self.eps = eps
-        self.activation = activation
-        self.frozen = frozen
-        self.dtype = dtype
+    kind: str
+    groups: int
+    eps: float
+    activation: Activation
+    frozen: Any  # the running mean and variance, if they stand in for the input's own; else empty
+    dtype: torch.dtype  # of the result
 
     def options(self, slopes: Optional) -> tuple[int, float, Activation]:
         return self.groups, self.eps, self.activation._replace(slopes=slopes)
