@@ -64,6 +64,13 @@ def test_graphs_name_their_layers_and_the_conversion(entrance):
     assert any(step["fallback"] for step in steps) == any(len(step["conversions"]) for step in list(steps)[:-2])
 
 
+@pytest.mark.parametrize("package", [torch, voxboost])
+def test_code_in_a_package_with_a_longer_name_is_the_models_own(package):
+    file = f"{package.__path__[0]}vision/video.py"
+    model = type("Video", (nn.Module,), {"forward": eval(compile("lambda self, x: x.flip(2)", file, "eval"))})()
+    assert steps_of(voxboost.explain(model, example()))["flip "]["file"] == file
+
+
 def test_nothing_is_changed():
     model, x = nn.Sequential(nn.ReLU(inplace=True), Wasteful(), nn.Dropout()), example()
     model.register_buffer("calls", torch.zeros(1))

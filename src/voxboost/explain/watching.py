@@ -1,6 +1,7 @@
 """Runs a model under a timeline. Hooks would change what is fused, so it uses none."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +17,8 @@ from voxboost.core import devices, timeline, torch_tracing
 from voxboost.core.timeline import Origin, Step, Timeline
 from voxboost.modules.trees import tensors_in
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), contextlib.__file__)
+# With the separator, since torchvision and torchio lie beside torch and hold models.
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__)
 
 
 def watch(model: nn.Module, arguments: tuple[Any, ...], entrance: str) -> tuple[list[Step], float]:

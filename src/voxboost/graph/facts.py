@@ -1,5 +1,6 @@
 """What the tracer recorded about a node: its value when stock ran, and where it came from."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,7 @@ from voxboost.core.timeline import Origin
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _PATH_PART = re.compile(r"\w+")
 _PATH_NOISE = {"L", "G", "self", "_modules", "getattr", "fn", "slice", "None"}
-_TORCH = str(Path(torch.__file__).parent / "nn")
-_OURS = str(Path(__file__).parents[1])
+_LIBRARIES = (f"{Path(torch.nn.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
 def example(node: Any) -> Any:
@@ -62,6 +62,6 @@ def origin(node: Node) -> Origin:
         path = str(next(reversed(enclosing_modules(node)), [""])[0])
         layer = ".".join(part for part in _PATH_PART.findall(path) if part not in _PATH_NOISE)
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-        file, line = next((each for each in reversed(frames) if not each[0].startswith((_TORCH, _OURS))), ("", 0))
+        file, line = next((each for each in reversed(frames) if not each[0].startswith(_LIBRARIES)), ("", 0))
         node.meta["origin"] = Origin(layer, file, int(line))
     return node.meta["origin"]
