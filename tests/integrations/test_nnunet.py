@@ -1,8 +1,10 @@
 """Against the real `nnunetv2`, on folders that its own code planned and wrote."""
 
 import json
+import multiprocessing.dummy
 import pickle
 import shutil
+from types import SimpleNamespace
 
 import nibabel
 import numpy
@@ -38,6 +40,23 @@ def mri_case(number):
 def narrow(plans):
     arguments = plans["configurations"]["3d_fullres"]["architecture"]["arch_kwargs"]
     arguments["features_per_stage"] = [8] * arguments["n_stages"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_fingerprints():
+    """Before it plans, nnU-Net would start a process to draw 10⁸ voxels from cases that have 10⁴."""
+    from nnunetv2.experiment_planning.dataset_fingerprint import fingerprint_extractor
+
+    class Quick(fingerprint_extractor.DatasetFingerprintExtractor):
+        def run(self):
+            self.num_foreground_voxels_for_intensitystats = 100_000
+            return super().run()
+
+    threads = SimpleNamespace(get_context=lambda _: multiprocessing.dummy)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fingerprint_extractor, "DatasetFingerprintExtractor", Quick)
+        patch.setattr(fingerprint_extractor, "multiprocessing", threads)
+        yield
 
 
 @pytest.fixture(scope="module")
