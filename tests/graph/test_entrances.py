@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func
 from monai.data import MetaTensor
 from support import distance, on_kernels, python
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 import voxboost
@@ -288,12 +290,22 @@ def test_script_that_cannot_be_traced_runs_stock_and_says_so(kind):
             assert distance(ours(x), stock(x)) < 1e-6
 
 
-def test_accelerated_model_has_no_graph_break_under_inductor_or_export():
+@torch.no_grad()
+def test_other_compilers_and_export_get_one_graph_of_stock_operators():
+    """Inductor is handed such a graph. Running it would spend half a minute on PyTorch's own C++."""
     stock, x = networks.nnunet(3, (8, 16)).eval(), torch.randn(1, 1, 8, 8, 8)
-    ours = voxboost.accelerate(copy.deepcopy(stock))
-    with torch.no_grad():
-        assert distance(torch.compile(ours, fullgraph=True)(x), stock(x)) < 1e-5
-        assert distance(torch.export.export(ours, (x,), strict=True).module()(x), stock(x)) < 1e-5
+    ours, graphs = voxboost.accelerate(copy.deepcopy(stock)), []
+
+    def record(module, _):
+        graphs.append([node.target for node in module.graph.nodes if node.op == "call_function"])
+        return make_boxed_func(module.forward)
+
+    for model in (ours, stock):
+        y = torch.compile(model, backend=aot_autograd(fw_compiler=record), fullgraph=True)(x)
+        assert distance(y, stock(x)) < 1e-5
+    mine, theirs = graphs
+    assert mine == theirs
+    assert distance(torch.export.export(ours, (x,), strict=True).module()(x), stock(x)) < 1e-5
 
 
 def without_gradient(convolve, x):
