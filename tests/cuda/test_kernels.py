@@ -63,7 +63,8 @@ def few_programs(monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", ["batch", "frozen", "instance", "plain", 3, 1, 0])
 def test_norms(kind, dtype, forced, few_programs):
-    channels = 69 if dtype == torch.float32 else 6
+    # 69 spans two tiles, and is slow to interpret. The two kinds left out split their work as instance norm does.
+    channels = 69 if dtype == torch.float32 and kind not in ("plain", 1) else 6
     assert is_last(compare(norm(kind, channels), torch.randn(2, channels, 3, 5, 7).to(dtype), forced))
 
 
