@@ -6,9 +6,10 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import distance, on_kernels
+from support import distance, on_kernels, volume
 from torch import nn
 
+import voxboost
 from voxboost.cpu.convolution import slabs
 from voxboost.graph import calls, steps
 from voxboost.graph.passes import (
@@ -203,6 +204,22 @@ def test_only_the_last_reader_of_a_private_buffer_may_spend_it():
 
     nodes = rewritten(body, lowering, plan_buffers.run)
     assert [bool(node.kwargs.get("spent")) for node in nodes] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("convolves", [False, True])
+@torch.no_grad()
+def test_an_input_that_is_pointed_at_a_result_shares_its_memory(convolves):
+    class Keeper(Layers):
+        def forward(self, x, kept):
+            y = self.a(x.contiguous()) if convolves else x * 2
+            kept.set_(y).sub_(1)
+            return y.relu(), kept.clone()
+
+    model, x = Keeper(None), volume(2, 5, 9, 10, 11)
+    ours, kept = voxboost.accelerate(torch.export.export(model, (x, x.clone()))), x.clone()
+    results = ours(x, kept)
+    torch.testing.assert_close(results, model(x, x.clone()), atol=1e-5, rtol=1e-5)
+    assert torch.equal(kept, results[1])
 
 
 @pytest.mark.parametrize("poisoned", [False, True])

@@ -79,9 +79,10 @@ class Effects:
 
     def add(self, node: Node) -> None:
         given = self.memory(node.all_input_nodes)
-        self.writes[node] = given if is_opaque(node) else self.memory(_targets(node))
+        may_keep = is_opaque(node) or calls.name_of(node) in _KEEP_OR_MOVE_MEMORY  # and so write to it later
+        self.writes[node] = given if may_keep else self.memory(_targets(node))
         self.written |= self.writes[node]
-        if node.op == "output" or is_opaque(node) or calls.name_of(node) in _KEEP_OR_MOVE_MEMORY:
+        if node.op == "output" or may_keep:
             self.escaped |= given
         if node.op in ("placeholder", "get_attr"):
             self._memory[node] = frozenset([OUTSIDE])
