@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 import numpy
 
@@ -26,24 +27,28 @@ def ending(path: Path) -> str | None:
     return next((each for each in WRITTEN_AS if path.name.lower().endswith(each)), None)
 
 
+def _format(source: Source) -> ModuleType:
+    """The module that reads and writes it. SimpleITK is slow to import, so NIfTI does without."""
+    if isinstance(source, Path) and ending(source) in NIFTI:
+        return nifti
+    from voxboost.volume.scans import itk
+
+    return itk
+
+
 def read(sources: Sequence[Source], most_voxels: int) -> Scan:
     """One source, or one for each channel."""
     first, *others = (_read_one(source, most_voxels) for source in sources)
     for source, other in zip(sources[1:], others, strict=True):
         if not first.grid.matches(other.grid):
             raise BadScan(source, f"it is not on the same grid as {sources[0]}")
-    turned = [first.grid.turning_from(other.grid)(other.voxels) for other in others]
+    turned = [other.grid.turning(first.grid.orientation)(other.voxels) for other in others]
     return first._replace(voxels=numpy.concatenate([first.voxels, *turned])) if others else first
 
 
 def _read_one(source: Source, most_voxels: int) -> Scan:
     try:
-        if isinstance(source, Path) and ending(source) in NIFTI:
-            scan = nifti.read(source, most_voxels)
-        else:
-            from voxboost.volume.scans import itk
-
-            scan = itk.read(source, most_voxels)
+        scan = _format(source).read(source, most_voxels)
     except (BadScan, ModuleNotFoundError):
         raise
     except MemoryError:
@@ -59,21 +64,12 @@ def _read_one(source: Source, most_voxels: int) -> Scan:
 
 
 def read_grid(path: Path) -> Grid:
-    if ending(path) in NIFTI:
-        return nifti.read_grid(path)
-    from voxboost.volume.scans import itk
-
-    return itk.read_grid(path)
+    return _format(path).read_grid(path)
 
 
 def write_labels(path: Path, labels: numpy.ndarray, grid: Grid) -> None:
     with files.replacing(path) as partial:
-        if ending(path) in NIFTI:
-            nifti.write(partial, labels, grid)
-        else:
-            from voxboost.volume.scans import itk
-
-            itk.write(partial, labels, grid)
+        _format(path).write(partial, labels, grid)
 
 
-__all__ = ["BadScan", "Grid", "Scan", "Series", "Source", "check_size", "ending", "read", "write_labels"]
+__all__ = ["BadScan", "Grid", "Scan", "Series", "Source", "check_size", "ending", "read", "read_grid", "write_labels"]

@@ -29,10 +29,15 @@ def _name(path: Path) -> str:
         raise BadScan(path, "this format needs a name that is valid UTF-8") from None
 
 
-def _information(path: Path, kind: str) -> Any:
+def _kind(source: Path | Series) -> str:
+    return "GDCMImageIO" if isinstance(source, Series) else _READERS[source.suffix.lower()]
+
+
+def _information(source: Path | Series) -> Any:
+    """A reader that has the header of the first file."""
     reader = sitk.ImageFileReader()
-    reader.SetImageIO(kind)
-    reader.SetFileName(_name(path))
+    reader.SetImageIO(_kind(source))
+    reader.SetFileName(_name(source.files[0] if isinstance(source, Series) else source))
     reader.ReadImageInformation()
     return reader
 
@@ -47,7 +52,7 @@ def _grid(image: Any) -> Grid:
 
 def _as_stated(source: Path | Series, grid: Grid) -> Grid:
     """ITK ignores a NRRD file's units, and makes up an orientation for one that has none."""
-    if isinstance(source, Series) or _READERS[source.suffix.lower()] != "NrrdImageIO":
+    if isinstance(source, Series) or _kind(source) != "NrrdImageIO":
         return grid
     with open(source, "rb") as file:
         header = (
@@ -65,12 +70,12 @@ def _as_stated(source: Path | Series, grid: Grid) -> Grid:
 
 
 def read_grid(path: Path) -> Grid:
-    return _as_stated(path, _grid(_information(path, _READERS[path.suffix.lower()])))
+    return _as_stated(path, _grid(_information(path)))
 
 
 def read(source: Path | Series, most_voxels: int) -> Scan:
     files = source.files if isinstance(source, Series) else [source]
-    reader = _information(files[0], "GDCMImageIO" if isinstance(source, Series) else _READERS[source.suffix.lower()])
+    reader = _information(source)
     components = reader.GetNumberOfComponents()
     check_size(source, [*reader.GetSize(), *(count for count in (len(files), components) if count > 1)], most_voxels)
     if len(files) > 1:

@@ -72,9 +72,6 @@ class Grid(NamedTuple):
         affine = self.affine @ orientations.inv_ornt_aff(transform, self.size)
         return Grid(tuple(self.size[i] for i in order), tuple(self.spacing[i] for i in order), affine, self.is_oriented)
 
-    def turning_from(self, other: "Grid") -> Turning:
-        return other.turning(self.orientation)
-
     def matches(self, other: "Grid") -> bool:
         """Whether the two have the same voxels, to a tenth of one, in whatever order."""
         other = other.turned(self.orientation)
