@@ -253,6 +253,24 @@ def test_only_our_own_results_are_skipped_or_replaced(run, capsys):
         assert run(*arguments, "--overwrite") == 0
 
 
+@pytest.mark.parametrize(("name", "changed"), [("a.mhd", "a.raw"), ("a.nhdr", "a.raw"), ("a.mha", "model.pt")])
+def test_a_changed_input_is_not_skipped(name, changed, run, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    arguments = through_itk(name), "--model=~/model.pt", "-o", "out"
+    assert run(*arguments) == run(*arguments) == 0 and capsys.readouterr().out.count("Wrote") == 1
+    os.utime(changed, (0, 0))
+    assert run(*arguments) == 0 and "Wrote" in capsys.readouterr().out
+
+
+def test_probabilities_of_a_failed_run_do_not_pass_as_finished(run, capsys, monkeypatch):
+    arguments = nifti("a.nii"), "-o", "out", "--probabilities"
+    assert run(*arguments) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr("voxboost.volume.summaries.volumes", lambda *_: 1 / 0)
+        assert run(*arguments, "--overlap", "0") == 1
+    assert run(*arguments) == 0 and capsys.readouterr().out.count("Wrote") == 2
+
+
 def test_how_files_become_channels(run, tmp_path):
     names = [tmp_path / nifti(name) for name in ("t1_2024.nii", "t2.nii", "case_0000.nii", "case_0001.nii")]
     assert [case.sources for case in cases.plan(names[:2], tmp_path / "o.nii", 2)] == [names[:2]]

@@ -20,6 +20,11 @@ def sizes(text: str) -> tuple[int, ...]:
     return tuple(positive(part) for part in re.split(r"[,x× ]+", text.strip("[]() ")))
 
 
+def model_name(text: str) -> str:
+    """A shell leaves the ~ in `--model=~/a.pt`, and every check must see the file that will be loaded."""
+    return os.path.expanduser(text)
+
+
 def device(name: str) -> torch.device:
     if name == "cuda" and "LOCAL_RANK" in os.environ:  # under `torchrun`, each rank has its own
         name = f"cuda:{os.environ['LOCAL_RANK']}"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from voxboost.cli.arguments import device, positive, sizes
+from voxboost.cli.arguments import device, model_name, positive, sizes
 from voxboost.core import files
 from voxboost.volume.crew import ALONE, Crew
 
@@ -42,7 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT",
         help="a NIfTI, NRRD or MetaImage file, or a folder of scans or DICOM",
     )
-    add("--model", required=True, help="an nnU-Net v2 results folder, a TorchScript or .pt2 file, or module:factory")
+    add(
+        "--model",
+        type=model_name,
+        required=True,
+        help="an nnU-Net v2 results folder, a TorchScript or .pt2 file, or module:factory",
+    )
     add("-o", "--output", type=Path, required=True, metavar="OUT", help="a folder or, for one scan, a file")
     add(
         "--mirror",

@@ -1,11 +1,9 @@
 """Takes scans from file to file. One is read and another written while a third is computed."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy
@@ -17,7 +15,7 @@ from voxboost.volume.blending import Sweep
 from voxboost.volume.cases import Case
 from voxboost.volume.crew import ALONE, Crew, FailedElsewhere, RankLost
 from voxboost.volume.ensemble import Ensemble
-from voxboost.volume.probabilities import OnDisk
+from voxboost.volume.probabilities import OnDisk, Probabilities
 from voxboost.volume.recipes import Prepared, Recipe
 from voxboost.volume.scans import nifti
 from voxboost.volume.windows import Tiling
@@ -88,17 +86,20 @@ class Batch:
         sweep = Sweep(
             self._ensembles[len(volume)], tiling, recipe.mirror, functools.partial(self.progress, case), self.crew
         )
-        writes = self.with_probabilities and self.crew.rank == 0
-        with files.replacing(case.probabilities) if writes else contextlib.nullcontext(Path()) as partial:
-            on_disk = OnDisk(partial, functools.partial(nifti.probabilities_header, scan.grid))
-            return labelling.label(
-                sweep, volume, placement, recipe.regions, on_disk if self.with_probabilities else None
-            )
+        label = functools.partial(labelling.label, sweep, volume, placement, recipe.regions)
+        if not self.with_probabilities:
+            return label()
+        if self.crew.rank != 0:  # it gets no logits to write, but must sweep along the same axis as the first
+            return label(Probabilities())
+        with files.replacing(case.probabilities) as partial:
+            labels = label(OnDisk(partial, functools.partial(nifti.probabilities_header, scan.grid)))
+            receipts.claim(case)
+        return labels
 
     def _write(self, case: Case, scan: scans.Scan, labels: numpy.ndarray) -> Outcome:
         labels, grid = self.recipe.postprocess(labels), scan.grid
         volumes = summaries.volumes(labels, grid.voxel_millilitres, self.recipe.names)
-        receipts.write(case, None)
+        receipts.claim(case)
         summaries.write_volumes(case.volumes, volumes)
         summaries.write_preview(case.preview, scan, labels)
         scans.write_labels(case.labels, labels, grid)

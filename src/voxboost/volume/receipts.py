@@ -6,6 +6,7 @@ from pathlib import Path
 
 from voxboost.core import files
 from voxboost.volume.cases import Case
+from voxboost.volume.scans.scan import detached_voxels
 
 
 def describe(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
@@ -29,21 +30,31 @@ def _scan(case: Case) -> str:
     return _digest(sorted({file.resolve().parent / case.name for file in case.files}))
 
 
+def _receipt(case: Case, settings: object) -> list[str]:
+    """Which scan the outputs belong to, and what state it and the settings were in."""
+    inputs = [*case.files, *filter(None, map(detached_voxels, case.files))]
+    return [_scan(case), _digest((describe(inputs), settings))]
+
+
 def write(case: Case, settings: object) -> None:
-    """With `settings` of None, it claims the outputs without calling them finished."""
-    files.write_text(_path(case), f"{_scan(case)} {_digest((describe(case.files), settings))}\n")
+    files.write_text(_path(case), " ".join(_receipt(case, settings)) + "\n")
+
+
+def claim(case: Case) -> None:
+    """Calls the outputs ours, but unfinished. It must come before any of them is replaced."""
+    write(case, None)
 
 
 def is_finished(case: Case, settings: object, with_probabilities: bool) -> bool:
     is_there = case.labels.is_file() and (case.probabilities.is_file() or not with_probabilities)
-    return is_there and _read(case) == [_scan(case), _digest((describe(case.files), settings))]
+    return is_there and _read(case) == _receipt(case, settings)
 
 
 def check_unclaimed(cases: Sequence[Case], with_probabilities: bool, named_by_user: bool) -> None:
     """A file that we did not make from this scan may be somebody's ground truth."""
     for case in cases:
-        claim = _read(case)[:1]
-        if claim == [_scan(case)] or (named_by_user and claim):
+        owner = _read(case)[:1]
+        if owner == [_scan(case)] or (named_by_user and owner):
             continue
         outputs = (
             [case.labels] * (not named_by_user)

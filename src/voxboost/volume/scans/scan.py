@@ -1,6 +1,8 @@
 """A scan in memory, and its place in the world. Arrays are [..., k, j, i], as files store them."""
 
 import math
+import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +11,8 @@ import numpy
 from nibabel import orientations
 
 Turning = Callable[[numpy.ndarray], numpy.ndarray]  # a view, with the last three axes reordered and reflected
+
+_DATA_FILE = re.compile(rb"^(?:data ?file:|ElementDataFile *=)(.+)", re.MULTILINE | re.IGNORECASE)
 
 
 class Series(NamedTuple):
@@ -27,6 +31,15 @@ def start_of(path: Path) -> bytes:
 
 def is_dicom(path: Path) -> bool:
     return path.is_file() and not path.name.startswith(".") and start_of(path)[128:132] == b"DICM"
+
+
+def detached_voxels(path: Path) -> Path | None:
+    """The data file that a `.nhdr` or `.mhd` header names."""
+    if path.suffix.lower() not in (".nhdr", ".mhd") or not os.access(path, os.R_OK) or not path.is_file():
+        return None
+    with open(path, "rb") as file:
+        named = _DATA_FILE.search(file.read(1 << 20))
+    return path.parent / os.fsdecode(named[1].strip()) if named else None
 
 
 class BadScan(ValueError):
