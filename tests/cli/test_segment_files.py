@@ -277,6 +277,13 @@ def test_how_files_become_channels(run, tmp_path):
     assert [len(cases.plan(names[2:], tmp_path / "out", channels)) for channels in (1, 2)] == [2, 1]
 
 
+def test_links_are_followed_but_not_round_a_loop(run, tmp_path):
+    os.mkdir("in")
+    for name, target in {"in/series": dicom(), "in/again": "in", "série 1/back": "in"}.items():
+        os.symlink(tmp_path / target, name)
+    assert [case.name for case in cases.plan([tmp_path / "in"], tmp_path / "out", 1)] == ["series"]
+
+
 def test_each_dicom_slice_keeps_its_own_slope(run, tmp_path):
     (case,) = cases.plan([tmp_path / dicom(slope=lambda k: 0.125 if k else 1)], tmp_path / "out", 1)
     scan = scans.read(case.sources, 10**6)

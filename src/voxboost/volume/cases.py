@@ -89,14 +89,22 @@ def _in_folder(folder: Path) -> Iterator[Case]:
     """Its scan files, and the DICOM series in it or at any depth below."""
     visible = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
     yield from (Case(_stem(path), [path]) for path in visible if scans.ending(path) and not path.is_dir())
-    for parent, _, names in sorted(os.walk(folder, followlinks=True)):
-        if any(is_dicom(Path(parent, name)) or name.lower().endswith(".dcm") for name in names):
+    for parent in sorted(_folders(folder), key=str):
+        if any(is_dicom(path) or (path.suffix.lower() == ".dcm" and not path.is_dir()) for path in parent.iterdir()):
             from voxboost.volume.scans import itk
 
-            name = "_".join(Path(parent).relative_to(folder).parts) or folder.resolve().name
-            series = list(itk.series_in(Path(parent)))
+            name = "_".join(parent.relative_to(folder).parts) or folder.resolve().name
+            series = list(itk.series_in(parent))
             for identifier, slices in series:
                 yield Case(name if len(series) == 1 else f"{name}_{re.sub(r'[^0-9.]', '', identifier)}", [slices])
+
+
+def _folders(folder: Path, above: tuple[tuple[int, int], ...] = ()) -> Iterator[Path]:
+    """It and the readable ones below it. Links are followed, but not round a loop."""
+    if os.access(folder, os.R_OK | os.X_OK) and (identity := _identity(folder)) not in above:
+        yield folder
+        for child in filter(os.path.isdir, folder.iterdir()):
+            yield from _folders(child, (*above, identity))
 
 
 def _grouped(found: Sequence[Case], channels: int | None) -> list[Case]:
