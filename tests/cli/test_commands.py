@@ -42,3 +42,9 @@ def test_bench_compares_and_reports(tmp_path, capsys):
 def test_bench_names_bad_input(arguments, cause, capsys):
     assert main(["bench", *arguments]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_explain_refuses_one_file_for_two_reports(tmp_path, capsys):
+    path = str(tmp_path / "report")
+    assert main(["explain", "torch.nn:ReLU", "--shape", "1", "--json", path, "--html", path]) == 1
+    assert "would both be written" in capsys.readouterr().err

@@ -208,6 +208,7 @@ def test_inputs_are_never_overwritten(run, capsys):
         (["a.nii.gz", "alias.nii.gz", "-o", "b.nii"], "must be a folder"),
         (["a.nii.gz", "-o", "model.pt"], "cannot write"),
         (["a.nii.gz", "-o", "out", "--folds", "0"], "only for an nnU-Net"),
+        (["a.nii.gz", "-o", "out", "--regions", 2**31], "regions must"),
     ]:
         assert run(*arguments) == 1
         assert cause in capsys.readouterr().err

@@ -82,7 +82,7 @@ def test_regions_one_class_and_many_classes(route):
         for logit, label in zip(logits, regions or [1] * (classes == 1), strict=False):
             expected[logit > 0] = label
         assert len(expected.unique()) > 1
-        assert agreement(voxboost.segment(model, volume, 8, regions=regions), expected) > 0.999
+        assert agreement(voxboost.segment(model, volume, 8, regions=regions and numpy.array(regions)), expected) > 0.999
 
 
 def test_only_features_of_the_open_slab_are_held(monkeypatch):
@@ -129,6 +129,8 @@ def test_every_kind_of_model(route):
         ({"overlap": 1}, "overlap must"),
         ({"mirror": (3,)}, "mirror must"),
         ({"regions": [1, 2]}, "2 regions, but the model gives 21"),
+        ({"regions": 3}, "regions must"),
+        ({"regions": numpy.array([1, 2**31])}, "regions must"),
         ({"model": nn.Conv3d(2, 3, 3)}, r"gave \[1, 3, 6, 6, 6\]"),
         ({"model": nn.Threshold(0, torch.nan)}, "NaN or infinite logits"),
         ({"model": [network(3), network(4)]}, "different numbers of classes"),

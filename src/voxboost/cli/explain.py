@@ -32,6 +32,8 @@ def run(options: argparse.Namespace) -> int:
         files.check_writable(path)
         if any(given and path.resolve() == Path(given).resolve() for given in (options.model, options.weights)):
             raise ValueError(f"{path} is an input, and would be overwritten")
+    if options.json and options.html and options.json.resolve() == options.html.resolve():
+        raise ValueError(f"--json and --html would both be written to {options.html}")
     if any(torch.Size(shape).numel() > _LARGEST_INPUT for shape in options.shape):
         raise ValueError("an input may have 2³¹ values at most")
     model = model_files.load(options.model, options.weights)

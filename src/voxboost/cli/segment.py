@@ -27,7 +27,10 @@ def _overlap(text: str) -> float:
 
 
 def _spacing(text: str) -> tuple[float, ...]:
-    values = tuple(map(float, re.split("[,x×]", text)))
+    try:
+        values = tuple(map(float, re.split("[,x×]", text)))
+    except ValueError:
+        values = ()
     if len(values) not in (1, 3) or not all(0 < value < math.inf for value in values):
         raise argparse.ArgumentTypeError(f"{text!r} is not one or three lengths, such as 1.5 or 1,1,2.5")
     return values * (3 // len(values))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from voxboost.integrations import model_files
 from voxboost.integrations.nnunet import folder
-from voxboost.volume import receipts, recipes
+from voxboost.volume import labelling, receipts, recipes
 from voxboost.volume.recipes import Recipe
 
 _FOR_NNUNET = ("folds", "checkpoint", "no_postprocessing", "any_trainer")
@@ -53,7 +53,8 @@ def recipe_of(options: argparse.Namespace) -> Recipe:
     if any(fixed not in (None, side) for fixed, side in zip(size, patch, strict=True)):
         raise ValueError(f"{options.model} was exported for patches of {size}, not {list(patch)}")
     assumed = None if options.orientation else "RAS"
-    return recipes.Recipe([model], patch, prepare, channels, mirror, options.regions, assumed_orientation=assumed)
+    regions = labelling.region_labels(options.regions) if options.regions else None
+    return Recipe([model], patch, prepare, channels, mirror, regions, assumed_orientation=assumed)
 
 
 def settings_of(options: argparse.Namespace) -> object:

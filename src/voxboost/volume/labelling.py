@@ -1,6 +1,7 @@
 """Turns each finished slab of logits into labels on the output's grid."""
 
-from collections.abc import Callable, Iterator, Sequence
+import numbers
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -52,6 +53,16 @@ def label(
             with probabilities.open(classes, placement.shape, has_background=not regions) as array:
                 placement.view(array).transpose(0, *(1 + each for each in order))[:, planes] = values.numpy()
     return labels
+
+
+def region_labels(regions: Any) -> list[int]:
+    """Of any sequence or array, as a user gave it. The widest labels are int32."""
+    labels = regions.tolist() if isinstance(regions, (numpy.ndarray, torch.Tensor)) else regions
+    if not isinstance(labels, Collection) or not all(
+        isinstance(each, numbers.Integral) and 0 <= int(each) < 2**31 for each in labels
+    ):
+        raise ValueError(f"regions must list a label from 0 to 2³¹ − 1 for each class, not {regions!r}")
+    return list(map(int, labels))
 
 
 def _checked_regions(regions: Sequence[int] | None, classes: int) -> Sequence[int] | None:

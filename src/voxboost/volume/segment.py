@@ -51,10 +51,7 @@ def segment(
         raise ValueError(f"overlap must be from 0 to just under 1, and leave a step of a voxel, not {overlap!r}")
     if not isinstance(mirror, Sequence) or not set(mirror) <= {0, 1, 2} or len(set(mirror)) < len(mirror):
         raise ValueError(f"mirror must list different axes from 0 to 2, not {mirror!r}")
-    if regions is not None and not all(
-        isinstance(each, numbers.Integral) and 0 <= int(each) < 2**31 for each in regions
-    ):
-        raise ValueError(f"regions must list a label for each class, not {regions!r}")
+    regions = None if regions is None else labelling.region_labels(regions)
     if probabilities is not None:
         files.check_writable(Path(probabilities))
     tiling = Tiling.even(volume.shape[1:], patch, overlap)
