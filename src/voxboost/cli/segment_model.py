@@ -25,18 +25,23 @@ def recipe_of(options: argparse.Namespace) -> Recipe:
             raise ValueError(
                 f"--{name.replace('_', '-')} is {'not' if is_nnunet else 'only'} for an nnU-Net results folder"
             )
-    if is_nnunet:
-        checkpoint = options.checkpoint or folder.Choices().checkpoint
-        choices = (
-            options.folds or (),
-            checkpoint,
-            options.orientation,
-            not options.no_postprocessing,
-            options.any_trainer,
-        )
-        recipe = folder.load(Path(options.model), folder.Choices(*choices))
-        recipe.mirror = () if options.mirror is False else recipe.mirror
-        return recipe
+    return _nnunet_recipe(options) if is_nnunet else _plain_recipe(options)
+
+
+def _nnunet_recipe(options: argparse.Namespace) -> Recipe:
+    choices = folder.Choices(
+        folds=options.folds or (),
+        checkpoint=options.checkpoint or folder.Choices().checkpoint,
+        orientation=options.orientation,
+        postprocess=not options.no_postprocessing,
+        any_trainer=options.any_trainer,
+    )
+    recipe = folder.load(Path(options.model), choices)
+    recipe.mirror = () if options.mirror is False else recipe.mirror
+    return recipe
+
+
+def _plain_recipe(options: argparse.Namespace) -> Recipe:
     model = model_files.load(options.model, options.weights)
     _, channels, *size = model_files.input_shape(model, options.model)
     options.patch = options.patch or (tuple(size) if all(size) else None)

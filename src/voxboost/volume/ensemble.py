@@ -41,15 +41,15 @@ class Ensemble:
             if traced and self.device.type == "cpu":
                 self._optimise([_trace(model, example, only_logits) for model in models])
 
-    def _optimise(self, graphs: Sequence[GraphModule]) -> None:
-        found = [head for head in map(heads.find, graphs) if head]
-        has_heads = len(found) == len(graphs) and len({len(head.bias) for head in found}) == 1
+    def _optimise(self, traces: Sequence[GraphModule]) -> None:
+        found = [head for head in map(heads.find, traces) if head]
+        has_heads = len(found) == len(traces) and len({len(head.bias) for head in found}) == 1
         if has_heads and sum(head.weight.shape[1] for head in found) < len(found[0].bias):
             weight, bias = torch.cat([head.weight for head in found], 1), torch.stack([head.bias for head in found])
             self._head = heads.Head(weight / len(found), bias.mean(0))
         self._members = [
             heads.first_result(graph, _settings(model), headless=self._head is not None)
-            for graph, model in zip(graphs, self._models, strict=True)
+            for graph, model in zip(traces, self._models, strict=True)
         ]
 
     @contextlib.contextmanager
