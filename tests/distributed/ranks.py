@@ -165,6 +165,8 @@ def refusals(meshes):
         "indexing": lambda x: x[:, :, 1:],
         "layer_norm": lambda x: F.layer_norm(x, x.shape[1:]),
         "cat along": lambda x: torch.cat([x, x], 2),
+        "cat along dimension 6": lambda x: torch.cat([x, x], 6),
+        "sum along": lambda x: x.sum((2, 3, 9)),
         "max_pool3d_with_indices": lambda x: F.max_pool3d(x, 2, return_indices=True),
         "numpy": lambda x: x.numpy(),
         "add_": lambda x: torch.zeros(x.shape).add_(x),
@@ -209,6 +211,9 @@ def loading(meshes):
             assert torch.equal(load(f"{folder}/{name}", mesh).full_tensor(), volume[None])
     with pytest.raises(ValueError, match=r"cannot load|have a problem"):
         load(f"{folder}/{'a' if dist.get_rank() else 'missing'}.npy", meshes[0])
+    for bad, cause in ((volume * 1j, "complex"), (volume.double() * 1e300, "too large"), (volume / 0, "infinite")):
+        with pytest.raises(ValueError, match=f"{cause}|have a problem"):  # a rank whose part is empty only hears of it
+            load(bad, meshes[0])
 
 
 def costs(meshes):

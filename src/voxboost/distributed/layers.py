@@ -17,6 +17,16 @@ from voxboost.ops import convolution, dispatch, resampling, resampling_weights, 
 from voxboost.ops.dispatch import Declined, triple
 from voxboost.ops.normalize import FROZEN, OVER_BATCH
 
+_accepted: set[Any] = set()  # the calls that stock has seen
+
+
+def _outline(value: Any) -> Any:
+    return value.shape if isinstance(value, torch.Tensor) else repr(value)
+
+
+def _hollow(value: Any) -> Any:
+    return torch.empty(value.shape, device="meta") if isinstance(value, torch.Tensor) else value
+
 
 def _checked(handler: Callable[..., Any]) -> Callable[..., Any]:
     """Stock sees the call first, on a tensor without data, and so raises its own errors."""
@@ -27,18 +37,9 @@ def _checked(handler: Callable[..., Any]) -> Callable[..., Any]:
         if not isinstance(x, Sharded) or any(isinstance(each, Sharded) for each in (*rest, *kwargs.values())):
             raise Unsupported(f"{stock.__name__} with a sharded weight")
 
-        def hollow(value: Any) -> Any:
-            return torch.empty(value.shape, device="meta") if isinstance(value, torch.Tensor) else value
-
-        call = (
-            stock,
-            *(
-                (each.shape, None) if isinstance(each, torch.Tensor) else repr(each)
-                for each in (x, *rest, *kwargs.values())
-            ),
-        )
+        call = stock, *kwargs, *map(_outline, (x, *rest, *kwargs.values()))
         if call not in _accepted:
-            stock(hollow(x), *map(hollow, rest), **{name: hollow(value) for name, value in kwargs.items()})
+            stock(_hollow(x), *map(_hollow, rest), **{name: _hollow(value) for name, value in kwargs.items()})
             _accepted.add(call)
         try:
             return handler(x, *rest, **kwargs)
@@ -46,9 +47,6 @@ def _checked(handler: Callable[..., Any]) -> Callable[..., Any]:
             raise Unsupported(f"this {stock.__name__} ({reason})") from None
 
     return checked
-
-
-_accepted: set[Any] = set()
 
 
 def _run(operator: windowed.Operator, x: Sharded) -> Sharded:

@@ -25,7 +25,7 @@ def load(source: Any, mesh: DeviceMesh, dtype: torch.dtype = torch.float32) -> D
     try:
         array, channels_last = _open(source)
         shape = _shape(array.shape, channels_last)
-        local = _read(array, team.slices(shape), channels_last).to(team.device, dtype)
+        local = _converted(_read(array, team.slices(shape), channels_last), team.device, dtype)
     except Exception as error:  # the other ranks must hear of it
         problem = f"cannot load {source if isinstance(source, (str, os.PathLike)) else 'the volume'}: {cause(error)}"
     team.agree("loading", "", problem)
@@ -61,6 +61,15 @@ def _read(array: Any, part: tuple[slice, ...], channels_last: bool) -> torch.Ten
         values = numpy.asarray(values)
         values = torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
     values = values.movedim(-1, 0) if channels_last and missing == 1 else values
-    if values.is_floating_point() and not values.isfinite().all():
+    return values.detach().reshape(size)
+
+
+def _converted(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    if values.is_complex() and not dtype.is_complex:
+        raise ValueError("its voxels are complex")
+    if not values.isfinite().all():
         raise ValueError("it has NaN or infinite voxels")
-    return values.detach().reshape(size).clone(memory_format=torch.contiguous_format)
+    converted = values.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    if dtype != values.dtype and not converted.isfinite().all():
+        raise ValueError(f"it has voxels that are too large for {dtype}")
+    return converted

@@ -89,7 +89,7 @@ def activate(stock: Stock, x: Sharded, *args: Any, **kwargs: Any) -> Sharded:
 
 @handles("cat")
 def cat(stock: Stock, tensors: Sequence[Any], dim: int = 0) -> Sharded:
-    if dim % 5 != 1:
+    if dim not in (1, -4):
         raise Unsupported(f"cat along dimension {dim}")
     like = next(each for each in tensors if isinstance(each, Sharded))
     parts = [_local(each, like) for each in tensors]
@@ -125,16 +125,15 @@ def channels(stock: Stock, x: Sharded, index: Any) -> Sharded:
 @handles("sum", "mean")
 def reduce(stock: Stock, x: Sharded, dim: Any = None, keepdim: bool = False) -> Any:
     """Over all voxels, the result is a plain tensor that every rank holds."""
-    dimensions = (
-        range(5) if dim is None else sorted(each % 5 for each in (dim if isinstance(dim, (tuple, list)) else [dim]))
-    )
+    given = range(5) if dim is None else dim if isinstance(dim, (tuple, list)) else [dim]
+    dimensions = sorted(each + 5 if -5 <= each < 0 else each for each in given)
     if dimensions == [1]:
         return along_channels(stock, x, dim=1, keepdim=keepdim)
-    if not set(SPATIAL) <= set(dimensions):
+    if not set(SPATIAL) <= set(dimensions) <= set(range(5)):
         raise Unsupported(f"{stock.__name__} along dimensions {dim}")
     samples = x.team.box(x.shape)[0]
     own = x.local.sum(SPATIAL, keepdim=True, dtype=torch.float64)
-    total = summed(F.pad(own, (0,) * 8 + (samples.start, len(x) - samples.stop)), x.team).sum(list(dimensions), keepdim)
+    total = summed(F.pad(own, (0,) * 8 + (samples.start, len(x) - samples.stop)), x.team).sum(dimensions, keepdim)
     count = math.prod(x.shape[each] for each in dimensions)
     return (total / count if stock.__name__ == "mean" else total).to(x.dtype if x.is_floating_point() else torch.int64)
 
