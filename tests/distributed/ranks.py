@@ -1,7 +1,11 @@
-"""What each rank runs in `test_sharding.py`: `ranks.py JOB`, with torch's usual variables set."""
+"""For `test_sharding.py`: `ranks.py FOLDER` runs every check on two, three and four ranks.
+
+The ranks are forked, since importing torch and MONAI anew would take each longer than its checks do.
+"""
 
 import copy
 import datetime
+import multiprocessing
 import os
 import random
 import sys
@@ -13,6 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from monai.networks import nets
 from support import distance
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -127,8 +132,6 @@ class Gated(nn.Module):
 
 
 def whole_networks(meshes):
-    from monai.networks import nets
-
     models = [
         networks.nnunet(3, (4, 6, 8, 8)),
         nets.UNet(3, 1, 2, (4, 6, 8), (2, 2), num_res_units=2, norm="batch"),
@@ -201,7 +204,7 @@ def refusals(meshes):
 
 
 def loading(meshes):
-    volume, folder = torch.randn(2, 5, 3, 7), sys.argv[2]
+    volume, folder = torch.randn(2, 5, 3, 7), sys.argv[1]
     if dist.get_rank() == 0:
         numpy.save(f"{folder}/a.npy", volume.numpy().astype(">f4"))
         nibabel.Nifti1Image(volume.permute(1, 2, 3, 0).numpy(), numpy.eye(4)).to_filename(f"{folder}/a.nii.gz")
@@ -237,23 +240,39 @@ def costs(meshes):
             assert total == sum(layer.halo_bytes for layer in layers) > 0
 
 
-def all_checks(meshes):
-    for check in (operators, whole_networks, refusals, loading, costs):
-        torch.manual_seed(0)
-        check(meshes)
-
-
 def one_dies(meshes):
     model = nn.Sequential(nn.Conv3d(1, 2, 3), nn.Conv3d(2, 2, 3))
     if dist.get_rank() == 1:
         model[0].register_forward_hook(lambda *_: os.kill(os.getpid(), 9))
-    shard(model, meshes[0])(load(torch.zeros(9, 9, 9), meshes[0]))
+    with pytest.raises(RuntimeError, match="rank 0 lost another rank"):
+        shard(model, meshes[0])(load(torch.zeros(9, 9, 9), meshes[0]))
+
+
+def run_rank(checks, rank, count):
+    store, patience = f"file://{sys.argv[1]}/{checks[0].__name__}{count}", datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", store, patience, count, rank)
+    meshes = [mesh_of(sizes) for sizes in MESHES[count]]
+    for check in checks:
+        torch.manual_seed(0)
+        check(meshes)
+    dist.destroy_process_group()
+
+
+def statuses(checks, count):
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=run_rank, args=(checks, rank, count), daemon=True) for rank in range(count)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(300)
+    return [rank.exitcode for rank in ranks]
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
-    globals()[sys.argv[1]]([mesh_of(sizes) for sizes in MESHES[dist.get_world_size()]])
-    dist.destroy_process_group()
+    torch.set_num_threads(1)  # before any work, since a pool of threads would not survive a fork
+    for count in MESHES:
+        assert statuses([operators, whole_networks, refusals, loading, costs], count) == [0] * count, (
+            f"on {count} ranks"
+        )
+    assert statuses([one_dies], 2) == [0, -9]

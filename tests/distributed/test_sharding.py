@@ -10,6 +10,7 @@ import nibabel
 import numpy
 import pytest
 import torch
+from support import python
 from torch import nn
 
 from voxboost.bench.nnunet_folders import phantom, save
@@ -40,15 +41,8 @@ def run_ranks(count, folder, *arguments, **variables):
             process.kill()
 
 
-@pytest.mark.parametrize("count", [2, 3, 4])
-def test_ranks_give_one_processes_answer(count, tmp_path):
-    results = run_ranks(count, tmp_path, Path(__file__).with_name("ranks.py"), "all_checks", tmp_path)
-    assert not any(status for status, _ in results), "\n".join(log[-3000:] for _, log in results)
-
-
-def test_a_killed_rank_ends_the_job(tmp_path):
-    (status, log), (killed, _) = run_ranks(2, tmp_path, Path(__file__).with_name("ranks.py"), "one_dies")
-    assert (status, killed) == (1, -9) and "rank 0 lost another rank" in log
+def test_ranks_give_one_processes_answer_and_notice_a_death(tmp_path):
+    python(Path(__file__).with_name("ranks.py"), tmp_path, GLOO_SOCKET_IFNAME="lo")
 
 
 class Dying(nn.Conv3d):
@@ -74,15 +68,17 @@ def arguments(tmp_path, monkeypatch):
     return ["segment", "--model", "model.pt", "--patch", "12", "--probabilities"]
 
 
-@pytest.mark.parametrize("inputs", [["in"], ["in/a.nii", "in/b.nii"]], ids=["by scan", "by window"])
+@pytest.mark.parametrize(
+    ("inputs", "ranks"), [(["in"], 2), (["in/a.nii", "in/b.nii"], 3)], ids=["by scan", "by window"]
+)
 @pytest.mark.filterwarnings("ignore")
-def test_segment_under_torchrun(inputs, arguments):
+def test_segment_under_torchrun(inputs, ranks, arguments):
     os.truncate("in/a.nii", 999)
     assert main([*arguments, *inputs, "-o", "alone"]) == 1
     torchrun = [
         "-m",
         "torch.distributed.run",
-        "--nproc-per-node=3",
+        f"--nproc-per-node={ranks}",
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
