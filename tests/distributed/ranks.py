@@ -107,6 +107,11 @@ def random_layer(rng, kind):
     )
 
 
+class Joined(nn.Conv3d):
+    def forward(self, x):
+        return torch.cat([super().forward(x), x[:, :1]], 1).mul_(2)
+
+
 def operators(meshes):
     halos.LEAST_INTERIOR, compared = 1, 0
     for seed in range(*map(int, os.environ.get("VOXBOOST_TEST_SEEDS", "0:14").split(":"))):
@@ -114,6 +119,7 @@ def operators(meshes):
         x = torch.randn(rng.randint(1, 3), 6, *(rng.choice([3, 5, 9, 26]) for _ in range(3)))
         compared += compare(random_layer(rng, seed % 7), x, mesh, 1e-5)
     assert compared >= 8
+    assert compare(Joined(6, 2, 1), torch.randn(1, 6, 5, 3, 3), meshes[0], 1e-5)  # in float32, for cat's kernel
 
 
 class Gated(nn.Module):

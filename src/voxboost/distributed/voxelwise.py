@@ -11,7 +11,7 @@ from voxboost.core import torch_tracing
 from voxboost.core.fusion import Activation, Source
 from voxboost.distributed.team import SPATIAL, shared, summed
 from voxboost.distributed.volume import Sharded, Unsupported, before_writing, handles
-from voxboost.ops import combination, dispatch
+from voxboost.ops import combination
 
 Stock = Callable[..., Any]
 
@@ -87,14 +87,27 @@ def activate(stock: Stock, x: Sharded, *args: Any, **kwargs: Any) -> Sharded:
     return elementwise(stock, x, *args, **kwargs) if y is None else y
 
 
+class _Cat(torch.autograd.Function):
+    """Along the channels. On channels-last volumes the kernel is five times faster than stock."""
+
+    @staticmethod
+    def forward(ctx: Any, *parts: torch.Tensor) -> torch.Tensor:
+        y = combination.cat(parts[0], list(map(Source, parts)))
+        y = torch.cat(parts, 1) if y is None else y
+        ctx.channels = [part.shape[1] for part in parts]
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return gradient.split(ctx.channels, 1)
+
+
 @handles("cat")
 def cat(stock: Stock, tensors: Sequence[Any], dim: int = 0) -> Sharded:
     if dim not in (1, -4):
         raise Unsupported(f"cat along dimension {dim}")
     like = next(each for each in tensors if isinstance(each, Sharded))
-    parts = [_local(each, like) for each in tensors]
-    y = None if dispatch.needs_gradient(*parts) else combination.cat(parts[0], list(map(Source, parts)))
-    return like.holding(torch.cat(parts, 1) if y is None else y)
+    return like.holding(_Cat.apply(*(_local(each, like) for each in tensors)))
 
 
 @handles("softmax", "log_softmax", "chunk", "split", "argmax", "amax", "amin", "max", "min")
