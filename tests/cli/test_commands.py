@@ -1,13 +1,13 @@
 import json
 
 import pytest
-from support import python
 
 from voxboost.cli import main
 
 
-def test_info():
-    assert json.loads(python("-m", "voxboost", "info", "--json"))["self_test"] == "passed"
+def test_info(capsys):
+    assert main(["info", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["self_test"] == "passed"
 
 
 def test_info_reports_a_failed_self_test(monkeypatch, capsys):

@@ -24,14 +24,30 @@ TILT = numpy.array([[0.96, -0.28, 0, 0], [0.28, 0.96, 0, 0], [0, 0, 1, 0], [0, 0
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def command_in(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    torch.manual_seed(0)
     torch.jit.script(nn.Sequential(nn.Conv3d(1, 8, 3, padding=1), nn.ReLU(), nn.Conv3d(8, 12, 1, bias=False))).save(
         "model.pt"
     )
     options = ["--model", "model.pt", "--patch", "12", "--normalise", "zscore", "--spacing", "1.25"]
     return lambda *arguments: main(["segment", *options, *map(str, arguments)])
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    return command_in(tmp_path, monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    """The labels of the plainest file."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        run = command_in(tmp_path_factory.mktemp("clean"), monkeypatch)
+        assert run(nifti("clean.nii"), "-o", "expected.nii") == 0
+        labels = nibabel.load("expected.nii").get_fdata()
+    assert len(numpy.unique(labels)) > 3
+    return labels
 
 
 def nifti(name, voxels=VOXELS, affine=AFFINE, kind=nibabel.Nifti1Image, edit=lambda image: None, **options):
@@ -106,10 +122,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_files_as_people_have_them(variant, run, tmp_path):
-    assert run(nifti("clean.nii"), "-o", "expected.nii") == 0
-    expected = nibabel.load("expected.nii").get_fdata()
-    assert len(numpy.unique(expected)) > 3
+def test_files_as_people_have_them(variant, expected, run, tmp_path):
     source = VARIANTS[variant]()
     assert run(source, "-o", "out") == 0
     (path,) = filter(scans.ending, (tmp_path / "out").iterdir())
