@@ -17,7 +17,8 @@ from voxboost.bench.nnunet_folders import phantom, save
 from voxboost.cli import main
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parents[1])}
+PATHS = [*map(str, Path(__file__).parents[:2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(PATHS)}
 
 
 def free_port():
@@ -42,7 +43,7 @@ def run_ranks(count, folder, *arguments, **variables):
 
 
 def test_ranks_give_one_processes_answer_and_notice_a_death(tmp_path):
-    python(Path(__file__).with_name("ranks.py"), tmp_path, GLOO_SOCKET_IFNAME="lo")
+    python(Path(__file__).with_name("ranks.py"), tmp_path, **LOOPBACK)
 
 
 class Dying(nn.Conv3d):
@@ -94,8 +95,6 @@ def test_segment_under_torchrun(inputs, ranks, arguments):
 @pytest.mark.filterwarnings("ignore")
 def test_segment_leaves_nothing_when_a_rank_is_killed(arguments, tmp_path):
     command = "-m", "voxboost", *arguments, "--model", "test_sharding:dying", "in/a.nii", "-o", "out"
-    (status, log), _ = run_ranks(
-        2, tmp_path, *command, TORCHELASTIC_RUN_ID="test", PYTHONPATH=str(Path(__file__).parent)
-    )
+    (status, log), _ = run_ranks(2, tmp_path, *command, TORCHELASTIC_RUN_ID="test")
     assert status == 1 and "lost another rank" in log and "Traceback" not in log
     assert os.listdir("out") == []
