@@ -1,13 +1,13 @@
 import json
 
 import pytest
-from support import python
 
 from voxboost.cli import main
 
 
-def test_info():
-    assert json.loads(python("-m", "voxboost", "info", "--json"))["self_test"] == "passed"
+def test_info(capsys):
+    assert main(["info", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["self_test"] == "passed"
 
 
 def test_info_reports_a_failed_self_test(monkeypatch, capsys):
@@ -42,3 +42,9 @@ def test_bench_compares_and_reports(tmp_path, capsys):
 def test_bench_names_bad_input(arguments, cause, capsys):
     assert main(["bench", *arguments]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_explain_refuses_one_file_for_two_reports(tmp_path, capsys):
+    path = str(tmp_path / "report")
+    assert main(["explain", "torch.nn:ReLU", "--shape", "1", "--json", path, "--html", path]) == 1
+    assert "would both be written" in capsys.readouterr().err

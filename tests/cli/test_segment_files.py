@@ -24,14 +24,30 @@ TILT = numpy.array([[0.96, -0.28, 0, 0], [0.28, 0.96, 0, 0], [0, 0, 1, 0], [0, 0
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def command_in(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    torch.manual_seed(0)
     torch.jit.script(nn.Sequential(nn.Conv3d(1, 8, 3, padding=1), nn.ReLU(), nn.Conv3d(8, 12, 1, bias=False))).save(
         "model.pt"
     )
     options = ["--model", "model.pt", "--patch", "12", "--normalise", "zscore", "--spacing", "1.25"]
     return lambda *arguments: main(["segment", *options, *map(str, arguments)])
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    return command_in(tmp_path, monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    """The labels of the plainest file."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        run = command_in(tmp_path_factory.mktemp("clean"), monkeypatch)
+        assert run(nifti("clean.nii"), "-o", "expected.nii") == 0
+        labels = nibabel.load("expected.nii").get_fdata()
+    assert len(numpy.unique(labels)) > 3
+    return labels
 
 
 def nifti(name, voxels=VOXELS, affine=AFFINE, kind=nibabel.Nifti1Image, edit=lambda image: None, **options):
@@ -106,10 +122,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_files_as_people_have_them(variant, run, tmp_path):
-    assert run(nifti("clean.nii"), "-o", "expected.nii") == 0
-    expected = nibabel.load("expected.nii").get_fdata()
-    assert len(numpy.unique(expected)) > 3
+def test_files_as_people_have_them(variant, expected, run, tmp_path):
     source = VARIANTS[variant]()
     assert run(source, "-o", "out") == 0
     (path,) = filter(scans.ending, (tmp_path / "out").iterdir())
@@ -208,6 +221,7 @@ def test_inputs_are_never_overwritten(run, capsys):
         (["a.nii.gz", "alias.nii.gz", "-o", "b.nii"], "must be a folder"),
         (["a.nii.gz", "-o", "model.pt"], "cannot write"),
         (["a.nii.gz", "-o", "out", "--folds", "0"], "only for an nnU-Net"),
+        (["a.nii.gz", "-o", "out", "--regions", 2**31], "regions must"),
     ]:
         assert run(*arguments) == 1
         assert cause in capsys.readouterr().err
@@ -253,10 +267,35 @@ def test_only_our_own_results_are_skipped_or_replaced(run, capsys):
         assert run(*arguments, "--overwrite") == 0
 
 
+@pytest.mark.parametrize(("name", "changed"), [("a.mhd", "a.raw"), ("a.nhdr", "a.raw"), ("a.mha", "model.pt")])
+def test_a_changed_input_is_not_skipped(name, changed, run, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    arguments = through_itk(name), "--model=~/model.pt", "-o", "out"
+    assert run(*arguments) == run(*arguments) == 0 and capsys.readouterr().out.count("Wrote") == 1
+    os.utime(changed, (0, 0))
+    assert run(*arguments) == 0 and "Wrote" in capsys.readouterr().out
+
+
+def test_probabilities_of_a_failed_run_do_not_pass_as_finished(run, capsys, monkeypatch):
+    arguments = nifti("a.nii"), "-o", "out", "--probabilities"
+    assert run(*arguments) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr("voxboost.volume.summaries.volumes", lambda *_: 1 / 0)
+        assert run(*arguments, "--overlap", "0") == 1
+    assert run(*arguments) == 0 and capsys.readouterr().out.count("Wrote") == 2
+
+
 def test_how_files_become_channels(run, tmp_path):
     names = [tmp_path / nifti(name) for name in ("t1_2024.nii", "t2.nii", "case_0000.nii", "case_0001.nii")]
     assert [case.sources for case in cases.plan(names[:2], tmp_path / "o.nii", 2)] == [names[:2]]
     assert [len(cases.plan(names[2:], tmp_path / "out", channels)) for channels in (1, 2)] == [2, 1]
+
+
+def test_links_are_followed_but_not_round_a_loop(run, tmp_path):
+    os.mkdir("in")
+    for name, target in {"in/series": dicom(), "in/again": "in", "série 1/back": "in"}.items():
+        os.symlink(tmp_path / target, name)
+    assert [case.name for case in cases.plan([tmp_path / "in"], tmp_path / "out", 1)] == ["series"]
 
 
 def test_each_dicom_slice_keeps_its_own_slope(run, tmp_path):

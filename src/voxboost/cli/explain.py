@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from voxboost.cli.arguments import sizes
+from voxboost.cli.arguments import model_name, sizes
 from voxboost.core import files
 from voxboost.core.messages import cause
 from voxboost.explain import explain
@@ -17,7 +17,7 @@ _LARGEST_INPUT = 2**31
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a TorchScript or .pt2 file, or module:factory")
+    add("model", type=model_name, metavar="MODEL", help="a TorchScript or .pt2 file, or module:factory")
     add(
         "--shape", type=sizes, action="append", required=True, help="of an input, such as 1,1,96,96,96; may be repeated"
     )
@@ -32,6 +32,8 @@ def run(options: argparse.Namespace) -> int:
         files.check_writable(path)
         if any(given and path.resolve() == Path(given).resolve() for given in (options.model, options.weights)):
             raise ValueError(f"{path} is an input, and would be overwritten")
+    if options.json and options.html and options.json.resolve() == options.html.resolve():
+        raise ValueError(f"--json and --html would both be written to {options.html}")
     if any(torch.Size(shape).numel() > _LARGEST_INPUT for shape in options.shape):
         raise ValueError("an input may have 2³¹ values at most")
     model = model_files.load(options.model, options.weights)
