@@ -34,8 +34,8 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def tiny_poolings_reach_the_kernel(monkeypatch):
-    monkeypatch.setattr("voxboost.ops.max_pooling.LEAST_COMPARISONS", 0)
+def small_tensors_reach_the_kernels(monkeypatch):
+    monkeypatch.setattr("voxboost.ops.handover.ENABLED", False)
 
 
 def pytest_addoption(parser):

@@ -87,7 +87,8 @@ def twins(model, **options):
 
 def python(*arguments, **environment):
     """Runs a fresh interpreter, which must succeed, and returns what it printed."""
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment}
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, **environment}
     done = subprocess.run(
         [sys.executable, *arguments], env=environment, capture_output=True, encoding="utf-8", timeout=900
     )

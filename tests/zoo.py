@@ -1,6 +1,7 @@
 """Every 3D network that MONAI ships, small, and a comparison of any entrance with stock."""
 
 import copy
+import zlib
 from types import SimpleNamespace
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 import voxboost
 from voxboost.core import trace
+from voxboost.ops import handover
 
 CUBE, SMALL = (32, 32, 32), (16, 16, 16)
 LEVELS = {"channels": (8, 16), "strides": (2, 2)}
@@ -127,7 +129,7 @@ def assert_same_as_stock(model, arguments, differentiable=True, enter=voxboost.a
     with trace.recording() as records, torch.no_grad():
         inferred = run(ours)
     convolutions = [record.fallback for record in records if record.operator == "convolution"]
-    assert convolutions and not any(convolutions)
+    assert convolutions and set(convolutions) <= {None, handover.REASON}
     trained = run(ours)
     for mine, again, theirs in zip(inferred, trained, expected, strict=True):
         assert distance(mine, theirs) < 2e-4 and distance(again, theirs) < 2e-4
@@ -167,6 +169,12 @@ def check_monai(name, monkeypatch, enter=voxboost.accelerate):
     monkeypatch.setattr("monai.networks.blocks.backbone_fpn_utils.torchvision_models", helpers)
     # `randn_like` fills in memory order, and stock's own layout after attention varies with its thread count.
     monkeypatch.setattr(torch, "randn_like", lambda like: torch.randn(like.shape))
+    # Either side may take any layer, by its input's shape. That tests their meeting, and halves the compiling.
+    monkeypatch.setattr(handover, "ENABLED", True)
+    monkeypatch.setattr(handover, "_answers", {})
+    monkeypatch.setattr(
+        handover, "_decide", lambda _, x, *__: x.dim() == 5 and zlib.crc32(bytes(str(x.shape), "ascii")) % 2 == 1
+    )
     build, *arguments = MONAI[name]
     # In evaluation mode, VarAutoEncoder overwrites a tensor that its own backward pass needs.
     assert_same_as_stock(build(), arguments[0]() if arguments else [scan()], name != "VarAutoEncoder", enter)

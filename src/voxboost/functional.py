@@ -42,8 +42,8 @@ def conv3d(
     groups: int = 1,
 ) -> torch.Tensor:
     arguments: Any = input, weight, bias, stride, padding, dilation, groups
-    y = convolution.convolution(*arguments)
-    return F.conv3d(*arguments) if y is None else layout.matching(y, input)
+    y = convolution.convolution(*arguments, leaves=True)
+    return layout.like_input(F.conv3d(*arguments), input, True) if y is None else layout.matching(y, input)
 
 
 def conv_transpose3d(
@@ -56,11 +56,11 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: _Sizes = 1,
 ) -> torch.Tensor:
-    y = convolution.convolution(
-        input, weight, bias, stride, padding, dilation, groups, transposed=True, output_padding=output_padding
-    )
+    arguments = input, weight, bias, stride, padding, dilation, groups
+    y = convolution.convolution(*arguments, transposed=True, output_padding=output_padding, leaves=True)
     if y is None:
-        return F.conv_transpose3d(input, weight, bias, stride, padding, output_padding, groups, dilation)
+        y = F.conv_transpose3d(input, weight, bias, stride, padding, output_padding, groups, dilation)
+        return layout.like_input(y, input, True)
     return layout.matching(y, input)
 
 
@@ -112,13 +112,13 @@ def max_pool3d(
 ) -> Any:
     arguments: Any = input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
     y = max_pooling.max_pool(*arguments)
-    return F.max_pool3d(*arguments) if y is None else y
+    return layout.like_input(F.max_pool3d(*arguments), input) if y is None else y
 
 
 def adaptive_max_pool3d(input: torch.Tensor, output_size: Any, return_indices: bool = False) -> Any:
     arguments: Any = input, output_size, return_indices
     y = max_pooling.adaptive_max_pool(*arguments)
-    return F.adaptive_max_pool3d(*arguments) if y is None else y
+    return layout.like_input(F.adaptive_max_pool3d(*arguments), input) if y is None else y
 
 
 def avg_pool3d(
@@ -133,12 +133,12 @@ def avg_pool3d(
     stride = () if stride is None else stride
     arguments: Any = input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     y = resampling.average_pool(*arguments)
-    return F.avg_pool3d(*arguments) if y is None else y
+    return layout.like_input(F.avg_pool3d(*arguments), input) if y is None else y
 
 
 def adaptive_avg_pool3d(input: torch.Tensor, output_size: Any) -> torch.Tensor:
     y = resampling.adaptive_average_pool(input, output_size)
-    return F.adaptive_avg_pool3d(input, output_size) if y is None else y
+    return layout.like_input(F.adaptive_avg_pool3d(input, output_size), input) if y is None else y
 
 
 def interpolate(
@@ -152,4 +152,4 @@ def interpolate(
 ) -> torch.Tensor:
     arguments: Any = input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
     y = None if antialias else resampling.interpolate(*arguments[:-1])
-    return F.interpolate(*arguments) if y is None else y
+    return layout.like_input(F.interpolate(*arguments), input) if y is None else y

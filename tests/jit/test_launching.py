@@ -1,11 +1,15 @@
+import gc
+import itertools
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import check, distance, python, thread_count, twins, volume
+from support import check, distance, on_kernels, python, thread_count, twins, volume
 from torch import nn
 
+import voxboost
 from voxboost import functional
 from voxboost.cpu import convolution, self_test
 from voxboost.jit import compiler, machine, threads
@@ -64,11 +68,35 @@ def test_a_forked_child_runs_serially_whatever_torch_says():
     assert python("-c", code).split() == ["1", "4"]
 
 
-def test_new_sizes_reuse_compiled_kernels(monkeypatch):
-    weight = torch.randn(16, 16, 3, 3, 3)
-    functional.conv3d(volume(1, 16, 40, 40, 40), weight, padding=1)
+def test_a_thousand_new_sizes_compile_nothing_and_hold_no_more_memory(monkeypatch):
+    model = nn.Sequential(
+        *(nn.Conv3d(1, 8, 3, padding=1), nn.InstanceNorm3d(8), nn.LeakyReLU(), nn.Conv3d(8, 8, 3, padding=1)),
+        *(nn.MaxPool3d(3, 2, 1), nn.AvgPool3d(1), nn.ConvTranspose3d(8, 8, 2, 2), nn.Conv3d(8, 2, 1)),
+    )
+    ours = voxboost.accelerate(model)
+    sizes = list(itertools.product(range(31, 42), repeat=3))
+    random.Random(0).shuffle(sizes)
+
+    def run(sizes):
+        for size in sizes:
+            with torch.no_grad(), on_kernels():
+                ours(torch.ones(1, 1, *size))
+        gc.collect()
+
+    run([(64, 48, 40)])
     monkeypatch.setattr(Kernel, "_load", lambda *_: pytest.fail("a new kernel was needed"))
-    assert functional.conv3d(volume(2, 16, 31, 44, 52), weight, padding=1).shape == (2, 16, 31, 44, 52)
+    run(sizes[:1000])  # which fills the bounded caches of plans
+    blocks = sys.getallocatedblocks()
+    run(sizes[1000:])
+    assert sys.getallocatedblocks() - blocks < len(sizes[1000:])
+
+
+def test_new_sizes_compile_nothing_for_training(monkeypatch):
+    ours = voxboost.accelerate(nn.Sequential(nn.Conv3d(16, 16, 3, padding=1), nn.Conv3d(16, 16, 3, 2, 1)))
+    ours(volume(1, 16, 40, 40, 40).requires_grad_()).sum().backward()
+    monkeypatch.setattr(Kernel, "_load", lambda *_: pytest.fail("a new kernel was needed"))
+    for shape in [(2, 16, 33, 44, 52), (1, 16, 32, 32, 32), (1, 16, 35, 97, 33), (1, 16, 23, 24, 31)]:
+        ours(volume(*shape).requires_grad_()).sum().backward()
 
 
 @pytest.fixture

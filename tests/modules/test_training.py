@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import voxboost
 from voxboost.bench import networks
+from voxboost.ops import handover
 
 
 def blocks(count=3):
@@ -134,6 +135,7 @@ def test_autocast_gives_stocks_dtypes_and_no_larger_error(dtype):
 def one_rank(rank, store):
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
+    handover.ENABLED = False
     model, x = blocks(2), torch.randn(2, 8, 6, 6, 6)
     whole = copy.deepcopy(model).double()
     whole(x.double()).square().mean().backward()

@@ -25,8 +25,8 @@ from voxboost.jit import machine
 def test_winograd_is_chosen_and_accurate(inputs, outputs, size, kernel, stride, dilation):
     padding = tuple(k // 2 * dilation for k in kernel)
     axes = tuple(Axis(size, size // stride, k, stride, p, dilation) for k, p in zip(kernel, padding, strict=True))
-    schemes = costs.best_schemes(Convolution(1, 1, inputs, outputs, axes), machine.host().isa, winograd=True)
-    assert [scheme.tile > 1 for scheme in schemes] == [k > 1 for k in kernel]
+    choice = costs.choose(Convolution(1, 1, inputs, outputs, axes), machine.host().isa, winograd=True)
+    assert [tile > 1 for tile in choice.tiles] == [k > 1 for k in kernel]
     x, weight = volume(1, inputs, size, size, size), torch.randn(outputs, inputs, *kernel)
     check("conv3d", x, weight, torch.randn(outputs), stride, padding, dilation)
 

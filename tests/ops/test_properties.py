@@ -14,7 +14,7 @@ from torch import nn
 
 from voxboost import functional
 from voxboost.core.fusion import Activation
-from voxboost.cpu.convolution import costs, plans, slabs
+from voxboost.cpu.convolution import costs, slabs
 from voxboost.graph import steps
 
 SEEDS = range(*map(int, os.environ.get("VOXBOOST_TEST_SEEDS", "0:12").split(":")))
@@ -178,7 +178,8 @@ def test_bilinear(draw):
 def test_fused_convolution(kernel, seed, monkeypatch):
     """Joined and deferred sources, a residual, moments and slabs, on each of the two kernels that take them."""
     monkeypatch.setattr(costs, "_narrow_cycles", lambda *_: 0 if kernel == "narrow" else math.inf)
-    monkeypatch.setattr(plans, "forward", plans.forward.__wrapped__)
+    for name in ("choose", "_cheapest"):
+        monkeypatch.setattr(costs, name, getattr(costs, name).__wrapped__)
     monkeypatch.setattr(slabs, "SLAB_BYTES", 64)
     rng = random.Random(seed)
     size = [rng.randint(5, 9), rng.randint(5, 9), rng.randint(5, 40)]

@@ -23,6 +23,8 @@ class Activation(NamedTuple):
 
 
 IDENTITY = Activation()
+# A convolution reads each voxel several times, so only these are cheap enough to leave to it.
+DEFERRED_ACTIVATIONS = ("identity", "relu", "leaky_relu", "prelu")
 
 
 class FixedNorm(NamedTuple):
@@ -76,8 +78,8 @@ class Source(NamedTuple):
 
     volume: torch.Tensor
     affine: torch.Tensor | None = None  # float32 [samples, 2, channels]: a scale and a shift
-    activation: Activation = IDENTITY
+    activation: Activation = IDENTITY  # only after an affine map
 
     @property
     def is_pending(self) -> bool:
-        return self.affine is not None or self.activation.kind != "identity"
+        return self.affine is not None

@@ -29,6 +29,8 @@ def is_channels_last(volume: torch.Tensor) -> bool:
     """Whether a volume is channels-last and could not equally be called channels-first."""
     if volume.stride()[-4] != 1 or volume.is_contiguous() or volume.shape[-4] == 1:
         return False
+    if volume.is_contiguous(memory_format=torch.channels_last_3d):
+        return True
     spatial = [stride for stride, size in zip(volume.stride()[-3:], volume.shape[-3:], strict=True) if size > 1]
     return spatial == sorted(spatial, reverse=True)  # which a Fortran-ordered scan's are not
 

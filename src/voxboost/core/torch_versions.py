@@ -23,6 +23,7 @@ _function_mode_count = _private("_C._len_torch_function_stack", lambda: 2)
 _func_transforms = _private("_C._are_functorch_transforms_active", lambda: True)
 _saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
 _engine_will_run = _private("_C._will_engine_execute_node", lambda _: True)
+is_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
 _has_storage = _private("_C._has_storage", lambda _: False)
 
 NATIVE_OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
@@ -37,7 +38,7 @@ def is_intercepted() -> bool:
     """Whether a tracer, mode or transform needs to see stock operators."""
     return bool(
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
+        or is_tracing()
         or _dispatch_modes()
         or (_function_modes() and _function_mode_count() > timeline.watched.modes)
         or is_transformed()
@@ -72,12 +73,21 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_SHARED = vars(torch.nn.modules.module)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    own, shared = vars(module), vars(torch.nn.modules.module)
-    return any(own.get(f"_{kind}", True) or shared.get(f"_global_{kind}") for kind in _HOOKS)
+    own, shared = vars(module).get, _SHARED.get  # spelled out, as every layer asks on every call
+    return bool(
+        own("_forward_hooks", True)
+        or own("_forward_pre_hooks", True)
+        or own("_backward_hooks", True)
+        or own("_backward_pre_hooks", True)
+        or shared("_global_forward_hooks")
+        or shared("_global_forward_pre_hooks")
+        or shared("_global_backward_hooks")
+        or shared("_global_backward_pre_hooks")
+    )
 
 
 def wanted_gradients(ctx: Any) -> list[bool]:

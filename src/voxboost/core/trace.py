@@ -27,8 +27,8 @@ def recording() -> Iterator[list[Record]]:
 
 
 def note(operator: str, fallback: str | None = None) -> None:
-    if fallback and (step := timeline.open_step()):
-        step.fallback = fallback
+    if fallback and (watcher := timeline.watched.timeline) and watcher.open:
+        watcher.open.fallback = fallback
     if _recordings:
         for records in list(_recordings.values()):
             records.append(Record(operator, fallback))

@@ -213,7 +213,7 @@ def _plan(windows: Windows, channels: int) -> _Plan:
     for each, count in zip(by_axis, counts, strict=True):
         for window in each:  # repeating a tap leaves a maximum unchanged
             table.extend([*window, *[window[-1] if window else 0] * (count - len(window))])
-    taps = tuple(0 if windows.adaptive or count > _MOST_UNROLLED_TAPS else count for count in counts)
+    taps = tuple(0 if windows.adaptive or axis.kernel > _MOST_UNROLLED_TAPS else axis.kernel for axis in windows.axes)
     empty = [(axis, i) for axis, each in enumerate(by_axis) for i, window in enumerate(each) if not window]
     return _Plan(table, taps, 2 * (ring_rows + 1) * row_pitch + 2 * ring_rows, empty)
 

@@ -30,10 +30,6 @@ class SourceSpec(NamedTuple):
     def of(cls, source: Source) -> "SourceSpec":
         return cls(source.volume.shape[1], source.volume.dtype, source.affine is not None, source.activation.kind)
 
-    @property
-    def is_pending(self) -> bool:
-        return self.has_affine or self.activation != "identity"
-
 
 class Addresses:
     """Several sources as one kernel argument. Keep it alive while the kernel runs."""
@@ -64,13 +60,12 @@ class Reader:
             k.address(words[index * _WORDS + i], dtype) for i, dtype in enumerate(kinds)
         )
         self._alpha = k.vector(self._slopes[0] if spec.activation in ("leaky_relu", "elu") else 0.0)
+        self.pending = self._pending if spec.has_affine else None
 
-    def pending(self, sample: Value, channel: Index, lanes: int) -> Callable[[Value], Value]:
+    def _pending(self, sample: Value, channel: Index, lanes: int) -> Callable[[Value], Value]:
         """What is still to be done to a vector of these channels."""
         spec = self.spec
         alpha = (self._slopes + channel).load(lanes) if spec.activation == "prelu" else self._alpha
-        if not spec.has_affine:
-            return lambda x: activate(spec.activation, x, alpha)
         scale, shift = ((self._affine + (sample * 2 + row) * spec.channels + channel).load(lanes) for row in (0, 1))
         return lambda x: activate(spec.activation, x * scale + shift, alpha)
 
@@ -78,7 +73,7 @@ class Reader:
 class _Spec(NamedTuple):
     sources: tuple[SourceSpec, ...]
     joined: bool  # side by side, or else summed
-    activation: str
+    activation: str  # of a sum
 
     @property
     def channels(self) -> int:
@@ -99,8 +94,9 @@ def _combine(k: Builder, spec: _Spec, sources: Table, y: Pointer, voxels: Value,
             for term in terms:
                 cell = term.volume + voxel * term.spec.channels + channel
                 (cell + _PREFETCHED_ELEMENTS).prefetch()
-                vectors.append(term.pending(sample, channel, lanes)(cell.load(lanes)))
-            slope = (slopes + first_channel + channel).load(lanes) if spec.activation == "prelu" else alpha
+                vector = cell.load(lanes)
+                vectors.append(term.pending(sample, channel, lanes)(vector) if term.pending else vector)
+            slope = (slopes + channel).load(lanes) if spec.activation == "prelu" else alpha
             result = activate(spec.activation, sum(vectors[1:], vectors[0]), slope)
             (y.cast(terms[0].spec.dtype) + voxel * spec.channels + first_channel + channel).store(result, lanes)
 

@@ -97,7 +97,7 @@ class Convolve(Operator):
         gradient = layout.gradient_as(gradient, channels_first=False)
         return (
             kernels.convolve([Source(gradient)], weight, geometry.adjoint(), Epilogue(), *how) if wanted[0] else None,
-            kernels.weight_gradient(block, gradient, geometry, *how) if wanted[1] else None,
+            kernels.weight_gradient(Source(block), gradient, geometry, *how) if wanted[1] else None,
             sums.voxel_sums(gradient).sum(0).to(block.dtype) if wanted[2] else None,
         )
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from voxboost.core.timeline import Step
 from voxboost.modules import inspection, swap
+from voxboost.ops import handover
 
 _MOST = 5
 _LEAST_SHARE = 0.01
@@ -37,6 +38,8 @@ def advise(model: nn.Module, entrance: str, steps: Sequence[Step], seconds: floa
 
 def _remedy(step: Step, module: nn.Module | None, entrance: str, is_last: bool) -> str | None:
     place = f"{step.origin.file}:{step.origin.line}" if step.origin.file else step.origin.layer or "the model"
+    if step.fallback == handover.REASON:
+        return None
     if step.fallback and not (step.kernels or step.method):
         return f"Get {step.operator} onto a kernel. PyTorch ran it, for this reason: {step.fallback}."
     if step.is_stock and entrance == "modules" and step.operator in _GRAPH_FUSES:

@@ -4,7 +4,6 @@ Each thread tracks who will receive the result now being computed: the model's c
 input's layout; a strict module or a hook, which gets channels-first; or a module that takes either.
 """
 
-import enum
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ from torch import nn
 
 from voxboost.core import devices, torch_versions
 from voxboost.core.geometry import is_channels_last
+from voxboost.modules.options import Options
 from voxboost.modules.trees import map_tensors, tensors_in
 from voxboost.ops import layout
 
@@ -23,31 +23,45 @@ _ADVICE = (
 )
 
 
-class Receiver(enum.Enum):
-    OUTSIDE = enum.auto()
-    STRICT = enum.auto()
-    TOLERANT = enum.auto()
+_OUTSIDE, _STRICT, _TOLERANT = "outside", "strict", "tolerant"  # receivers; an enum's members are slow to look up
 
 
 class _State(threading.local):
-    receiver = Receiver.OUTSIDE
+    receiver = _OUTSIDE
 
 
 _state = _State()
 
 
 def inside_tolerant_module() -> bool:
-    return _state.receiver is Receiver.TOLERANT
+    return _state.receiver is _TOLERANT
+
+
+def result_leaves() -> bool:
+    """Whether the result now being computed must have another layout than the one that suits us."""
+    return torch.compiler.is_compiling() or _state.receiver is not _TOLERANT
 
 
 def deliver(y: Any, x: torch.Tensor, channels_last: bool, stock_keeps_layout: bool = True) -> Any:
     """A layer's result, given its input `x`, in the layout that the receiver needs."""
     if channels_last and inside_tolerant_module():
         return y
-    leaving = channels_last and _state.receiver is Receiver.OUTSIDE
+    leaving = channels_last and _state.receiver is _OUTSIDE
     if is_channels_last(x) and (leaving or stock_keeps_layout):
         return y
     return tuple(map(layout.contiguous, y)) if isinstance(y, tuple) else layout.contiguous(y)
+
+
+def deliver_stock(y: Any, x: torch.Tensor, options: Options) -> Any:
+    """`deliver` for what stock gave, which a module of either kind takes as it is."""
+    if torch.compiler.is_compiling() or _state.receiver is not _OUTSIDE:
+        return y
+    return layout.like_input(y, x) if options.channels_last else y
+
+
+def is_simple(x: Any) -> bool:
+    """Whether it is a plain, channels-first tensor."""
+    return type(x) is torch.Tensor and x.layout is torch.strided and x.is_contiguous()
 
 
 def cross(
@@ -55,21 +69,21 @@ def cross(
 ) -> Any:
     """Calls a module's code, converting what goes in and what comes out as far as either side needs."""
     caller = _state.receiver
-    if caller is Receiver.TOLERANT and not strict:
+    if caller is _TOLERANT and not strict:
         return function(*args, **kwargs)
-    given = tensors_in((args, kwargs))
+    given = tensors_in(args[0] if len(args) == 1 and not kwargs else (args, kwargs))
     if given and not any(map(devices.uses_channels_last, given)):
         return function(*args, **kwargs)
-    if caller is Receiver.TOLERANT:
+    if caller is _TOLERANT:
         return _enter_strict(function, args, kwargs)
     for tensor in given:
         layout.keep_gradient_channels_first(tensor)
     if recomputes:  # only from channels-first input does code give the same layouts inside a model and outside
         result = _enter_strict(function, args, kwargs)
     else:
-        result = _call_for(Receiver.STRICT if strict else Receiver.TOLERANT, function, args, kwargs)
+        result = _call_for(_STRICT if strict else _TOLERANT, function, args, kwargs)
     volumes = [tensor for tensor in given if tensor.dim() in (4, 5)]
-    if caller is Receiver.OUTSIDE and volumes and _asks_for_channels_last(volumes[0]):
+    if caller is _OUTSIDE and volumes and _asks_for_channels_last(volumes[0]):
         return map_tensors(_channels_last, result)
     unchanged = set(map(id, given))
     # One result may lie upstream of another, as when a model returns its features for Grad-CAM.
@@ -80,14 +94,14 @@ def cross(
 def _enter_strict(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     copies = _Copies()
     args, kwargs = map_tensors(copies.channels_first, (args, kwargs))
-    result = _call_for(Receiver.STRICT, function, args, kwargs)
+    result = _call_for(_STRICT, function, args, kwargs)
     copies.write_back()
     for tensor in tensors_in(result):
         layout.keep_gradient_channels_first(tensor)
     return result
 
 
-def _call_for(receiver: Receiver, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_for(receiver: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     caller, _state.receiver = _state.receiver, receiver
     try:
         return function(*args, **kwargs)
@@ -135,9 +149,9 @@ class _Copies:
 
 def _is_interleaved(tensor: torch.Tensor) -> bool:
     """True of a channels-last volume, and of what slicing or flattening makes of one."""
-    if tensor.dim() < 2 or not devices.uses_channels_last(tensor) or tensor.is_nested or tensor.layout != torch.strided:
+    if tensor.is_nested or tensor.layout != torch.strided or tensor.is_contiguous():
         return False
-    if tensor.is_contiguous() or 0 in tensor.stride():
+    if tensor.dim() < 2 or not devices.uses_channels_last(tensor) or 0 in tensor.stride():
         return False
     return tensor.stride(1) == 1 or tensor.stride(0) == 1 or tensor.stride(-1) != 1
 

@@ -1,5 +1,6 @@
 """A `Sequential` that fuses runs of convolution, norm and activation."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from voxboost.ops import dispatch
 
 _DROPOUTS = (nn.Dropout, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 COMPUTING_METHODS = ("forward", "__call__", "__iter__", "_conv_forward", "_apply_instance_norm", "_check_input_dim")
+_REROUTING = (*COMPUTING_METHODS, "_compiled_call_impl")  # which `module.compile()` sets
 
 
 class Sequential(nn.Sequential):
@@ -23,11 +25,33 @@ class Sequential(nn.Sequential):
             or not devices.uses_channels_last(input)
         ):
             return super().forward(input)
-        steps, position = list(_steps(self)), 0
-        while position < len(steps):
-            input, taken = _run_fused(steps[position : position + 3], input) or _run_alone(steps[position], input)
-            position += taken
-        return input
+        return _run(list(_steps(self)), input)
+
+    def _voxboost_shortcut(self: Any, x: torch.Tensor, leaves: bool) -> Any:
+        """Layers at the start that go to stock need no boundary. None if there are none."""
+        if not (leaves and self._voxboost_options.channels_last and boundary.is_simple(x)):
+            return None
+        steps = list(_steps(self))
+        for position, step in enumerate(steps):
+            if not _hands_over(step, x):
+                return boundary.cross(functools.partial(_run, steps[position:]), False, (x,), {}) if position else None
+            x = step._voxboost_run_stock(x)
+        return x
+
+
+def _hands_over(step: Any, x: Any) -> bool:
+    return isinstance(step, layers.Layer) and is_transparent(step) and step._voxboost_hands_over(x, False)
+
+
+def _run(steps: Sequence[Any], x: Any) -> Any:
+    position = 0
+    while position < len(steps):
+        if _hands_over(step := steps[position], x):
+            x, taken = step._voxboost_run_stock(x), 1
+        else:
+            x, taken = _run_fused(steps[position : position + 3], x) or _run_alone(step, x)
+        position += taken
+    return x
 
 
 def is_patched(module: nn.Module) -> bool:
@@ -35,11 +59,11 @@ def is_patched(module: nn.Module) -> bool:
     return not vars(module).keys().isdisjoint(COMPUTING_METHODS)
 
 
-def _is_transparent(module: nn.Module) -> bool:
+def is_transparent(module: nn.Module) -> bool:
     """Whether the module is known to do nothing but its stock class's work, with nobody watching."""
     return (
-        vars(type(module)).get("_voxboost_is_plain", False)
-        and not is_patched(module)
+        type(module).__dict__.get("_voxboost_is_plain", False)
+        and module.__dict__.keys().isdisjoint(_REROUTING)
         and not torch_versions.has_hooks(module)
     )
 
@@ -49,11 +73,11 @@ def _is_idle(module: Any) -> bool:
     return idle and not is_patched(module) and not torch_versions.has_hooks(module)
 
 
-def _steps(sequence: nn.Sequential) -> Iterator[nn.Module]:
+def _steps(sequence: nn.Sequential) -> Iterator[Any]:
     for module in sequence:
-        if isinstance(module, Sequential) and _is_transparent(module):
+        if isinstance(module, Sequential) and is_transparent(module):
             yield from _steps(module)
-        elif not _is_idle(module):
+        elif isinstance(module, layers.Layer) or not _is_idle(module):
             yield module
 
 
@@ -68,9 +92,9 @@ def _run_fused(steps: Sequence[nn.Module], x: Any) -> tuple[torch.Tensor, int] |
     pending = list(steps)
 
     def take(*kinds: type) -> Any:
-        return pending.pop(0) if pending and isinstance(pending[0], kinds) and _is_transparent(pending[0]) else None
+        return pending.pop(0) if pending and isinstance(pending[0], kinds) and is_transparent(pending[0]) else None
 
-    convolution = take(layers.Conv3d, layers.ConvTranspose3d)
+    convolution = take(layers.Convolution)
     producer = convolution or take(layers.MaxPool3d, layers.AvgPool3d, layers.Upsample)
     norm, nonlinearity = take(layers.Norm), take(layers.Nonlinearity)
     run = [layer for layer in (producer, norm, nonlinearity) if layer is not None]

@@ -17,7 +17,7 @@ from torch.nn.utils import parametrize
 from voxboost.core import torch_versions
 from voxboost.modules import boundary, layers
 from voxboost.modules.options import Options
-from voxboost.modules.sequential import COMPUTING_METHODS, Sequential
+from voxboost.modules.sequential import COMPUTING_METHODS, Sequential, is_transparent
 
 _REPLACEMENTS: dict[type, type] = {
     next(base for base in ours.__bases__ if base.__module__.startswith("torch.")): ours
@@ -32,7 +32,14 @@ class Accelerated(nn.Module):
     _voxboost_options: ClassVar[Options]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not boundary.inside_tolerant_module():
+        if torch.compiler.is_compiling():
+            return super().__call__(*args, **kwargs)
+        layer: Any = self
+        leaves = not boundary.inside_tolerant_module()
+        is_simple = len(args) == 1 and not kwargs and is_transparent(self)
+        if is_simple and (y := layer._voxboost_shortcut(args[0], leaves)) is not None:
+            return y
+        if leaves:
             return super().__call__(*args, **kwargs)
         return boundary.call_with_hooks(self, super().__call__, args, kwargs)
 

@@ -8,6 +8,8 @@ import torch
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
+    if type(tree) is torch.Tensor:
+        return [tree]
     found: list[torch.Tensor] = []
 
     def collect(tensor: torch.Tensor) -> torch.Tensor:
@@ -20,7 +22,7 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
     """Lists, dictionaries and dataclasses are updated in place, since a module may fill one for its caller."""
-    return _Mapper(function).map(tree)
+    return function(tree) if type(tree) is torch.Tensor else _Mapper(function).map(tree)
 
 
 class _Mapper:

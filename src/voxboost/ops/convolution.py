@@ -5,7 +5,7 @@ Each of its two large gradients is a convolution again, so every order of deriva
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,17 +13,57 @@ import torch.nn.functional as F
 
 from voxboost.core import torch_versions
 from voxboost.core.fusion import Epilogue, Fused, Source
-from voxboost.core.geometry import Axis, Convolution, has_adjacent_channels
+from voxboost.core.geometry import Axis, Convolution, has_adjacent_channels, is_channels_last
 from voxboost.cpu import convolution as kernels
 from voxboost.jit import machine
-from voxboost.ops import combination, dispatch, layout, normalization, recompute, registry, sums
+from voxboost.ops import (
+    combination,
+    convolution_times,
+    dispatch,
+    handover,
+    layout,
+    normalization,
+    recompute,
+    registry,
+    sums,
+)
 from voxboost.ops.dispatch import Declined, require, triple
 
 _MOST_TAPS = 4096  # a tile's scratch grows with them
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
-@dispatch.operator
+def _stock_is_faster(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    *window: Any,
+    transposed: bool = False,
+    output_padding: Any = 0,
+    padding_mode: str = "zeros",
+    winograd: bool = True,
+    sources: Sequence[Source] = (),
+    leaves: bool = False,
+    **_: Any,
+) -> bool:
+    extra = output_padding if transposed else None
+    return not sources and hands_over(x, weight, winograd, leaves, (*window, extra, padding_mode))
+
+
+def hands_over(x: torch.Tensor, weight: Any, winograd: bool, leaves: bool, window: tuple[Any, ...]) -> bool:
+    """`window` is what `_geometry` takes after the shapes."""
+    if type(weight) not in dispatch.PLAIN:
+        return False
+    trains = weight.requires_grad and torch.is_grad_enabled()
+    return handover.applies("convolution", _compare, x, trains, winograd, leaves, weight.shape, *window)
+
+
+def _compare(x: torch.Tensor, trains: bool, weight_trains: bool, winograd: bool, leaves: bool, *layer: Any) -> bool:
+    geometry, channels_first = _geometry(dispatch.batched(x).shape, *layer), not is_channels_last(x)
+    return convolution_times.stock_is_faster(geometry, winograd, trains or weight_trains, channels_first, leaves)
+
+
+@dispatch.operator_unless(_stock_is_faster)
 def convolution(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -40,20 +80,19 @@ def convolution(
     epilogue: Fused | None = None,
     sources: Sequence[Source] = (),
     spent: bool = False,
+    leaves: bool = False,
 ) -> torch.Tensor:
     """A channels-last result. `sources`, of which `x` is the first's volume, are read in its place.
 
     They and an epilogue have no gradient. With `spent`, the input may be destroyed.
+    `leaves` warns that the caller will give the result the layout of `x`.
     """
     volume = dispatch.batched(x)
     shape = combination.joined_shape(sources) if sources else volume.shape
     dispatch.check_tensor(weight)
-    require(type(groups) is int)
-    padding = padding if isinstance(padding, str) else triple(padding, 0)
-    extra = triple(output_padding, 0) if transposed else None
-    geometry = geometry_of(
-        shape, weight.shape, triple(stride, 1), padding, triple(dilation, 1), groups, extra, padding_mode
-    )
+    require(output_padding is not None)
+    extra = output_padding if transposed else None
+    geometry = _geometry(shape, weight.shape, stride, padding, dilation, groups, extra, padding_mode)
     dispatch.check_per_channel(geometry.groups * geometry.outputs, bias)
     dtype = _result_dtype(x, weight, bias, geometry)
     if not dispatch.needs_gradient(x, weight, bias):
@@ -78,6 +117,18 @@ def _epilogue(fused: Fused, bias: torch.Tensor | None, geometry: Convolution, dt
     if fused.moments and dtype == torch.float32 and geometry.groups == 1:  # half precision rounds after the sums
         moments = torch.zeros(shape[0], 2, shape[1], dtype=torch.float64)
     return normalization.as_epilogue(fused, bias, shape[1], dtype)._replace(residual=residual, moments=moments)
+
+
+def _geometry(
+    shape: Any, weight_shape: Any, stride: Any, padding: Any, dilation: Any, groups: int, extra: Any, padding_mode: str
+) -> Convolution:
+    """`geometry_of`, from arguments as a user gives them. `extra` is a transposed convolution's output padding."""
+    require(type(groups) is int)
+    padding = padding if isinstance(padding, str) else triple(padding, 0)
+    extra = None if extra is None else triple(extra, 0)
+    return geometry_of(
+        shape, weight_shape, triple(stride, 1), padding, triple(dilation, 1), groups, extra, padding_mode
+    )
 
 
 @functools.lru_cache(1024)
@@ -194,13 +245,23 @@ def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | Non
     gradient = layout.gradient_as(gradient, channels_first=False)
     wanted, for_input, for_weight, for_bias = torch_versions.wanted_gradients(ctx), None, None, None
     if wanted[1]:  # first, so that a recomputed input is gone before the input's gradient is allocated
-        for_weight = weight_gradient(restore_input(), gradient, _flatten(ctx.geometry), weight.dtype, ctx.winograd)
+        for_weight = _gradient_of_weight(ctx, restore_input, gradient, weight.dtype)
     if ctx.bias_dtype is not None and wanted[2]:
         for_bias = sums.voxel_sums(gradient).sum(0).to(ctx.bias_dtype)
     if wanted[0]:
         for_input = _run(gradient, weight, None, ctx.geometry.adjoint(), ctx.dtype, ctx.winograd)
         for_input = layout.gradient_as(for_input, ctx.channels_first)
     return for_input, for_weight, for_bias, None, None, None
+
+
+def _gradient_of_weight(
+    ctx: Any, restore_input: Callable[[bool], Any], gradient: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    geometry, is_watched = ctx.geometry, torch.is_grad_enabled() or torch_versions.is_intercepted()
+    x = restore_input(geometry.groups == 1 and not (geometry.transposed or is_watched) and dispatch.is_plain(gradient))
+    if isinstance(x, Source):
+        return kernels.weight_gradient(x, gradient, geometry, dtype, ctx.winograd)
+    return weight_gradient(x, gradient, _flatten(geometry), dtype, ctx.winograd)
 
 
 convolve = registry.register(
@@ -216,7 +277,7 @@ convolve = registry.register(
 def _weight_gradient(
     x: torch.Tensor, gradient: torch.Tensor, geometry: list[int], dtype: torch.dtype, winograd: bool
 ) -> torch.Tensor:
-    return kernels.weight_gradient(x, gradient, _unflatten(geometry), dtype, winograd)
+    return kernels.weight_gradient(Source(x), gradient, _unflatten(geometry), dtype, winograd)
 
 
 def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

@@ -16,7 +16,7 @@ from voxboost.jit import machine
 from voxboost.jit.machine import KernelUnavailable
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 _LARGEST_ARGUMENT = 2**31 - 1
 
 _P = ParamSpec("_P")
@@ -28,7 +28,7 @@ class Declined(Exception):
 
 
 def operator(
-    function: Callable[Concatenate[torch.Tensor, _P], _R],
+    function: Callable[Concatenate[torch.Tensor, _P], _R], stock_is_faster: Callable[..., bool] | None = None
 ) -> Callable[Concatenate[torch.Tensor, _P], _R | None]:
     """Guards a function of a volume. It sees a plain CPU tensor, and gives None if anything declines.
 
@@ -37,7 +37,7 @@ def operator(
 
     @functools.wraps(function)
     def guarded(x: torch.Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or (stock_is_faster and stock_is_faster(x, *args, **kwargs)):
             return None
         if (watcher := timeline.watched.timeline) and watcher.open is None:
             with watcher.step(function.__name__) as step:
@@ -47,7 +47,7 @@ def operator(
         try:
             if torch_versions.is_intercepted():
                 raise Declined("a tracer, mode or transform is active")
-            if type(x) not in _PLAIN and _only_carries_metadata(x):
+            if type(x) not in PLAIN and _only_carries_metadata(x):
                 return handle_torch_function(unwrapped, (x,), x, *args, **kwargs)
             result = (function if _check_volume(x) else _counterpart(function.__name__, x))(x, *args, **kwargs)
         except (Declined, KernelUnavailable) as reason:
@@ -59,7 +59,15 @@ def operator(
     def unwrapped(x: torch.Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
         return guarded(x.as_subclass(torch.Tensor), *args, **kwargs)
 
+    vars(guarded)["stock_is_faster"] = stock_is_faster
     return guarded
+
+
+def operator_unless(
+    stock_is_faster: Callable[..., bool],
+) -> Callable[[Callable[Concatenate[torch.Tensor, _P], _R]], Callable[Concatenate[torch.Tensor, _P], _R | None]]:
+    """`operator`, which first passes its arguments to a function that asks `handover`."""
+    return lambda function: operator(function, stock_is_faster)
 
 
 def note_fallback(name: str, reason: Exception) -> None:
@@ -91,9 +99,14 @@ def _check_volume(x: torch.Tensor) -> bool:
 def _counterpart(name: str, x: torch.Tensor) -> Callable[..., Any]:
     """The operator of this name for the tensor's device."""
     back_end = devices.back_end(x)
-    if found := back_end and getattr(importlib.import_module(f"voxboost.ops.gpu.{back_end}"), name, None):
+    if found := back_end and getattr(_operators_of(back_end), name, None):
         return found
     raise Declined(f"no kernel for {x.device.type}")
+
+
+@functools.cache
+def _operators_of(back_end: str) -> Any:
+    return importlib.import_module(f"voxboost.ops.gpu.{back_end}")
 
 
 def check_kernels_work() -> None:
@@ -104,7 +117,7 @@ def check_kernels_work() -> None:
 def is_plain(tensor: torch.Tensor, like: torch.Tensor | None = None) -> bool:
     """Whether the tensor's values are simply the numbers at its address, on the CPU or the device of `like`."""
     return (
-        type(tensor) in _PLAIN
+        type(tensor) in PLAIN
         and (tensor.is_cpu if like is None or like.is_cpu else tensor.device == like.device)
         and torch_versions.owns_memory(tensor)
         and not (tensor.is_nested or tensor.is_neg())

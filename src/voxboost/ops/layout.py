@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
-from voxboost.core import devices
+from voxboost.core import devices, torch_versions
 from voxboost.core.geometry import has_adjacent_channels, is_channels_last, is_dense
 from voxboost.cpu import layout
 from voxboost.ops import dispatch, registry
+
+_LEAST_KERNEL_COPY = 1 << 16  # elements
 
 
 def _relayout(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
@@ -55,6 +57,33 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
     return x.contiguous(memory_format=torch.channels_last_3d) if converted is None else converted
 
 
+def quickly_as(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
+    """For an image or a volume. Unlike the two above, it may pass its gradient on in either layout."""
+    if channels_first:
+        return x.contiguous() if x.numel() < _LEAST_KERNEL_COPY else contiguous(x)
+    if x.dim() == 4:
+        return x.contiguous(memory_format=torch.channels_last)
+    return x.contiguous(memory_format=torch.channels_last_3d) if x.numel() < _LEAST_KERNEL_COPY else channels_last(x)
+
+
+def like_input(y: Any, x: torch.Tensor, single_channel: bool = False) -> Any:
+    """What stock gave for `x`, made channels-last if `x` is, as a kernel's result would be.
+
+    With `single_channel`, an input of one channel counts as channels-last.
+    """
+    if torch.compiler.is_compiling() or not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
+        return y
+    if (x.is_contiguous() and not single_channel) or (type(y) is torch.Tensor and is_dense(y, channels_first=False)):
+        return y
+    if torch_versions.is_intercepted() or not x.is_cpu or x.dim() not in (4, 5):
+        return y
+    if not (is_channels_last(x) or (single_channel and x.shape[-4] == 1)):
+        return y
+    if isinstance(y, tuple):
+        return tuple(like_input(each, x) for each in y)
+    return quickly_as(y, False) if y.dim() == 5 else quickly_as(y[None], False)[0]
+
+
 def matching(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """A channels-last result `y`, made channels-first unless `x` could be called channels-last."""
     return y if x.shape[-4] == 1 or is_channels_last(x) else contiguous(y)
@@ -76,4 +105,4 @@ def keep_gradient_channels_first(y: torch.Tensor) -> None:
 
 
 def _channels_first_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    return contiguous(gradient) if gradient is not None and is_channels_last(gradient) else gradient
+    return quickly_as(gradient, True) if gradient is not None and is_channels_last(gradient) else gradient

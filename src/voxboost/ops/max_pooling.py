@@ -8,15 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from voxboost.core.arithmetic import ceil_div
 from voxboost.core.geometry import Windows, has_adjacent_channels
 from voxboost.cpu import max_pooling as kernels
-from voxboost.ops import dispatch, registry, windows
+from voxboost.ops import dispatch, handover, registry, windows
 from voxboost.ops.dispatch import Declined
 
 Pooled = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
-
-LEAST_COMPARISONS = 1 << 15  # about 25 µs of stock's time
 
 _STOCK: dict[tuple[bool, bool], Callable[[torch.Tensor], torch.Tensor]] = {  # by adaptive, then with indices
     (False, False): lambda x: F.max_pool3d(x, 1),
@@ -26,25 +23,24 @@ _STOCK: dict[tuple[bool, bool], Callable[[torch.Tensor], torch.Tensor]] = {  # b
 }
 
 
-@dispatch.operator
+def _stock_slides_faster(x: torch.Tensor, trains: bool, *options: Any) -> bool:
+    where = windows.sliding(x, *options[:5])
+    is_dilated = any(axis.dilation > 1 for axis in where.axes)  # stock's index for an empty window is out of bounds
+    return not (is_dilated and (trains or options[5])) and handover.resampling(x, trains, "max", where)
+
+
+@dispatch.operator_unless(functools.partial(handover.applies, "max_pool", _stock_slides_faster))
 def max_pool(
     x: torch.Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, return_indices: bool
 ) -> Pooled:
-    where = windows.sliding(x, kernel, stride, padding, dilation, ceil_mode)
-    values_only = not (return_indices or x.requires_grad)
-    if values_only and x.dim() == 5 and x.stride(1) == 1 and _comparisons(x.shape, where) <= LEAST_COMPARISONS:
-        raise Declined("so small that stock finishes before a kernel could start")
-    return _pool(x, where, return_indices)
+    return _pool(x, windows.sliding(x, kernel, stride, padding, dilation, ceil_mode), return_indices)
 
 
-@functools.lru_cache(1024)
-def _comparisons(shape: tuple[int, ...], where: Windows) -> int:
-    """What stock does in channels-last, where it compares whole vectors of channels."""
-    vectors = ceil_div(shape[-4], 8) if shape[-4] >= 8 else shape[-4]
-    return math.prod(shape[:-4]) * vectors * math.prod(axis.output * axis.kernel for axis in where.axes)
+def _stock_adapts_faster(x: torch.Tensor, trains: bool, output_size: Any, return_indices: bool) -> bool:
+    return handover.resampling(x, trains, "max", windows.adaptive(x, output_size))
 
 
-@dispatch.operator
+@dispatch.operator_unless(functools.partial(handover.applies, "adaptive_max_pool", _stock_adapts_faster))
 def adaptive_max_pool(x: torch.Tensor, output_size: Any, return_indices: bool) -> Pooled:
     return _pool(x, windows.adaptive(x, output_size), return_indices)
 

@@ -9,14 +9,20 @@ import torch
 from voxboost.core import devices, timeline, torch_versions
 from voxboost.core.fusion import IDENTITY, NO_SHORTCUTS, Activation, Epilogue, Fused, Shortcuts
 from voxboost.core.geometry import has_adjacent_channels
-from voxboost.ops import dispatch, layout
+from voxboost.ops import dispatch, handover, layout
 from voxboost.ops.dispatch import Declined, require
 from voxboost.ops.normalize import FROZEN, OVER_BATCH, normalize
 
 Optional = torch.Tensor | None
 
+_LEAST_SHIELDED = 1 << 17  # elements
 
-@dispatch.operator
+
+def _stock_is_faster(operator: str, rule: handover.Rule) -> Callable[..., bool]:
+    return lambda x, *_, **__: handover.applies(operator, rule, x)
+
+
+@dispatch.operator_unless(_stock_is_faster("batch_norm", handover.norm))
 def batch_norm(
     x: torch.Tensor,
     running_mean: Optional,
@@ -34,7 +40,7 @@ def batch_norm(
     return _tracked(x, running_mean, running_var, weight, bias, groups, momentum, eps, activation, shortcuts)
 
 
-@dispatch.operator
+@dispatch.operator_unless(_stock_is_faster("instance_norm", handover.norm))
 def instance_norm(
     x: torch.Tensor,
     running_mean: Optional,
@@ -54,7 +60,7 @@ def instance_norm(
     return _tracked(x, running_mean, running_var, weight, bias, groups, momentum, eps, activation, shortcuts)
 
 
-@dispatch.operator
+@dispatch.operator_unless(_stock_is_faster("group_norm", handover.norm))
 def group_norm(
     x: torch.Tensor,
     groups: int,
@@ -71,7 +77,7 @@ def group_norm(
     return normalize(x, weight, bias, None, None, groups, eps, activation, shortcuts)[0]
 
 
-@dispatch.operator
+@dispatch.operator_unless(_stock_is_faster("activate", handover.activation))
 def activate(x: torch.Tensor, activation: Activation, in_place: bool = False) -> torch.Tensor:
     check_layout(x)
     check_activation(activation, x.shape[1], x.dtype)
@@ -92,24 +98,26 @@ def as_epilogue(fused: Fused, bias: Optional, channels: int, dtype: torch.dtype)
     return Epilogue(scale, offset * scale + (0 if norm.bias is None else norm.bias), fused.activation)
 
 
-def stock(norm: Callable[..., torch.Tensor], x: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    """Runs a stock norm channels-first, in both directions.
+def stock(norm: Callable[..., torch.Tensor], x: torch.Tensor, *arguments: Any, shield: bool = True) -> torch.Tensor:
+    """Runs a stock norm channels-first, in both directions. Without `shield`, its gradient is left in any layout.
 
     On the CPU, channels-last group norm loses all accuracy on a large mean, and its backward can crash.
     """
     if (
-        torch_versions.is_intercepted()
+        torch.compiler.is_compiling()
         or not isinstance(x, torch.Tensor)
+        or (x.layout == torch.strided and x.is_contiguous() and not (shield and torch.is_grad_enabled()))
+        or torch_versions.is_intercepted()
         or x.dim() not in (4, 5)
         or not devices.uses_channels_last(x)
     ):
         return norm(x, *arguments)
-    interleaved = x.stride(1) == 1 and not x.is_contiguous()
-    y = norm(layout.contiguous(x) if interleaved else x, *arguments)
-    layout.keep_gradient_channels_first(y)
-    if not interleaved:
-        return y
-    return layout.channels_last(y) if y.dim() == 5 else y.contiguous(memory_format=torch.channels_last)
+    interleaved = not x.is_contiguous() and x.stride(1) == 1
+    y = norm(layout.quickly_as(x, channels_first=True) if interleaved else x, *arguments)
+    # Stock misreads a channels-last gradient only by the stride of an axis of size 1. Otherwise it is merely slow.
+    if y.requires_grad and shield and (1 in x.shape or x.numel() >= _LEAST_SHIELDED):
+        layout.keep_gradient_channels_first(y)
+    return layout.quickly_as(y, channels_first=False) if interleaved else y
 
 
 def check_layout(x: torch.Tensor) -> None:

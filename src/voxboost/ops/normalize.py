@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from voxboost.core import torch_versions
-from voxboost.core.fusion import NO_SHORTCUTS, Activation, Shortcuts
+from voxboost.core.fusion import DEFERRED_ACTIVATIONS, NO_SHORTCUTS, Activation, Shortcuts
 from voxboost.core.geometry import has_adjacent_channels
 from voxboost.cpu import layout as layouts
 from voxboost.cpu import normalization as kernels
@@ -180,9 +180,13 @@ def _definition(saved: recompute.Saved, groups: int, eps: float, kind: str, alph
         return Activation(kind, alpha, None if slopes is None else slopes.float()).stock(y).to(x.dtype)
 
 
-def replay(options: tuple[Any, ...], saved: recompute.Saved) -> torch.Tensor:
+def replay(options: tuple[Any, ...], saved: Sequence[Any], defer: bool) -> Any:
     if torch.is_grad_enabled():
         return _definition(saved, *options)
+    (x, weight, bias, slopes, mean, variance), (_, eps, kind, alpha) = saved, options
+    if defer and kind in DEFERRED_ACTIVATIONS and x.dtype == torch.float32:
+        affine = affine_of(mean, variance, weight, bias, eps)
+        return kernels.deferred(x, affine, Activation(kind, alpha, slopes))
     return operator(*saved, FROZEN, *options[1:])[0]
 
 

@@ -14,8 +14,11 @@ from voxboost.core import torch_versions
 Saved = Sequence[torch.Tensor | None]
 
 
-def offer(ctx: Any, replay: Callable[[Saved], torch.Tensor]) -> None:
-    """Declares that `replay(ctx.saved_tensors)` equals the first output of this node."""
+def offer(ctx: Any, replay: Callable[[Saved, bool], Any]) -> None:
+    """Declares that `replay(ctx.saved_tensors, defer)` equals the first output of this node.
+
+    With `defer`, it may give a pending Source in place of a tensor.
+    """
     if not torch_versions.saved_tensors_are_hooked():
         ctx.replay_output = replay
 
@@ -33,10 +36,10 @@ def save(ctx: Any, weight: torch.Tensor | None, x: torch.Tensor) -> None:
     ctx.save_for_backward(weight, witness, *ingredients)
 
 
-def restore(ctx: Any) -> tuple[torch.Tensor, Callable[[], torch.Tensor]]:
+def restore(ctx: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
     """The weight, and a function that gives the input."""
     weight, x, *ingredients = ctx.saved_tensors
-    return weight, lambda: ctx.replay_input(ingredients) if ctx.replay_input else x
+    return weight, lambda defer=False: ctx.replay_input(ingredients, defer) if ctx.replay_input else x
 
 
 def _ingredients(x: torch.Tensor) -> Saved | None:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from voxboost.core.geometry import Windows, has_adjacent_channels
 from voxboost.cpu import resampling as kernels
-from voxboost.ops import dispatch, layout, registry, resampling_weights, sums, windows
+from voxboost.ops import dispatch, handover, layout, registry, resampling_weights, sums, windows
 from voxboost.ops.dispatch import Declined, require, triple
 
 STOCK: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -72,17 +72,29 @@ def interpolation_request(
     return Request(mode, where) if mode == "area" else Request(mode, where, bool(align_corners), tuple(factors))
 
 
-@dispatch.operator
+def _area_request(x: torch.Tensor, output_size: Any) -> Request:
+    return Request("area", windows.adaptive(x, output_size))
+
+
+def _stock_is_faster(operator: str, request_of: Callable[..., Request]) -> Callable[..., bool]:
+    def rule(x: torch.Tensor, trains: bool, *options: Any) -> bool:
+        method, where, *_ = request_of(x, *options)
+        return handover.resampling(x, trains, method, where)
+
+    return functools.partial(handover.applies, operator, rule)
+
+
+@dispatch.operator_unless(_stock_is_faster("average_pool", average_request))
 def average_pool(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
     return _apply(x, average_request(x, *arguments))
 
 
-@dispatch.operator
+@dispatch.operator_unless(_stock_is_faster("adaptive_average_pool", _area_request))
 def adaptive_average_pool(x: torch.Tensor, output_size: Any) -> torch.Tensor:
-    return _apply(x, Request("area", windows.adaptive(x, output_size)))
+    return _apply(x, _area_request(x, output_size))
 
 
-@dispatch.operator
+@dispatch.operator_unless(_stock_is_faster("interpolate", interpolation_request))
 def interpolate(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
     return _apply(x, interpolation_request(x, *arguments))
 

@@ -17,8 +17,11 @@ from voxboost.bench.studies.findings import Findings
 CASES = 500
 _MOST_ELEMENTS, _MOST_PRODUCTS, _MOST_WEIGHTS = 1 << 25, 1 << 32, 1 << 24
 _TOLERATED_SHARE, _TOLERATED_SECONDS = 1.1, 20e-6
-_TIMING = 0.03  # seconds of calls for each side, unless a case looks slower
-_KINDS = ["convolution"] * 5 + ["transposed", "depthwise", "norm", "norm", "max", "average", "upsample"]
+_FIRST_LOOK, _SECOND_LOOK = (0.06, 1), (0.3, 6)  # the least seconds and rounds
+_KINDS = [
+    *["convolution"] * 6, "transposed", "depthwise", "norm", "norm",
+    "max", "average", "adaptive", "upsample", "activation",
+]  # fmt: skip
 
 
 class Case(NamedTuple):
@@ -75,6 +78,10 @@ def _layer(rng: random.Random, inputs: int, outputs: int) -> nn.Module:
             [nn.BatchNorm3d(inputs), nn.InstanceNorm3d(inputs, affine=True), nn.GroupNorm(math.gcd(inputs, 8), inputs)]
         )
         return rng.choice([norm, nn.Sequential(norm, nn.LeakyReLU(inplace=True))])
+    if kind == "activation":
+        return rng.choice([nn.ReLU, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.SiLU, nn.GELU])()
+    if kind == "adaptive":
+        return rng.choice([nn.AdaptiveAvgPool3d, nn.AdaptiveMaxPool3d])(kernel)
     if kind == "upsample":
         return nn.Upsample(scale_factor=2, mode=rng.choice(["nearest", "trilinear"]))
     return (nn.MaxPool3d if kind == "max" else nn.AvgPool3d)(kernel, stride, padding)
@@ -110,9 +117,12 @@ def measure(case: Case, backward: bool) -> dict[str, float]:
     steps = _step(copy.deepcopy(case.layer), x, backward), _step(accelerate(copy.deepcopy(case.layer)), x, backward)
     (stock, expected), (ours, result) = (step() for step in steps)
     difference, start = float((result - expected).norm() / expected.norm().clamp_min(1e-30)), time.perf_counter()
-    ours = math.inf  # that call compiled
-    while time.perf_counter() - start < _TIMING * (10 if _is_slower(ours, stock) else 2) or ours == math.inf:
-        stock, ours = min(stock, steps[0]()[0]), min(ours, steps[1]()[0])
+    ours, rounds = math.inf, 0  # that call compiled
+    while True:
+        stock, ours, rounds = min(stock, steps[0]()[0]), min(ours, steps[1]()[0]), rounds + 1
+        least_seconds, least_rounds = _SECOND_LOOK if _is_slower(ours, stock) else _FIRST_LOOK
+        if time.perf_counter() - start >= least_seconds and rounds >= least_rounds:
+            break
     return {"stock ms": stock * 1e3, "voxboost ms": ours * 1e3, "differs": difference}
 
 

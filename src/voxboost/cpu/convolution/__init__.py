@@ -7,9 +7,9 @@ import torch
 from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import layout
-from voxboost.cpu.convolution import depthwise, plans, slabs
+from voxboost.cpu.convolution import costs, depthwise, plans, slabs
 from voxboost.cpu.convolution.gradient_plan import WeightGradient
-from voxboost.jit import threads
+from voxboost.jit import machine, threads
 
 
 def convolve(
@@ -34,31 +34,34 @@ def convolve(
         return y
     if epilogue.residual is not None:
         epilogue = epilogue._replace(residual=layout.dense_as(epilogue.residual, channels_first=False))
-    whole = slabs.Job(sources, y, geometry, epilogue)
+    whole, isa = slabs.Job(sources, y, geometry, epilogue), machine.host().isa
+    choice = costs.choose(geometry, isa, winograd)
     for job in slabs.consuming(whole) if spent else [whole]:
-        if not _run(job, weight, winograd):
-            _run(job, weight, winograd=False)
+        if not _run(job, choice, weight):
+            _run(job, costs.choose(geometry, isa, winograd=False), weight)
     return y
 
 
-def _run(job: slabs.Job, weight: torch.Tensor, winograd: bool) -> bool:
+def _run(job: slabs.Job, choice: costs.Choice, weight: torch.Tensor) -> bool:
     strides = *(source.volume.stride() for source in job.sources), job.y.stride()
-    plan = plans.forward(job.geometry, strides, weight.dtype, winograd, threads.count())
+    plan = plans.forward(job.geometry, choice, strides, weight.dtype, threads.count())
     return plan(job.sources, weight, job.y, job.epilogue)
 
 
 def weight_gradient(
-    x: torch.Tensor, gradient: torch.Tensor, geometry: Convolution, dtype: torch.dtype, winograd: bool
+    source: Source, gradient: torch.Tensor, geometry: Convolution, dtype: torch.dtype, winograd: bool
 ) -> torch.Tensor:
+    """A pending source needs a convolution with one group that is not transposed."""
     if geometry.transposed:
-        x, gradient, geometry = gradient, x, geometry.adjoint()
-    x, gradient = layout.adjacent_channels(x), layout.adjacent_channels(gradient)
-    strides = x.stride(), gradient.stride()
+        source, gradient, geometry = Source(gradient), source.volume, geometry.adjoint()
+    source = source._replace(volume=layout.adjacent_channels(source.volume))
+    gradient = layout.adjacent_channels(gradient)
+    strides = source.volume.stride(), gradient.stride()
     if geometry.is_depthwise:
-        result = depthwise.weight_gradient(x, gradient, geometry, dtype)
+        result = depthwise.weight_gradient(source.volume, gradient, geometry, dtype)
     else:
-        result = WeightGradient(geometry, strides, dtype, winograd, threads.count())(x, gradient)
+        result = WeightGradient(geometry, strides, dtype, winograd, threads.count())(source, gradient)
     if result is None:
-        result = WeightGradient(geometry, strides, dtype, False, threads.count())(x, gradient)
+        result = WeightGradient(geometry, strides, dtype, False, threads.count())(source, gradient)
     assert result is not None  # a direct plan always answers
     return result

@@ -1,8 +1,10 @@
-"""Chooses the tile along each axis, by estimating every candidate's cycles."""
+"""Chooses a layer's kernel and its tile along each axis, by estimating every candidate's cycles."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from voxboost.core.arithmetic import ceil_div
 from voxboost.core.geometry import Axis, Convolution
@@ -26,61 +28,107 @@ _LONGEST_NARROW_KERNEL, _LONGEST_NARROW_STRIDE = 11, 4
 _MOST_TILE_POINTS = 1400
 _TILES_PER_WEIGHT_PASS = 64
 
-
-def best_schemes(geometry: Convolution, isa: InstructionSet, winograd: bool) -> tuple[Scheme, ...]:
-    options = [_options(axis, geometry.transposed, winograd) for axis in geometry.axes]
-    plain, *others = itertools.product(*options)
-    small = [each for each in others if math.prod(algorithm(s).points for s in each) <= _MOST_TILE_POINTS]
-    return min([plain, *small], key=lambda schemes: _cycles(geometry, schemes, isa))
+_ORDINARY_SIDE, _TYPICAL_SIDE = 16, 48
+_WORTH_COMPILING = 1.3  # a speed-up
 
 
-def narrow_shape(geometry: Convolution, isa: InstructionSet, winograd: bool) -> narrow.Shape | None:
-    """How the kernel for few channels would tile this convolution, if it would be the faster one."""
-    depth, height, _ = geometry.axes
+class Choice(NamedTuple):
+    """All that a volume's size may change about a layer's kernel."""
+
+    tiles: tuple[int, ...]
+    is_narrow: bool = False
+    has_few_tiles: bool = False  # too few to repay packing large weights
+
+    def schemes(self, geometry: Convolution) -> tuple[Scheme, ...]:
+        pairs = zip(geometry.axes, self.tiles, strict=True)
+        return tuple(Scheme.of(axis, tile, geometry.transposed) for axis, tile in pairs)
+
+    def narrow_shape(self, geometry: Convolution) -> narrow.Shape:
+        return narrow.Shape(self.schemes(geometry), geometry.inputs, geometry.outputs)
+
+    def tile_count(self, geometry: Convolution) -> int:
+        return geometry.batch * math.prod(map(tiling.tile_count, geometry.axes, self.schemes(geometry)))
+
+
+@functools.lru_cache(1024)
+def choose(geometry: Convolution, isa: InstructionSet, winograd: bool, dense_only: bool = False) -> Choice:
+    """Volumes of ordinary size all get the choice for a typical one, so that a new scan compiles nothing.
+
+    A small or thin volume gets it too, unless another is much faster.
+    """
+    typical = tuple(axis._replace(input=0, output=_TYPICAL_SIDE * _step(axis, geometry)) for axis in geometry.axes)
+    usual = _cheapest(geometry._replace(batch=1, axes=typical), isa, winograd, dense_only)
+    if is_ordinary(geometry):
+        return usual
+    best = _cheapest(geometry, isa, winograd, dense_only)
+    choice = best if cycles(geometry, best, isa) * _WORTH_COMPILING < cycles(geometry, usual, isa) else usual
+    return choice._replace(has_few_tiles=choice.tile_count(geometry) <= 8 * isa.tile_rows)
+
+
+def is_ordinary(geometry: Convolution) -> bool:
+    return all(axis.output >= _ORDINARY_SIDE * _step(axis, geometry) for axis in geometry.axes)
+
+
+def cycles(geometry: Convolution, choice: Choice, isa: InstructionSet) -> float:
+    """For one group, on one core."""
+    if choice.is_narrow:
+        return choice.tile_count(geometry) * _narrow_cycles(choice.narrow_shape(geometry), isa)
+    return _dense_cycles(geometry, choice.schemes(geometry), choice.tile_count(geometry), isa)
+
+
+def _step(axis: Axis, geometry: Convolution) -> int:
+    """Outputs for each step of a tile."""
+    return axis.dilation * (axis.stride if geometry.transposed else 1)
+
+
+@functools.lru_cache(1024)
+def _cheapest(geometry: Convolution, isa: InstructionSet, winograd: bool, dense_only: bool) -> Choice:
+    choices = [*_dense_choices(geometry, winograd), *(() if dense_only else _narrow_choices(geometry, isa))]
+    return min(choices, key=lambda choice: cycles(geometry, choice, isa))
+
+
+def _dense_choices(geometry: Convolution, winograd: bool) -> Iterator[Choice]:
+    plain, *others = map(Choice, itertools.product(*(_tiles(axis, winograd) for axis in geometry.axes)))
+    yield plain
+    for choice in others:
+        if math.prod(algorithm(scheme).points for scheme in choice.schemes(geometry)) <= _MOST_TILE_POINTS:
+            yield choice
+
+
+def _tiles(axis: Axis, winograd: bool) -> tuple[int, ...]:
+    longest = ceil_div(axis.kernel, Scheme.of(axis, 2, False).stride)  # taps in a phase of the stride
+    if not winograd or longest == 1:
+        return (1,)
+    # A tile of 3 is worth its compile time only where 4 would cut the kernel into more pieces.
+    return (1, 2, 4) if longest + 3 <= MOST_POINTS else (1, 2, 3, 4)
+
+
+def _narrow_choices(geometry: Convolution, isa: InstructionSet) -> Iterator[Choice]:
     is_small = all(
         axis.kernel <= _LONGEST_NARROW_KERNEL and axis.stride <= _LONGEST_NARROW_STRIDE for axis in geometry.axes
     )
     if geometry.groups > 1 or min(geometry.inputs, geometry.outputs) > isa.lanes // 2 or not is_small:
-        return None
-
-    def shape(rows: int, vectors: int) -> narrow.Shape:
-        tiles = (*(rows if axis.kernel > axis.stride else 1 for axis in (depth, height)), vectors * isa.lanes)
-        schemes = tuple(
-            Scheme.of(axis, tile, geometry.transposed) for axis, tile in zip(geometry.axes, tiles, strict=True)
-        )
-        return narrow.Shape(schemes, geometry.inputs, geometry.outputs)
-
-    shapes = [shape(rows, vectors) for rows in (2, 4, 8) for vectors in ((3, 4) if geometry.outputs <= 2 else (2, 3))]
-    fitting = [each for each in shapes if 4 * each.floats(isa.lanes)[1] <= isa.level2_bytes // 4]
-    best = min(fitting, key=lambda each: _narrow_cycles(geometry, each, isa), default=None)
-    dense = _cycles(geometry, best_schemes(geometry, isa, winograd), isa)
-    return best if best and _narrow_cycles(geometry, best, isa) < dense else None
+        return
+    for rows, vectors in itertools.product((2, 4, 8), (3, 4) if geometry.outputs <= 2 else (2, 3)):
+        tiles = (*(rows if axis.kernel > axis.stride else 1 for axis in geometry.axes[:2]), vectors * isa.lanes)
+        choice = Choice(tiles, is_narrow=True)
+        if 4 * choice.narrow_shape(geometry).floats(isa.lanes)[1] <= isa.level2_bytes // 4:
+            yield choice
 
 
-def _narrow_cycles(geometry: Convolution, shape: narrow.Shape, isa: InstructionSet) -> float:
-    tiles = geometry.batch * math.prod(map(tiling.tile_count, geometry.axes, shape.schemes))
+def _narrow_cycles(shape: narrow.Shape, isa: InstructionSet) -> float:
+    """For one tile."""
     read, written = map(math.prod, direct.extents(shape.schemes))
     products = math.prod(scheme.tile * scheme.kernel for scheme in shape.schemes) * shape.inputs * shape.outputs
     sums = min(shape.outputs * shape.schemes[2].tile // isa.lanes, _SUMS_THAT_HIDE_LATENCY)
     multiply = products / isa.lanes * _NARROW_MULTIPLY_ADD * _SUMS_THAT_HIDE_LATENCY / sums
     moving = read * ceil_div(shape.inputs, isa.lanes) * _TRANSPOSE_INPUT
     moving += written * (ceil_div(shape.outputs, isa.lanes) * _TRANSPOSE_INPUT + shape.outputs * _TRANSPOSE_OUTPUT)
-    return tiles * (multiply + moving)
+    return multiply + moving
 
 
-def _options(axis: Axis, transposed: bool, winograd: bool) -> list[Scheme]:
-    plain = Scheme.of(axis, 1, transposed)
-    longest = ceil_div(axis.kernel, Scheme.of(axis, 2, transposed).stride)  # taps in a phase of the stride
-    if not winograd or longest == 1:
-        return [plain]
-    # A tile of 3 is worth its compile time only where 4 would cut the kernel into more pieces.
-    tiles = (2, 4) if longest + 3 <= MOST_POINTS else (2, 3, 4)
-    return [plain, *(Scheme.of(axis, tile, transposed) for tile in tiles)]
-
-
-def _cycles(geometry: Convolution, schemes: Sequence[Scheme], isa: InstructionSet) -> float:
+def _dense_cycles(geometry: Convolution, schemes: Sequence[Scheme], tiles: int, isa: InstructionSet) -> float:
     methods = [algorithm(scheme) for scheme in schemes]
-    tiles = geometry.batch * math.prod(map(tiling.tile_count, geometry.axes, schemes))
     points, taps = math.prod(m.points for m in methods), math.prod(m.taps for m in methods)
     input_vectors, output_vectors = (ceil_div(count, isa.lanes) for count in (geometry.inputs, geometry.outputs))
     weight_vectors = geometry.inputs * output_vectors

@@ -177,10 +177,7 @@ def convolve(
     moments: Pointer,
     non_finite: Table,
 ) -> None:
-    """A task takes one block of tiles, one group, and one of `shares` runs of that group's outputs.
-
-    `moments` has a row for each block of each sample, at the sum of the two's numbers.
-    """
+    """A task takes one block of tiles, one group, and one of `shares` runs of that group's outputs."""
     blocking, methods = spec.blocking, spec.blocking.methods
     space = Workspace(blocking, spec.packed, k.isa)
     zeros, discarded = transforms.margins(k, blocking.inputs)
@@ -191,7 +188,7 @@ def convolve(
     to_outputs = [identity(1) if space.sums_points else method.to_outputs for method in methods]
     multiply = _Multiplier(k, space, weight, k.scratch() + space.margins, block_rows)
     epilogue = spec.epilogue.bind(scale, shift, slopes, alpha)
-    finisher = Finisher(k, spec.epilogue, epilogue, groups * blocking.outputs, blocking.is_direct)
+    finisher = Finisher(k, spec.epilogue, epilogue, groups * blocking.outputs, residual, moments, blocking.is_direct)
 
     for task in k.tasks():
         block, group, share = unravel(task, groups, shares)
@@ -200,18 +197,15 @@ def convolve(
         gathered = 0
         for reader, grid in zip(readers, inputs, strict=True):
             channels = min(reader.spec.channels, blocking.inputs)
-            pending = reader.pending if reader.spec.is_pending else None
             for i, tile in grid.tiles(reader.volume + group * blocking.inputs, first, count):
                 spectra = multiply.spectra.at(i, 0)
-                transforms.gather(k, tile, to_points, channels, space.spectra, spectra, gathered, pending)
+                transforms.gather(k, tile, to_points, channels, space.spectra, spectra, gathered, reader.pending)
             gathered += channels
         for output, channels in blocking.output_share(k, share, shares):
             multiply(count, group, output, channels)
             first_channel = group * blocking.outputs + output
             for i, tile in outputs.tiles(y.cast(spec.output_dtype) + first_channel, first, count):
-                origin = residual.cast(spec.output_dtype) + first_channel + tile.sample * outputs.batch_stride
-                sums = moments.cast(torch.float64) + (block + tile.sample) * 2 * finisher.channels
-                finish = functools.partial(finisher.row, first_channel, tile._replace(origin=origin), sums)
+                finish = finisher.of_tile(tile, outputs, block, first_channel)
                 transforms.scatter(k, tile, to_outputs, channels, space.products, multiply.products.at(i, 0), finish)
     with k.when(finisher.saw_non_finite()):
         non_finite[0] = 1

@@ -17,6 +17,7 @@ from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.cpu.convolution.tiling import Grid
 from voxboost.cpu.convolution.transforms import Slots
 from voxboost.cpu.microkernel import LINE_FLOATS, Accumulator, Matrix
+from voxboost.cpu.sources import Reader, SourceSpec
 from voxboost.jit.builder import Builder, unravel
 from voxboost.jit.kernel import Kernel
 from voxboost.jit.machine import InstructionSet
@@ -25,7 +26,7 @@ from voxboost.jit.values import Pointer, Table, Value
 
 class Spec(NamedTuple):
     blocking: Blocking
-    input_dtype: torch.dtype
+    source: SourceSpec
     gradient_dtype: torch.dtype
 
 
@@ -50,10 +51,9 @@ class Workspace:
 def accumulate(
     k: Builder,
     spec: Spec,
-    x: Pointer,
+    source: Table,
     gradient: Pointer,
     partials: Pointer,
-    reads: Table,
     writes: Table,
     tiles: Value,
     block_tiles: Value,
@@ -65,7 +65,8 @@ def accumulate(
     blocking, methods, block = spec.blocking, spec.blocking.methods, spec.blocking.block(k.isa)
     space = Workspace(blocking, k.isa)
     zeros, _ = transforms.margins(k, max(blocking.inputs, block.outputs))
-    inputs = Grid(k, reads, [method.inputs for method in methods], zeros)
+    reader = Reader(k, spec.source, source, 0)
+    inputs = Grid(k, reader.table, [method.inputs for method in methods], zeros)
     outputs = Grid(k, writes, [method.outputs for method in methods], zeros)
     to_points = [method.to_points for method in methods]
     from_outputs = [identity(1) if blocking.is_direct else transposed(method.to_outputs) for method in methods]
@@ -95,8 +96,10 @@ def accumulate(
         start, stop = tiles * number // slices, tiles * (number + 1) // slices
         for first in k.range(start, stop, block_tiles):
             count = (stop - first).minimum(block_tiles)
-            for i, tile in inputs.tiles(x.cast(spec.input_dtype) + group * blocking.inputs, first, count):
-                transforms.gather(k, tile, to_points, blocking.inputs, space.spectra, spectra.at(i, 0))
+            for i, tile in inputs.tiles(reader.volume + group * blocking.inputs, first, count):
+                transforms.gather(
+                    k, tile, to_points, blocking.inputs, space.spectra, spectra.at(i, 0), 0, reader.pending
+                )
             for output, columns in blocking.output_share(k, share, shares):
                 volume = gradient.cast(spec.gradient_dtype) + group * blocking.outputs + output
                 for i, tile in outputs.tiles(volume, first, count):

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,7 @@ _TILE = (4, 4, 8)  # eight independent sums hide the latency of a multiply-add
 _CHANNEL_BLOCK = 32
 _MARGINS = transforms.margin_floats(_CHANNEL_BLOCK, _CHANNEL_BLOCK)
 _TASK_TILES = 8
+_COPY_CYCLES = 4  # for a vector of a patch
 _GRADIENT_SLICES = 128
 
 
@@ -180,14 +181,23 @@ def _accumulate(
 @functools.lru_cache(256)
 def _plan(
     geometry: Convolution, input_strides: tuple[int, ...], output_strides: tuple[int, ...]
-) -> tuple[tuple[Scheme, ...], tiling.Tables, int]:
+) -> tuple[tuple[Scheme, ...], dict[str, Any], int]:
     def scheme(axis: int) -> Scheme:
         outputs_per_step = footprint(Scheme.of(geometry.axes[axis], 1, geometry.transposed))[1]
         return Scheme.of(geometry.axes[axis], max(_TILE[axis] // outputs_per_step, 1), geometry.transposed)
 
     schemes = tuple(map(scheme, range(3)))
     scratch = _MARGINS + sum(map(_patch_floats, direct.extents(schemes)))
-    return schemes, tiling.tables(geometry, schemes, input_strides, output_strides), scratch
+    tiles, (reads,), writes = tiling.tables(geometry, schemes, [input_strides], output_strides)
+    return schemes, {"tiles": tiles, "reads": reads, "writes": writes}, scratch
+
+
+def cycles(geometry: Convolution, isa: machine.InstructionSet) -> int:
+    """A rough count, on one core."""
+    axes = geometry.axes
+    outputs = geometry.batch * math.prod(round_up(axis.output, tile) for axis, tile in zip(axes, _TILE, strict=True))
+    each = math.prod(axis.kernel for axis in axes) + _COPY_CYCLES * math.prod(axis.stride for axis in axes)
+    return outputs * ceil_div(geometry.groups, isa.lanes) * each
 
 
 def convolve(x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, geometry: Convolution, epilogue: Epilogue) -> None:
@@ -197,13 +207,13 @@ def convolve(x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, geometry: C
     by_channel = F.pad(weight.detach().view(-1, spec.taps).float(), (0, 0, 0, -spec.channels % lanes))
     _convolve(
         spec,
-        ceil_div(tables.tiles, _TASK_TILES),
+        ceil_div(tables["tiles"], _TASK_TILES),
         y.numel() * spec.taps,
         scratch,
         x=x,
         taps=by_channel.view(-1, lanes, spec.taps).mT.contiguous(),
         y=y,
-        **tables._asdict(),
+        **tables,
         **epilogue_arguments(epilogue, spec.channels),
     )
 
@@ -215,11 +225,9 @@ def weight_gradient(
     schemes, tables, scratch = _plan(geometry, x.stride(), gradient.stride())
     spec = _Spec(schemes, geometry.groups, x.dtype, gradient.dtype, EpilogueSpec.of(Epilogue()))
     lanes = machine.host().isa.lanes
-    slices = min(ceil_div(tables.tiles, _TASK_TILES), _GRADIENT_SLICES)
+    slices = min(ceil_div(tables["tiles"], _TASK_TILES), _GRADIENT_SLICES)
     partials = buffers.flat(slices * round_up(spec.channels, lanes) * spec.taps).zero_()
     work = gradient.numel() * spec.taps
-    _accumulate(
-        spec, slices, work, scratch, x=x, gradient=gradient, partials=partials, slices=slices, **tables._asdict()
-    )
+    _accumulate(spec, slices, work, scratch, x=x, gradient=gradient, partials=partials, slices=slices, **tables)
     total = partials.view(slices, -1, spec.taps, lanes).sum(0).mT.flatten(0, 1)[: spec.channels]
     return total.reshape(geometry.weight_shape).to(dtype).contiguous() if total.isfinite().all() else None

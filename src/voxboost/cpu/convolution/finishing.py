@@ -5,44 +5,53 @@ from collections.abc import Callable, Sequence
 import torch
 
 from voxboost.cpu.activation import EpilogueSpec
-from voxboost.cpu.convolution.tiling import Tile
+from voxboost.cpu.convolution.tiling import Grid, Tile
 from voxboost.jit.builder import Builder
-from voxboost.jit.values import Pointer, Value
+from voxboost.jit.values import Index, Pointer, Value
+
+Finish = Callable[[Sequence[Value], Sequence[Value], Value, int], list[Value]]  # a row, its offsets, channel and lanes
 
 
 class Finisher:
-    """Applies the epilogue, sums the results' moments, and watches for values that are not finite."""
+    """Applies the epilogue, sums the results' moments, and watches for values that are not finite.
+
+    `moments` has a [2, channels] array for each block of tiles in each sample, at the sum of the two's numbers.
+    """
 
     def __init__(
-        self, k: Builder, spec: EpilogueSpec, epilogue: Callable[..., Value], channels: Value, is_direct: bool
+        self,
+        k: Builder,
+        spec: EpilogueSpec,
+        epilogue: Callable[..., Value],
+        channels: Index,
+        residual: Pointer,
+        moments: Pointer,
+        is_direct: bool,
     ) -> None:
-        self.k, self.spec, self.epilogue, self.channels, self.is_direct = k, spec, epilogue, channels, is_direct
+        self.spec, self.epilogue, self.channels, self.is_direct = spec, epilogue, channels, is_direct
+        self.residual, self.moments = residual, moments.cast(torch.float64)
         self._poison = k.variable(k.vector(0.0))  # zero times every result: NaN once any is not finite
 
     def saw_non_finite(self) -> Value:
         return self._poison.value.either_nan(0.0).any()
 
-    def row(
-        self,
-        first_channel: Value,
-        residual: Tile,
-        moments: Pointer,
-        row: Sequence[Value],
-        offsets: Sequence[Value],
-        channel: Value,
-        lanes: int,
-    ) -> list[Value]:
-        """`moments` is a [2, channels] array that no other task adds these channels to."""
-        if not self.is_direct:
-            self._poison.value += sum(row[1:], row[0]) * 0.0
-        addends = [voxel + channel if self.spec.has_residual else None for voxel in residual.at(offsets)]
-        for addend in filter(None, addends):
-            (addend + residual.ahead).prefetch()
-        channel = first_channel + channel
-        results = [self.epilogue(x, channel, lanes, addend) for x, addend in zip(row, addends, strict=True)]
-        if self.spec.measures:
-            self._measure(results, offsets, moments.cast(torch.float64) + channel, lanes)
-        return results
+    def of_tile(self, tile: Tile, grid: Grid, block: Value, first_channel: Index) -> Finish:
+        origin = self.residual.cast(tile.origin.dtype) + first_channel + tile.sample * grid.batch_stride
+        residual, moments = tile._replace(origin=origin), self.moments + (block + tile.sample) * 2 * self.channels
+
+        def finish(row: Sequence[Value], offsets: Sequence[Value], channel: Value, lanes: int) -> list[Value]:
+            if not self.is_direct:
+                self._poison.value += sum(row[1:], row[0]) * 0.0
+            addends = [voxel + channel if self.spec.has_residual else None for voxel in residual.at(offsets)]
+            for addend in filter(None, addends):
+                (addend + residual.ahead).prefetch()
+            channel = channel + first_channel
+            results = [self.epilogue(x, channel, lanes, addend) for x, addend in zip(row, addends, strict=True)]
+            if self.spec.measures:
+                self._measure(results, offsets, moments + channel, lanes)
+            return results
+
+        return finish
 
     def _measure(self, results: Sequence[Value], offsets: Sequence[Value], moments: Pointer, lanes: int) -> None:
         """In float64 throughout, so that a large mean costs no accuracy."""

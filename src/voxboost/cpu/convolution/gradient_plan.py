@@ -6,10 +6,12 @@ from array import array
 import torch
 
 from voxboost.core.arithmetic import ceil_div, even_block
+from voxboost.core.fusion import Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import layout
 from voxboost.cpu.convolution import costs, dense_gradient, tiling
 from voxboost.cpu.convolution.planning import SHARED_CACHE_SHARES, TASKS_PER_THREAD, Strides, blocking_of, output_shares
+from voxboost.cpu.sources import Addresses, SourceSpec
 from voxboost.jit import buffers, machine
 
 
@@ -19,8 +21,8 @@ class WeightGradient:
         self, geometry: Convolution, strides: tuple[Strides, Strides], dtype: torch.dtype, winograd: bool, threads: int
     ) -> None:
         isa, groups = machine.host().isa, geometry.groups
-        schemes = costs.best_schemes(geometry, isa, winograd)
-        self.tables = tiling.tables(geometry, schemes, *strides)
+        schemes = costs.choose(geometry, isa, winograd, dense_only=True).schemes(geometry)
+        self.tables = tiling.tables(geometry, schemes, strides[:1], strides[1])
         self.blocking = blocking = blocking_of(geometry, schemes, 64, 64 if geometry.inputs < 128 else 32, dtype)
         space = dense_gradient.Workspace(blocking, isa)
         tiles, self.slice_floats = self.tables.tiles, groups * space.group_floats
@@ -35,23 +37,24 @@ class WeightGradient:
         self.scratch = space.floats(self.block_tiles)
         self.shape = geometry.weight_shape
 
-    def __call__(self, x: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor | None:
+    def __call__(self, source: Source, gradient: torch.Tensor) -> torch.Tensor | None:
         """None if Winograd has spread a NaN or an infinity."""
         blocking, floats = self.blocking, self.slices * self.slice_floats
-        partials = buffers.scratch("weights", 4 * floats)
+        partials, addresses = buffers.scratch("weights", 4 * floats), Addresses([source], self.tables.reads)
         dense_gradient.accumulate(
-            dense_gradient.Spec(blocking, x.dtype, gradient.dtype),
+            dense_gradient.Spec(blocking, SourceSpec.of(source), gradient.dtype),
             self.slices * self.groups * self.shares,
             self.work,
             self.scratch,
-            x=x,
+            source=addresses.words,
             gradient=gradient,
             partials=partials,
             block_tiles=self.block_tiles,
             slices=self.slices,
             groups=self.groups,
             shares=self.shares,
-            **self.tables._asdict(),
+            writes=self.tables.writes,
+            tiles=self.tables.tiles,
         )
         result = layout.empty(self.shape, blocking.weight_dtype, channels_first=True)
         non_finite = array("q", [0])

@@ -4,7 +4,6 @@ Here vectors run along the width. A tile is copied into one small plane for each
 phases of a stride apart, so that every tap reads and writes consecutive floats.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -90,7 +89,7 @@ class _Planes:
         k, voxels = self.k, tile.at(offsets)
         for channel, lanes in k.vectors(reader.spec.channels):
             vectors = [(voxel + channel).load(lanes) for voxel in voxels]
-            if reader.spec.is_pending:
+            if reader.pending:
                 pending = reader.pending(tile.sample, channel, lanes)
                 vectors = [(offset >= 0).choose(pending(x), 0.0) for offset, x in zip(offsets, vectors, strict=True)]
             for i, vector in enumerate(layout.transposed(k, vectors)[:lanes]):
@@ -149,15 +148,14 @@ def convolve(
     residual: Pointer,
     moments: Pointer,
 ) -> None:
-    """`weight` is [depth][height][inputs][width][outputs]. `moments` is as for the dense kernel."""
+    """`weight` is [depth][height][inputs][width][outputs]."""
     shape, planes = spec.shape, _Planes(k, spec.shape)
     zeros, discarded = transforms.margins(k, shape.inputs)
     readers = [Reader(k, source, sources, index) for index, source in enumerate(spec.sources)]
     inputs = [Grid(k, reader.table, planes.read, zeros) for reader in readers]
     outputs = Grid(k, writes, planes.written, discarded)
-    finisher = Finisher(
-        k, spec.epilogue, spec.epilogue.bind(scale, shift, slopes, alpha), k.integer(shape.outputs), True
-    )
+    epilogue = spec.epilogue.bind(scale, shift, slopes, alpha)
+    finisher = Finisher(k, spec.epilogue, epilogue, shape.outputs, residual, moments, is_direct=True)
 
     for block in k.tasks():
         for number in k.range(block * block_tiles, ((block + 1) * block_tiles).minimum(tiles)):
@@ -166,9 +164,7 @@ def convolve(
                 planes.fill(grid.tile(reader.volume, number), reader, gathered)
                 gathered += reader.spec.channels
             tile = outputs.tile(y.cast(spec.output_dtype), number)
-            addends = tile._replace(origin=residual.cast(spec.output_dtype) + tile.sample * outputs.batch_stride)
-            sums = moments.cast(torch.float64) + (block + tile.sample) * 2 * shape.outputs
-            finish = functools.partial(finisher.row, k.integer(0), addends, sums)
+            finish = finisher.of_tile(tile, outputs, block, 0)
             for d in k.range(planes.written[0]):
                 for h in k.range(planes.written[1]):
                     start = tile.depth[d] + tile.height[h]

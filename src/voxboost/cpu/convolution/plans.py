@@ -17,8 +17,9 @@ from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import microkernel
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
-from voxboost.cpu.convolution import costs, dense, direct, narrow, packing, tiling
+from voxboost.cpu.convolution import dense, direct, narrow, packing, tiling
 from voxboost.cpu.convolution.algorithms import Scheme, algorithm
+from voxboost.cpu.convolution.costs import Choice
 from voxboost.cpu.convolution.planning import SHARED_CACHE_SHARES, Strides, blocking_of, output_shares
 from voxboost.cpu.sources import Addresses, SourceSpec
 from voxboost.jit import machine
@@ -31,13 +32,12 @@ _Ends = tuple[tuple[SourceSpec, ...], torch.dtype, EpilogueSpec]  # how a kernel
 
 @functools.lru_cache(512)
 def forward(
-    geometry: Convolution, strides: tuple[Strides, ...], dtype: torch.dtype, winograd: bool, threads: int
+    geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
 ) -> "_Forward":
     """`strides` are those of each source, and then the output's."""
-    isa = machine.host().isa
-    if shape := costs.narrow_shape(geometry, isa, winograd):
-        return _Narrow(geometry, shape, strides)
-    return _Dense(geometry, costs.best_schemes(geometry, isa, winograd), strides, dtype, threads)
+    if choice.is_narrow:
+        return _Narrow(geometry, choice.narrow_shape(geometry), strides)
+    return _Dense(geometry, choice, strides, dtype, threads)
 
 
 class _Forward:
@@ -47,14 +47,13 @@ class _Forward:
     description: str
 
     def __init__(self, geometry: Convolution, schemes: tuple[Scheme, ...], strides: tuple[Strides, ...]) -> None:
-        by_source = [tiling.tables(geometry, schemes, source, strides[-1]) for source in strides[:-1]]
-        self.tables, self._reads = by_source[0], [tables.reads for tables in by_source]
+        self.tiles, self._reads, self._writes = tiling.tables(geometry, schemes, strides[:-1], strides[-1])
 
     def __call__(self, sources: Sequence[Source], weight: torch.Tensor, y: torch.Tensor, epilogue: Epilogue) -> bool:
         """Whether the result stands. Winograd's does not, if it has spread a NaN or an infinity."""
         addresses, partial_moments = Addresses(sources, self._reads), None
         if epilogue.moments is not None:
-            rows = ceil_div(self.tables.tiles, self.block_tiles) + len(y) - 1
+            rows = ceil_div(self.tiles, self.block_tiles) + len(y) - 1
             partial_moments = torch.zeros(rows, 2, y.shape[1], dtype=torch.float64)
         if step := timeline.open_step():
             step.method = self.description
@@ -66,11 +65,12 @@ class _Forward:
             block_tiles=self.block_tiles,
             residual=epilogue.residual,
             moments=partial_moments,
-            **self.tables._asdict(),
+            writes=self._writes,
+            tiles=self.tiles,
             **epilogue_arguments(epilogue, y.shape[1]),
         )
         if stands and epilogue.moments is not None and partial_moments is not None:
-            tiles = self.tables.tiles // len(y)
+            tiles = self.tiles // len(y)
             for sample, total in enumerate(epilogue.moments):
                 first, stop = sample * tiles // self.block_tiles, ceil_div((sample + 1) * tiles, self.block_tiles)
                 total += partial_moments[sample + first : sample + stop].sum(0)
@@ -89,33 +89,29 @@ class _Narrow(_Forward):
         self.shape = shape
         self.block_tiles = ceil_div(_NARROW_TASK_VOXELS, voxels)
         self.scratch = sum(shape.floats(lanes))
-        self.work = self.tables.tiles * voxels * math.prod(geometry.weight_shape) // lanes
+        self.work = self.tiles * voxels * math.prod(geometry.weight_shape) // lanes
         self.weight_order = (2, 3, 0, 4, 1) if geometry.transposed else (2, 3, 1, 4, 0)
 
     def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
         taps = weight.detach().permute(self.weight_order).float().contiguous()
-        tasks = ceil_div(self.tables.tiles, self.block_tiles)
+        tasks = ceil_div(self.tiles, self.block_tiles)
         narrow.convolve(narrow.Spec(self.shape, *ends), tasks, self.work, self.scratch, weight=taps, **arguments)
         return True
 
 
 class _Dense(_Forward):
     def __init__(
-        self,
-        geometry: Convolution,
-        schemes: tuple[Scheme, ...],
-        strides: tuple[Strides, ...],
-        dtype: torch.dtype,
-        threads: int,
+        self, geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
     ) -> None:
+        schemes = choice.schemes(geometry)
         super().__init__(geometry, schemes, strides)
         isa, groups = machine.host().isa, geometry.groups
-        tiles, points = self.tables.tiles, math.prod(algorithm(scheme).points for scheme in schemes)
+        tiles, points = self.tiles, math.prod(algorithm(scheme).points for scheme in schemes)
         weight_floats = groups * points * geometry.inputs * round_up(geometry.outputs, isa.lanes)
         self.work = tiles * weight_floats // isa.lanes
         # Packing pays when the result stays in cache and several blocks of tiles use it.
         packed = 4 * weight_floats <= SHARED_CACHE_SHARES * isa.block_bytes and (
-            tiles > 8 * isa.tile_rows or 4 * weight_floats <= 2 * isa.level2_bytes
+            not choice.has_few_tiles or 4 * weight_floats <= 2 * isa.level2_bytes
         )
         panel = microkernel.panel_width(isa)
         blocking = blocking_of(geometry, schemes, *((256, 128) if packed else (128, panel)), dtype)

@@ -61,13 +61,14 @@ def _offsets(tiles: Positions, stride: int) -> Iterator[int]:
 
 class Tables(NamedTuple):
     tiles: int
-    reads: array
+    reads: list[array]  # for each source
     writes: array
 
 
 def tables(
-    geometry: Convolution, schemes: Sequence[Scheme], input_strides: Sequence[int], output_strides: Sequence[int]
+    geometry: Convolution, schemes: Sequence[Scheme], sources: Sequence[Sequence[int]], output: Sequence[int]
 ) -> Tables:
+    """From the strides of each source, and of the output."""
     by_axis = [_positions(*pair, geometry.padding_mode) for pair in zip(geometry.axes, schemes, strict=True)]
     counts = [len(inputs) for inputs, _ in by_axis]
 
@@ -80,7 +81,7 @@ def tables(
             words.extend(_offsets(sides[side], stride))
         return words
 
-    return Tables(geometry.batch * math.prod(counts), table(0, input_strides), table(1, output_strides))
+    return Tables(geometry.batch * math.prod(counts), [table(0, each) for each in sources], table(1, output))
 
 
 class Tile(NamedTuple):

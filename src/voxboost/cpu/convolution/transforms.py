@@ -8,6 +8,7 @@ from typing import NamedTuple
 from voxboost.core.arithmetic import round_up
 from voxboost.cpu.convolution import linear_maps
 from voxboost.cpu.convolution.algorithms import Algorithm, Rows, identity
+from voxboost.cpu.convolution.finishing import Finish
 from voxboost.cpu.convolution.tiling import Tile
 from voxboost.cpu.microkernel import LINE_FLOATS
 from voxboost.jit.builder import Builder
@@ -112,9 +113,9 @@ def scatter(
     channels: int,
     slots: Slots,
     points: Pointer,
-    finish: Callable[[Sequence[Value], Sequence[Value], Value, int], Sequence[Value]],
+    finish: Finish,
 ) -> None:
-    """Transforms `points` and writes the tile. `finish` takes a row's vectors, offsets, channel and lanes."""
+    """Transforms `points` and writes the tile."""
     along_depth, along_height, along_width = maps
     height, width = len(along_height[0]), len(along_width[0])
     used = min(round_up(channels, k.lanes), slots.pitch)

@@ -4,13 +4,10 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from voxboost.core.fusion import IDENTITY
+from voxboost.core.fusion import DEFERRED_ACTIVATIONS, IDENTITY
 from voxboost.graph import steps
 from voxboost.graph.effects import Effects
 from voxboost.graph.passes.editing import reads_on_the_fly
-
-# A convolution's tiles overlap, so it reads each voxel three times or more.
-_CHEAP_ACTIVATIONS = ("identity", "relu", "leaky_relu", "prelu")
 
 
 def run(graph: Graph) -> None:
@@ -25,5 +22,5 @@ def _can_apply(user: Node, norm: Node) -> bool:
     if steps.is_step(user, steps.add, steps.cat) and not user.kwargs.get("defer"):
         return True
     activation: Any = norm.kwargs.get("activation", IDENTITY)
-    is_cheap = activation.kind in _CHEAP_ACTIVATIONS
+    is_cheap = activation.kind in DEFERRED_ACTIVATIONS
     return is_cheap and (steps.is_step(user, steps.cat) or reads_on_the_fly(user, norm))
