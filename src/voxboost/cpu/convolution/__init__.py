@@ -36,7 +36,7 @@ def convolve(
         epilogue = epilogue._replace(residual=layout.dense_as(epilogue.residual, channels_first=False))
     whole, isa = slabs.Job(sources, y, geometry, epilogue), machine.host().isa
     choice = costs.choose(geometry, isa, winograd)
-    for job in slabs.consuming(whole) if spent else [whole]:
+    for job in slabs.consuming(whole, choice.tiles[0]) if spent else [whole]:
         if not _run(job, choice, weight):
             _run(job, costs.choose(geometry, isa, winograd=False), weight)
     return y

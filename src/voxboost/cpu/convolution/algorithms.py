@@ -16,9 +16,16 @@ from voxboost.core.geometry import Axis
 
 Rows = tuple[tuple[float, ...], ...]
 
-MOST_POINTS = 6  # with more, float32 error passes 1e-5
+MOST_POINTS = 6  # with more on every axis, float32 error passes 1e-5
+LONG_TILE = 6  # of a 3-tap kernel, which one axis can afford: it saves a ninth of the work, and doubles the error
 _A, _B = Fraction(2, 3), Fraction(3, 2)  # a third of the error of the customary 1 and 2
-_FINITE_POINTS = {3: (0, 1), 4: (0, 1, -1), 5: (_A, -_A, _B, -_B), 6: (0, _A, -_A, _B, -_B)}
+_FINITE_POINTS = {
+    3: (0, 1),
+    4: (0, 1, -1),
+    5: (_A, -_A, _B, -_B),
+    6: (0, _A, -_A, _B, -_B),
+    8: (0, 1, -1, 2, -2, Fraction(1, 2), Fraction(-1, 2)),
+}
 
 
 class Scheme(NamedTuple):
@@ -96,7 +103,7 @@ def _phases(scheme: Scheme) -> Iterator[_Correlation]:
 def _pieces(scheme: Scheme) -> Iterator[_Correlation]:
     """Cuts long kernels into pieces that need few enough points. Direct convolution has a piece per tap."""
     for outputs, taps, inputs in _phases(scheme):
-        length = even_block(len(taps), MOST_POINTS + 1 - scheme.tile) if scheme.tile > 1 else 1
+        length = even_block(len(taps), {1: 1, LONG_TILE: 3}.get(scheme.tile, MOST_POINTS + 1 - scheme.tile))
         for start in range(0, len(taps), length):
             piece = taps[start : start + length]
             yield _Correlation(outputs, piece, inputs[start : start + len(piece) + scheme.tile - 1])

@@ -10,7 +10,7 @@ from voxboost.core.arithmetic import ceil_div
 from voxboost.core.geometry import Axis, Convolution
 from voxboost.cpu import microkernel
 from voxboost.cpu.convolution import direct, narrow, tiling
-from voxboost.cpu.convolution.algorithms import MOST_POINTS, Algorithm, Scheme, algorithm
+from voxboost.cpu.convolution.algorithms import LONG_TILE, MOST_POINTS, Algorithm, Scheme, algorithm
 from voxboost.jit.machine import InstructionSet
 
 # Cycles for one vector, measured on Zen 3. Only their ratios matter.
@@ -27,6 +27,7 @@ _SUMS_THAT_HIDE_LATENCY = 8
 _LONGEST_NARROW_KERNEL, _LONGEST_NARROW_STRIDE = 11, 4
 _MOST_TILE_POINTS = 1400
 _TILES_PER_WEIGHT_PASS = 64
+_MOST_LONG_WEIGHTS = 128 * 64
 
 _ORDINARY_SIDE, _TYPICAL_SIDE = 16, 48
 _WORTH_COMPILING = 1.3  # a speed-up
@@ -88,7 +89,11 @@ def _cheapest(geometry: Convolution, isa: InstructionSet, winograd: bool, dense_
 
 
 def _dense_choices(geometry: Convolution, winograd: bool) -> Iterator[Choice]:
-    plain, *others = map(Choice, itertools.product(*(_tiles(axis, winograd) for axis in geometry.axes)))
+    by_axis, depth = [_tiles(axis, winograd) for axis in geometry.axes], geometry.axes[0]
+    # Wider layers see volumes so small that long tiles would often hang over their ends.
+    if winograd and (depth.kernel, depth.stride) == (3, 1) and geometry.inputs * geometry.outputs <= _MOST_LONG_WEIGHTS:
+        by_axis[0] += (LONG_TILE,)
+    plain, *others = map(Choice, itertools.product(*by_axis))
     yield plain
     for choice in others:
         if math.prod(algorithm(scheme).points for scheme in choice.schemes(geometry)) <= _MOST_TILE_POINTS:

@@ -23,6 +23,10 @@ from voxboost.jit.kernel import Kernel
 from voxboost.jit.machine import InstructionSet
 from voxboost.jit.values import Pointer, Table, Value
 
+_KEPT_BLOCKS = 64  # summed at the points before they are transformed; longer sums would lose accuracy
+
+_Shape = tuple[int, int, Value]  # of a product: input channels, output channels and tiles
+
 
 class Spec(NamedTuple):
     blocking: Blocking
@@ -40,11 +44,14 @@ class Workspace:
         self.per_tile = self.spectra.tile_stride + self.gradients.tile_stride
         self.margins = transforms.margin_floats(max(blocking.inputs, block.outputs), 0)
         self.plane = weights.Transform.plane_floats(methods, block)
-        self.row = methods[2].points * block.size
+        # Sums that stay in cache can wait at their points, so that small blocks of tiles cost no more transforms.
+        all_points = blocking.input_blocks * blocking.output_blocks * blocking.points * block.size
+        self.keeps_sums = not blocking.is_direct and 4 * all_points <= 2 * isa.block_bytes
+        self.sums = all_points if self.keeps_sums else methods[2].points * block.size
         self.group_floats = blocking.input_blocks * blocking.output_blocks * blocking.taps * block.size
 
     def floats(self, tiles: int) -> int:
-        return self.margins + self.plane + self.row + tiles * self.per_tile + 2 * LINE_FLOATS
+        return self.margins + self.plane + self.sums + tiles * self.per_tile + 2 * LINE_FLOATS
 
 
 @Kernel
@@ -71,8 +78,8 @@ def accumulate(
     to_points = [method.to_points for method in methods]
     from_outputs = [identity(1) if blocking.is_direct else transposed(method.to_outputs) for method in methods]
     plane = k.scratch() + space.margins
-    row = plane + space.plane
-    gradients = Matrix(row + space.row, space.gradients.tile_stride)
+    point_sums = plane + space.plane
+    gradients = Matrix(point_sums + space.sums, space.gradients.tile_stride)
     spectra = Matrix(gradients.at(block_tiles, 0), space.spectra.tile_stride)
 
     def prefetch(left: Matrix, right: Matrix, first: Value, length: int) -> None:
@@ -80,9 +87,7 @@ def accumulate(
             left.at(space.spectra.pitch, first + tile).prefetch()
             right.at(first + tile, space.gradients.pitch).prefetch()
 
-    def multiply(
-        left: Pointer, right: Pointer, sums: Pointer, shape: tuple[int, int, Value], add: Value | None
-    ) -> None:
+    def multiply(left: Pointer, right: Pointer, sums: Pointer, shape: _Shape, add: Value | None) -> None:
         rows, columns, count = shape
         for column, width in k.blocks(round_up(columns, k.lanes), block.panel):
             for first, height in k.blocks(rows, microkernel.tile_heights(k.isa, block.panel)[0]):
@@ -90,6 +95,34 @@ def accumulate(
                 accumulator = Accumulator(k, height, width)
                 accumulator.add_product(*factors, count, functools.partial(prefetch, *factors))
                 accumulator.store(Matrix(sums + block.offset(first, column), block.panel), add)
+
+    def multiply_row(d: Value, h: Value, input: Value, sums: weights.Rows, shape: _Shape, add: Value | None) -> None:
+        for w in k.range(methods[2].points):
+            left = spectra.start + space.spectra.offset(d, h, w) + input
+            right = gradients.start + space.gradients.offset(d, h, w)
+            multiply(left, right, sums.at(d, h) + w * block.size, shape, add)
+
+    def add_block(taps: Pointer, input: Value, output: Value, shape: _Shape, done: Value, is_last: Value) -> None:
+        """`done` counts the slice's earlier blocks of tiles."""
+        if blocking.is_direct:
+            for tap in k.range(blocking.taps):
+                left = spectra.start + tap * space.spectra.pitch + input
+                multiply(left, gradients.start, taps + tap * block.size, shape, done > 0)
+            return
+        transform = weights.Transform(k, methods, block, *shape[:2])
+        if not space.keeps_sums:
+            sums = weights.Rows(point_sums, 0, 0, block)
+            for d, h in transform.from_points(sums, plane, taps, done > 0):
+                multiply_row(d, h, input, sums, shape, None)
+            return
+        own = point_sums + blocking.block_number(k.integer(0), input, output) * (blocking.points * block.size)
+        sums = weights.Rows.stored(own, methods, block)
+        for d in k.range(methods[0].points):
+            for h in k.range(methods[1].points):
+                multiply_row(d, h, input, sums, shape, done % _KEPT_BLOCKS > 0)
+        with k.when(is_last | ((done + 1) % _KEPT_BLOCKS).equals(0)):
+            for _ in transform.from_points(sums, plane, taps, done >= _KEPT_BLOCKS):
+                pass
 
     for task in k.tasks():
         number, group, share = unravel(task, groups, shares)
@@ -106,18 +139,8 @@ def accumulate(
                     transforms.gather(k, tile, from_outputs, columns, space.gradients, gradients.at(i, 0))
                 for input, rows in k.blocks(blocking.inputs, blocking.input_block):
                     place = blocking.block_number(number * groups + group, input, output)
-                    taps, shape = partials + place * (blocking.taps * block.size), (rows, columns, count)
-                    if blocking.is_direct:
-                        for tap in k.range(blocking.taps):
-                            left = spectra.start + tap * space.spectra.pitch + input
-                            multiply(left, gradients.start, taps + tap * block.size, shape, first > start)
-                        continue
-                    transform = weights.Transform(k, methods, block, rows, columns)
-                    for d, h in transform.from_points(row, plane, taps, first > start):
-                        for w in k.range(methods[2].points):
-                            left = spectra.start + space.spectra.offset(d, h, w) + input
-                            right = gradients.start + space.gradients.offset(d, h, w)
-                            multiply(left, right, row + w * block.size, shape, None)
+                    taps, done = partials + place * (blocking.taps * block.size), (first - start) // block_tiles
+                    add_block(taps, input, output, (rows, columns, count), done, first + count >= stop)
 
 
 @Kernel

@@ -14,6 +14,8 @@ from voxboost.cpu.convolution.planning import SHARED_CACHE_SHARES, TASKS_PER_THR
 from voxboost.cpu.sources import Addresses, SourceSpec
 from voxboost.jit import buffers, machine
 
+_TILES_IF_KEPT = 16
+
 
 @functools.lru_cache(512)
 class WeightGradient:
@@ -32,7 +34,7 @@ class WeightGradient:
         affordable = SHARED_CACHE_SHARES * isa.block_bytes // (4 * self.slice_floats)
         slices = min(ceil_div(tiles, limit), ceil_div(TASKS_PER_THREAD * threads, groups), max(affordable, 1))
         self.slices = slices - slices % threads if slices > threads else slices
-        self.block_tiles = even_block(ceil_div(tiles, self.slices), limit)
+        self.block_tiles = even_block(ceil_div(tiles, self.slices), _TILES_IF_KEPT if space.keeps_sums else limit)
         self.groups, self.shares = groups, output_shares(self.slices * groups, threads, blocking)
         self.scratch = space.floats(self.block_tiles)
         self.shape = geometry.weight_shape

@@ -15,7 +15,6 @@ from voxboost.jit import buffers
 
 SLAB_BYTES = 16 << 20
 _LEAST_SLABS = 4
-_TILE = 4  # slabs hold whole tiles
 
 
 class Job(NamedTuple):
@@ -25,8 +24,8 @@ class Job(NamedTuple):
     epilogue: Epilogue
 
 
-def consuming(job: Job) -> Iterator[Job]:
-    """Each slab must have been run before the next is asked for."""
+def consuming(job: Job, tile: int) -> Iterator[Job]:
+    """Each slab must have been run before the next is asked for. It holds whole tiles of this depth."""
     geometry, volumes = job.geometry, [source.volume for source in job.sources]
     axis, sample_bytes = geometry.axes[0], job.y[0].nbytes
     is_worth_it = min(sample_bytes, sum(volume[0].nbytes for volume in volumes)) >= _LEAST_SLABS * SLAB_BYTES
@@ -34,7 +33,11 @@ def consuming(job: Job) -> Iterator[Job]:
     if not (is_worth_it and is_dense_input and geometry.padding_mode == "zeros"):
         yield job
         return
-    planes = even_block(axis.output, axis.output * SLAB_BYTES // sample_bytes, _TILE * axis.dilation)
+    planes = even_block(
+        axis.output,
+        axis.output * SLAB_BYTES // sample_bytes,
+        tile * axis.dilation * (axis.stride if geometry.transposed else 1),
+    )
     slabs = [range(start, min(start + planes, axis.output)) for start in range(0, axis.output, planes)]
     next_reads = [axis.reads(slab, geometry.transposed).start for slab in slabs[1:]]
     released = 0  # in planes of the whole batch

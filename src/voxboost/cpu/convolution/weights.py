@@ -126,8 +126,8 @@ class Transform:
                         (row + w * target.size + target.offset(*element)).store(vector)
                 yield d, h
 
-    def from_points(self, row: Pointer, plane: Pointer, taps: Pointer, add: Value) -> Iterator[tuple[Value, Value]]:
-        """Yields each depth and height point for the caller to fill `row`, and sums the rows into `taps`."""
+    def from_points(self, rows: Rows, plane: Pointer, taps: Pointer, add: Value) -> Iterator[tuple[Value, Value]]:
+        """Yields each depth and height point for the caller to fill its row, and sums the rows into `taps`."""
         k, size = self.k, self.block.size
 
         def spread(vector: Value, factors: Sequence[Value], start: Pointer, stride: int, keep: Value) -> None:
@@ -140,7 +140,7 @@ class Transform:
                 yield d, h
                 for element in self._elements():
                     at = self.block.offset(*element)
-                    line = [(row + w * size + at).load() for w in range(self.methods[2].points)]
+                    line = [(rows.at(d, h) + w * size + at).load() for w in range(self.methods[2].points)]
                     along_width = transposed(self.methods[2].weights_to_points)
                     for w, vector in enumerate(linear_maps.apply(k, along_width, line)):
                         spread(vector, height_factors, plane + w * size + at, self.row_size, h > 0)
