@@ -25,7 +25,7 @@ class InstructionSet:
 
 _MIB = 1 << 20
 AVX512 = InstructionSet(
-    "avx512", 16, 12, 2, 3 * _MIB, _MIB, ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "skylake-avx512"
+    "avx512", 16, 6, 2, 3 * _MIB, _MIB, ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "skylake-avx512"
 )
 AVX2 = InstructionSet("avx2", 8, 6, 2, 3 * _MIB, _MIB // 2, ("avx2", "fma", "f16c"), "haswell")
 SSE = InstructionSet("sse", 4, 6, 2, 2 * _MIB, _MIB // 4, ("sse4.2",), "nehalem")

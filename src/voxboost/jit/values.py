@@ -268,10 +268,10 @@ class Pointer:
     def store(self, vector: Operand, lanes: int | None = None) -> None:
         self._write(self._computed(vector, self.code.lanes).resize(lanes or self.code.lanes))
 
-    def prefetch(self) -> None:
-        """Asks for this cache line. Any address is safe."""
+    def prefetch(self, level: int = 1) -> None:
+        """Asks for this cache line, in the cache of this level. Any address is safe."""
         self.code.globals["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
-        self.code.lines.append(f"call void @llvm.prefetch.p0(ptr {self.name}, i32 0, i32 3, i32 1)")
+        self.code.lines.append(f"call void @llvm.prefetch.p0(ptr {self.name}, i32 0, i32 {4 - level}, i32 1)")
 
     def _computed(self, operand: Operand, lanes: int) -> Value:
         is_half = self.dtype in (torch.float16, torch.bfloat16)

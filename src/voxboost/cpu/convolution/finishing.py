@@ -44,7 +44,7 @@ class Finisher:
                 self._poison.value += sum(row[1:], row[0]) * 0.0
             addends = [voxel + channel if self.spec.has_residual else None for voxel in residual.at(offsets)]
             for addend in filter(None, addends):
-                (addend + residual.ahead).prefetch()
+                (addend + residual.ahead).prefetch(level=2)
             channel = channel + first_channel
             results = [self.epilogue(x, channel, lanes, addend) for x, addend in zip(row, addends, strict=True)]
             if self.spec.measures:

@@ -134,8 +134,9 @@ def scatter(
 
 
 def _prefetch(voxels: Sequence[Pointer], channel: Value, tile: Tile) -> None:
+    """Not into the first cache, where a tile's rows would all compete for the same few sets."""
     for voxel in voxels:
-        (voxel + channel + tile.ahead).prefetch()
+        (voxel + channel + tile.ahead).prefetch(level=2)
 
 
 def _transform_depth(k: Builder, rows: Rows, start: Pointer, height: int, width: int, used: int, slots: Slots) -> None:
