@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from voxboost.cpu.convolution import transforms, weights
 from voxboost.cpu.convolution.algorithms import identity
 from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.cpu.convolution.finishing import Finisher
-from voxboost.cpu.convolution.tiling import Grid
+from voxboost.cpu.convolution.tiling import Grid, Prefetcher
 from voxboost.cpu.convolution.transforms import Slots
 from voxboost.cpu.microkernel import LINE_FLOATS, STRETCH, Accumulator, Matrix
 from voxboost.cpu.sources import Reader, SourceSpec
@@ -81,7 +81,7 @@ class _Multiplier:
         self.spectra = Matrix(spectra, space.spectra.tile_stride)
         self.products = Matrix(products, space.products.tile_stride)
 
-    def __call__(self, tiles: Value, group: Value, output: Value, outputs: int) -> None:
+    def __call__(self, tiles: Value, group: Value, output: Value, outputs: int, later: Sequence[Prefetcher]) -> None:
         k, space, blocking, block = self.k, self.space, self.space.blocking, self.space.block
         for input, inputs in k.blocks(blocking.inputs, blocking.input_block):
             if space.packed:
@@ -100,6 +100,8 @@ class _Multiplier:
                 continue
             for d, h, row in self._rows_of_points(matrices, inputs, outputs):
                 for w in k.range(blocking.methods[2].points):
+                    for prefetch in later:
+                        prefetch(d, h, w)
                     slot = 0 if space.shares_input else space.spectra.offset(d, h, w)
                     products = self.products.after(0, space.products.offset(d, h, w))
                     add = input > 0 if blocking.input_blocks > 1 else None
@@ -194,15 +196,18 @@ def convolve(
         block, group, share = unravel(task, groups, shares)
         first = block * block_tiles
         count = (tiles - first).minimum(block_tiles)
-        gathered = 0
+        gathered, later = 0, []
         for reader, grid in zip(readers, inputs, strict=True):
             channels = min(reader.spec.channels, blocking.inputs)
             for i, tile in grid.tiles(reader.volume + group * blocking.inputs, first, count):
                 spectra = multiply.spectra.at(i, 0)
                 transforms.gather(k, tile, to_points, channels, space.spectra, spectra, gathered, reader.pending)
             gathered += channels
+            if spec.packed:  # otherwise the weights outweigh the volume
+                following = (first + count).minimum(tiles - 1)
+                later.append(grid.prefetcher(reader.volume, following, count, methods[2].points))
         for output, channels in blocking.output_share(k, share, shares):
-            multiply(count, group, output, channels)
+            multiply(count, group, output, channels, later)
             first_channel = group * blocking.outputs + output
             for i, tile in outputs.tiles(y.cast(spec.output_dtype) + first_channel, first, count):
                 finish = finisher.of_tile(tile, outputs, block, first_channel)

@@ -14,7 +14,7 @@ from voxboost.cpu import microkernel
 from voxboost.cpu.convolution import transforms, weights
 from voxboost.cpu.convolution.algorithms import identity, transposed
 from voxboost.cpu.convolution.blocking import Blocking
-from voxboost.cpu.convolution.tiling import Grid
+from voxboost.cpu.convolution.tiling import Grid, Prefetcher
 from voxboost.cpu.convolution.transforms import Slots
 from voxboost.cpu.microkernel import LINE_FLOATS, Accumulator, Matrix
 from voxboost.cpu.sources import Reader, SourceSpec
@@ -72,7 +72,7 @@ def accumulate(
     blocking, methods, block = spec.blocking, spec.blocking.methods, spec.blocking.block(k.isa)
     space = Workspace(blocking, k.isa)
     zeros, _ = transforms.margins(k, max(blocking.inputs, block.outputs))
-    reader = Reader(k, spec.source, source, 0)
+    reader, gradient = Reader(k, spec.source, source, 0), gradient.cast(spec.gradient_dtype)
     inputs = Grid(k, reader.table, [method.inputs for method in methods], zeros)
     outputs = Grid(k, writes, [method.outputs for method in methods], zeros)
     to_points = [method.to_points for method in methods]
@@ -96,8 +96,12 @@ def accumulate(
                 accumulator.add_product(*factors, count, functools.partial(prefetch, *factors))
                 accumulator.store(Matrix(sums + block.offset(first, column), block.panel), add)
 
+    later: list[Prefetcher] = []  # of the next block of tiles
+
     def multiply_row(d: Value, h: Value, input: Value, sums: weights.Rows, shape: _Shape, add: Value | None) -> None:
         for w in k.range(methods[2].points):
+            for fetch in later:
+                fetch(d, h, w)
             left = spectra.start + space.spectra.offset(d, h, w) + input
             right = gradients.start + space.gradients.offset(d, h, w)
             multiply(left, right, sums.at(d, h) + w * block.size, shape, add)
@@ -129,12 +133,15 @@ def accumulate(
         start, stop = tiles * number // slices, tiles * (number + 1) // slices
         for first in k.range(start, stop, block_tiles):
             count = (stop - first).minimum(block_tiles)
+            if space.keeps_sums:
+                following = (first + count).minimum(tiles - 1), count, methods[2].points
+                later += [inputs.prefetcher(reader.volume, *following), outputs.prefetcher(gradient, *following)]
             for i, tile in inputs.tiles(reader.volume + group * blocking.inputs, first, count):
                 transforms.gather(
                     k, tile, to_points, blocking.inputs, space.spectra, spectra.at(i, 0), 0, reader.pending
                 )
             for output, columns in blocking.output_share(k, share, shares):
-                volume = gradient.cast(spec.gradient_dtype) + group * blocking.outputs + output
+                volume = gradient + group * blocking.outputs + output
                 for i, tile in outputs.tiles(volume, first, count):
                     transforms.gather(k, tile, from_outputs, columns, space.gradients, gradients.at(i, 0))
                 for input, rows in k.blocks(blocking.inputs, blocking.input_block):

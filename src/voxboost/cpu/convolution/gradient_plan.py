@@ -14,7 +14,7 @@ from voxboost.cpu.convolution.planning import SHARED_CACHE_SHARES, TASKS_PER_THR
 from voxboost.cpu.sources import Addresses, SourceSpec
 from voxboost.jit import buffers, machine
 
-_TILES_IF_KEPT = 16
+_TILES_IF_KEPT = 12
 
 
 @functools.lru_cache(512)

@@ -126,7 +126,7 @@ class _Dense(_Forward):
             limit = min(isa.level2_bytes // 4 // tile_bytes, 96)
         else:
             limit = min(
-                isa.block_bytes // tile_bytes, (12 if weight_floats < 1 << 19 else 24) if space.in_place else 48
+                isa.block_bytes // tile_bytes, (12 if weight_floats < 1 << 20 else 18) if space.in_place else 48
             )
         blocks = ceil_div(tiles, max(limit // tall, 1 if packed else 3) * tall)
         if packed:

@@ -6,20 +6,22 @@ padding, dilation or strides, and serves every scan.
 
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from voxboost.core.arithmetic import ceil_div
 from voxboost.core.geometry import Axis, Convolution, padded_position
 from voxboost.cpu.convolution.algorithms import Scheme, footprint
 from voxboost.jit.builder import Builder, unravel
+from voxboost.jit.machine import CACHE_LINE
 from voxboost.jit.values import Index, Pointer, Value
 
 ABSENT = -(1 << 60)  # any sum of offsets that includes it is negative
-_HEADER = 5  # the tile count of each axis, the batch stride, and how far ahead to prefetch
+_HEADER = 6  # the tile count of each axis, then `Grid`'s batch_stride, ahead and run
 _PREFETCHED_VOXELS = 4
 
 Positions = list[list[int | None]]  # for each tile, the voxels along one axis; None is outside the volume
+Prefetcher = Callable[[Value, Value, Value], None]  # takes a point
 
 
 def tile_count(axis: Axis, scheme: Scheme) -> int:
@@ -76,7 +78,8 @@ def tables(
         axis, tile = geometry.axes[2], schemes[2].tile
         step = tile * axis.stride if bool(side) == geometry.transposed else tile
         ahead = max(step if axis.dilation == 1 else 1, _PREFETCHED_VOXELS) * strides[4]
-        words = array("q", [*counts, strides[0], ahead])
+        run = step * strides[4] if axis.dilation == geometry.groups == 1 else 0
+        words = array("q", [*counts, strides[0], ahead, run])
         for sides, stride in zip(by_axis, strides[2:], strict=True):
             words.extend(_offsets(sides[side], stride))
         return words
@@ -114,6 +117,7 @@ class Grid:
         self.k, self.lengths, self.outside = k, lengths, outside
         self.counts = [table[axis] for axis in range(3)]
         self.batch_stride, self.ahead = table[3], table[4]
+        self.run = table[5]  # elements that each tile adds to a row, or 0 if its rows have gaps
         self.starts = [table + _HEADER]
         for count, length in zip(self.counts[:2], lengths, strict=False):
             self.starts.append(self.starts[-1] + count * length)
@@ -136,3 +140,17 @@ class Grid:
             for i in k.range(run):
                 yield start + i, leftmost._replace(width=leftmost.width + i * self.lengths[2])
             done.value = start + run
+
+    def prefetcher(self, volume: Pointer, first: Value, count: Value, parts: int) -> Prefetcher:
+        """Fetches the rows of a later block of tiles, a part at each point, while the processor only multiplies."""
+        k, tile, pair = self.k, self.tile(volume, first), 2 * CACHE_LINE // volume.dtype.itemsize
+        length = (count * self.run + parts * pair - 1) // (parts * pair) * pair
+
+        def prefetch(d: Value, h: Value, part: Value) -> None:
+            with k.when((d < self.lengths[0]) & (h < self.lengths[1])):
+                start = tile.origin + tile.depth[d] + tile.height[h] + tile.width[0].maximum(0) + part * length
+                for offset in k.range(0, length, pair):
+                    (start + offset).prefetch(level=2)
+                    (start + offset + pair // 2).prefetch(level=2)
+
+        return prefetch
