@@ -8,12 +8,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from voxboost.core.arithmetic import ceil_div
 from voxboost.core.fusion import Activation, Source
 from voxboost.cpu import layout
 from voxboost.cpu.activation import activate, activation_arguments, backpropagate
+from voxboost.cpu.coefficients import Affine, Numbers, quietly
 from voxboost.cpu.microkernel import LINE_FLOATS
 from voxboost.jit import buffers
 from voxboost.jit.builder import Builder, unravel
@@ -209,21 +211,12 @@ def _reduce(kernel: Kernel, x: torch.Tensor, count: int, activation: Activation,
     return totals.view(batch, parts, count, channels).sum(1)
 
 
-def _table(x: torch.Tensor, rows: Sequence[torch.Tensor]) -> torch.Tensor:
-    return torch.stack([row.expand(x.shape[:2]) for row in rows], 1).float().contiguous()
-
-
-class Affine(NamedTuple):
-    """(x − centre) · scale + shift. Each is float64, and broadcasts to [samples, channels]."""
-
-    centre: torch.Tensor
-    scale: torch.Tensor
-    shift: torch.Tensor
-
-    def rounded(self) -> "Affine":
-        """The same map about a centre that float32 holds exactly."""
-        centre = self.centre.float().double()
-        return Affine(centre, self.scale, torch.addcmul(self.shift, centre - self.centre, self.scale))
+@quietly
+def _table(x: torch.Tensor, rows: Sequence[Numbers]) -> torch.Tensor:
+    table = np.empty((x.shape[0], len(rows), x.shape[1]), np.float32)
+    for index, row in enumerate(rows):
+        table[:, index] = row
+    return torch.from_numpy(table)
 
 
 def moments(x: torch.Tensor) -> torch.Tensor:
@@ -237,18 +230,19 @@ def apply(x: torch.Tensor, affine: Affine, activation: Activation, in_place: boo
     return y
 
 
+@quietly
 def deferred(x: torch.Tensor, affine: Affine, activation: Activation) -> Source:
     """`apply`, left to the reader. It has no centre: the shift rounds no worse than `x` itself did."""
-    scale = affine.scale.float()
-    table = _table(x, [scale, torch.addcmul(affine.shift, affine.centre, scale, value=-1)])
+    scale = affine.scale.astype(np.float32)
+    table = _table(x, [scale, affine.shift - affine.centre * scale])
     slopes = activation.slopes
     return Source(x, table, activation._replace(slopes=None if slopes is None else slopes.clone()))
 
 
-def gradient_sums(x: torch.Tensor, gradient: torch.Tensor, affine: Affine, activation: Activation) -> torch.Tensor:
+def gradient_sums(x: torch.Tensor, gradient: torch.Tensor, affine: Affine, activation: Activation) -> Numbers:
     """With g the gradient before the activation: Σg, Σg·(x − centre), and PReLU's weight gradient."""
     count = _Spec(x.shape[1], x.dtype, activation.kind).gradient_sums
-    return _reduce(_gradient_sums, x, count, activation, gradient=gradient, table=_table(x, affine))
+    return _reduce(_gradient_sums, x, count, activation, gradient=gradient, table=_table(x, affine)).numpy()
 
 
 def input_gradient(
@@ -256,8 +250,8 @@ def input_gradient(
     gradient: torch.Tensor,
     affine: Affine,
     activation: Activation,
-    slope: torch.Tensor,
-    offset: torch.Tensor,
+    slope: Numbers,
+    offset: Numbers,
 ) -> torch.Tensor:
     """g · scale + (x − centre) · slope + offset"""
     result = layout.empty(x.shape, x.dtype)

@@ -10,6 +10,7 @@ import torch
 from voxboost.core.fusion import Activation
 from voxboost.cpu import layout
 from voxboost.cpu import normalization as kernels
+from voxboost.cpu.coefficients import Numbers, affine_of
 from voxboost.distributed.team import SPATIAL, Team, first_order, shared, summed
 from voxboost.distributed.windowed import Optional, has_kernels
 from voxboost.ops import normalization, normalize, recompute
@@ -29,7 +30,11 @@ class Statistics(NamedTuple):
         if self.groups == OVER_BATCH:
             total = summed(sums.sum(0, keepdim=True), self.team, meets_shards=True)
             return total.expand_as(sums) / (voxels * self.shape[0])
-        return normalize.share(summed(sums, self.team, SPATIAL, meets_shards=True), self.groups) / voxels
+        grouped = summed(sums, self.team, SPATIAL, meets_shards=True).unflatten(-1, (self.groups, -1))
+        return grouped.mean(-1, keepdim=True).expand_as(grouped).flatten(-2) / voxels
+
+    def average_numbers(self, sums: Numbers) -> Numbers:
+        return self.average(torch.from_numpy(sums).contiguous()).numpy()
 
 
 def prepare(
@@ -65,7 +70,7 @@ def prepare(
     def apply(activation: Activation, is_spent: bool) -> torch.Tensor:
         scale, shift, slopes = (shared(each, team) for each in (weight, bias, activation.slopes))
         if is_fast and is_spent and x.numel() and not torch.is_grad_enabled():
-            return kernels.apply(x, normalize.affine_of(mean, variance, weight, bias, eps), activation, in_place=True)
+            return kernels.apply(x, affine_of(mean, variance, weight, bias, eps), activation, in_place=True)
         if is_fast:
             return _Normalize.apply(x, scale, shift, slopes, mean, variance, statistics, (eps, *activation[:2]))
         y = (x - _spread(mean, x)) * _spread((variance + eps).rsqrt(), x)
@@ -98,21 +103,19 @@ class _Normalize(torch.autograd.Function):
             return layout.empty(x.shape, x.dtype)
         if kind != "identity":
             recompute.offer(ctx, functools.partial(normalize.replay, (FROZEN, *ctx.options)))
-        return kernels.apply(
-            x, normalize.affine_of(mean, variance, weight, bias, eps), Activation(kind, alpha, slopes), False
-        )
+        return kernels.apply(x, affine_of(mean, variance, weight, bias, eps), Activation(kind, alpha, slopes), False)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
-        x, average = saved[0], None if ctx.statistics.groups == FROZEN else ctx.statistics.average
+        x, average = saved[0], None if ctx.statistics.groups == FROZEN else ctx.statistics.average_numbers
         if x.numel():
             for_input, rows = normalize.backward(gradient, saved, ctx.options, average, wanted[0], any(wanted[1:4]))
         else:
             for_input, rows = torch.zeros_like(x), x.new_zeros(3, x.shape[1])
             if average and wanted[0]:  # the others are waiting for this rank's sums
-                average(x.new_zeros(len(x), 2, x.shape[1], dtype=torch.float64))
+                ctx.statistics.average(x.new_zeros(len(x), 2, x.shape[1], dtype=torch.float64))
         return (
             for_input if wanted[0] else None,
             *normalize.parameter_gradients(rows, saved[1:4], wanted[1:4]),

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from voxboost.core import torch_versions
@@ -12,6 +13,7 @@ from voxboost.core.fusion import DEFERRED_ACTIVATIONS, NO_SHORTCUTS, Activation,
 from voxboost.core.geometry import has_adjacent_channels
 from voxboost.cpu import layout as layouts
 from voxboost.cpu import normalization as kernels
+from voxboost.cpu.coefficients import Numbers, affine_of, numbers, quietly
 from voxboost.ops import dispatch, layout, recompute, registry
 
 # Values of `groups` that are not a count of groups in each sample.
@@ -39,22 +41,22 @@ def normalize(
     return _forward(x, weight, bias, mean, variance, groups, eps, activation, shortcuts)
 
 
-def share(values: torch.Tensor, groups: int) -> torch.Tensor:
-    """Replaces each of [samples, ..., channels] by its mean over all that share its statistics."""
+def _shared_means(sums: Numbers, x: torch.Tensor, groups: int) -> Numbers:
+    """From sums for [samples, rows, channels] to the means over all that share statistics."""
+    samples, rows, channels = sums.shape
+    means = sums / math.prod(x.shape[2:])
     if groups == OVER_BATCH:
-        return values.mean(0, keepdim=True).expand_as(values)
-    if groups == values.shape[-1]:
-        return values
-    grouped = values.unflatten(-1, (groups, -1))
-    return grouped.mean(-1, keepdim=True).expand_as(grouped).flatten(-2)
+        return (means.sum(0, keepdims=True) / samples).repeat(samples, 0)
+    size = channels // groups
+    return means if size == 1 else (means.reshape(samples, rows, groups, size).sum(3) / size).repeat(size, 2)
 
 
-def affine_of(
-    mean: torch.Tensor, variance: torch.Tensor, weight: Optional, bias: Optional, eps: float
-) -> kernels.Affine:
-    scale = (variance + eps).rsqrt()
-    shift = torch.zeros_like(mean) if bias is None else bias.double()
-    return kernels.Affine(mean, scale if weight is None else scale * weight, shift).rounded()
+@quietly
+def _statistics(sums: torch.Tensor, x: torch.Tensor, groups: int) -> tuple[torch.Tensor, torch.Tensor]:
+    means = _shared_means(numbers(sums), x, groups)
+    mean = means[:, 0].copy()
+    variance = np.maximum(means[:, 1] - mean * mean, 0)  # safe only because these are float64
+    return torch.from_numpy(mean), torch.from_numpy(variance)
 
 
 def _forward(
@@ -71,10 +73,9 @@ def _forward(
     dense = layouts.dense_as(x, channels_first=False)
     if mean is None or variance is None:
         sums = shortcuts.moments.sums if shortcuts.moments else None
-        sums = kernels.moments(dense) if sums is None else sums
-        mean, mean_square = share(sums / math.prod(x.shape[2:]), groups).unbind(1)
-        variance = (mean_square - mean * mean).clamp_min(0)  # safe only because these are float64
-    mean, variance = (x.new_empty(x.shape[:2], dtype=torch.float64).copy_(each) for each in (mean, variance))
+        mean, variance = _statistics(kernels.moments(dense) if sums is None else sums, x, groups)
+    else:
+        mean, variance = (x.new_empty(x.shape[:2], dtype=torch.float64).copy_(each) for each in (mean, variance))
     affine = affine_of(mean, variance, weight, bias, eps)
     if shortcuts.defer:
         return kernels.deferred(dense, affine, activation), mean, variance
@@ -116,20 +117,17 @@ def _normalize_backward(
     for_input: bool,
     for_parameters: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    def average(sums: torch.Tensor) -> torch.Tensor:
-        return share(sums, groups) / math.prod(x.shape[2:])
-
+    average = None if groups == FROZEN else functools.partial(_shared_means, x=x, groups=groups)
     saved = x, weight, bias, slopes, mean, variance
-    return backward(
-        gradient, saved, (eps, kind, alpha), None if groups == FROZEN else average, for_input, for_parameters
-    )
+    return backward(gradient, saved, (eps, kind, alpha), average, for_input, for_parameters)
 
 
+@quietly
 def backward(
     gradient: torch.Tensor,
     saved: Sequence[Any],
     options: Sequence[Any],
-    average: Callable[[torch.Tensor], torch.Tensor] | None,
+    average: Callable[[Numbers], Numbers] | None,
     for_input: bool,
     for_parameters: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -140,21 +138,21 @@ def backward(
     (x, weight, bias, slopes, mean, variance), (eps, kind, alpha) = saved, options
     x, gradient = (layouts.dense_as(each, channels_first=False) for each in (x, gradient))
     activation, affine = Activation(kind, alpha, slopes), affine_of(mean, variance, weight, bias, eps)
-    inverse_deviation, rounding = (variance + eps).rsqrt(), affine.centre - mean
-    sums = mean.new_zeros(len(x), 3, x.shape[1])
+    inverse_deviation, rounding = 1 / np.sqrt(numbers(variance) + eps), affine.centre - numbers(mean)
+    sums = np.zeros((x.shape[0], 3, x.shape[1]))
     if for_parameters or average:
         measured = kernels.gradient_sums(x, gradient, affine, activation)
         sums[:, : measured.shape[1]] = measured
         sums[:, 1] = (sums[:, 1] + rounding * sums[:, 0]) * inverse_deviation
+    rows = torch.from_numpy(sums.sum(0))
     if not for_input:
-        return x.new_empty(0), sums.sum(0)
-    slope = offset = torch.zeros_like(mean)
+        return x.new_empty(0), rows
+    slope = offset = np.zeros(x.shape[1])
     if average:
-        weighted = sums[:, :2] if weight is None else sums[:, :2] * weight
-        along_ones, along_input = (-average(weighted)).unbind(1)
-        slope = along_input * inverse_deviation**2
-        offset = along_ones * inverse_deviation + slope * rounding
-    return kernels.input_gradient(x, gradient, affine, activation, slope, offset), sums.sum(0)
+        means = average(sums[:, :2] if weight is None else sums[:, :2] * numbers(weight))
+        slope = -means[:, 1] * inverse_deviation**2
+        offset = slope * rounding - means[:, 0] * inverse_deviation
+    return kernels.input_gradient(x, gradient, affine, activation, slope, offset), rows
 
 
 def _fake_backward(gradient: torch.Tensor, x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
