@@ -75,6 +75,16 @@ def test_a_small_group_norm_survives_a_large_mean():
     assert reasons(ours, x) == {handover.REASON} and distance(ours(x), exact(x.double())) < 2e-5
 
 
+@torch.no_grad()
+def test_a_small_frozen_batch_norm_needs_no_conversion(monkeypatch):
+    x = volume(2, 8, 6, 6, 6) + 100
+    layer = nn.BatchNorm3d(8).eval()
+    layer.running_mean.fill_(100)
+    ours, exact = twins(layer)
+    monkeypatch.setattr("voxboost.ops.layout.quickly_as", None)
+    assert is_last(ours(x)) and distance(ours(x), exact(x.double())) < 2e-5
+
+
 @pytest.mark.parametrize("seed", range(150))
 def test_any_mixture_of_kernels_and_stock_agrees(seed, monkeypatch):
     """Axes of size 1 have ambiguous strides, which stock's norms can misread."""

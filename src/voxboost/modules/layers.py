@@ -124,6 +124,11 @@ class Norm(Layer):
 class BatchNorm3d(Norm, nn.BatchNorm3d):
     _voxboost_operator = "batch_norm"
 
+    def _voxboost_run_stock(self, x: torch.Tensor) -> torch.Tensor:
+        if self.training or self.running_mean is None or torch.is_grad_enabled():
+            return super()._voxboost_run_stock(x)
+        return super(Layer, self).forward(x)  # with nothing to sum, it is as accurate in either layout
+
     def _voxboost_needs_shield(self, x: torch.Tensor) -> bool:
         return not (boundary.result_leaves() and type(x) is torch.Tensor and x.is_contiguous())
 

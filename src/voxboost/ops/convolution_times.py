@@ -39,6 +39,7 @@ _OURS = {
 _FITTED_LANES = 8
 _CLEAR_WIN = 1.5, 1.8
 _BENEFIT_OF_THE_DOUBT = 0.6
+_SMALL_VOLUME_DOUBT = 1.8
 _MOST_UNFOLDED = 20480  # of batch × channels × depth × height, before stock turns to oneDNN
 
 
@@ -74,11 +75,21 @@ def stock_is_faster(geometry: Convolution, winograd: bool, trains: bool, channel
         cycles = groups * costs.cycles(geometry, choice, isa)
     if (unfolds or channels_first) and not (leaves and channels_first):
         stock_time += written * ours.converted  # its result is channels-first, and the next layer's is not
-    # The fit is pessimistic about full vectors on whole tiles, and knows nothing of what fusion saves in a model.
-    is_regular = min(geometry.inputs, geometry.outputs) >= 2 * isa.lanes and costs.is_ordinary(geometry)
-    caution = _BENEFIT_OF_THE_DOUBT if not leaves or (is_regular and not channels_first) else _CLEAR_WIN[trains]
     our_time = variable_time(ours, converted_input + converted_output * leaves, cycles)
-    return stock_time < ours.call * _CLEAR_WIN[trains] + our_time * caution
+    return stock_time < ours.call * _CLEAR_WIN[trains] + our_time * _caution(geometry, trains, channels_first, leaves)
+
+
+def _caution(geometry: Convolution, trains: bool, channels_first: bool, leaves: bool) -> float:
+    """The fit is pessimistic about full vectors on whole tiles, and knows nothing of what fusion saves in a model.
+
+    It is least sure of small and thin volumes, unless the layer is like the deep ones of a U-Net.
+    """
+    is_wide = min(geometry.inputs, geometry.outputs) >= 2 * machine.host().isa.lanes and not channels_first
+    if costs.is_ordinary(geometry):
+        return _BENEFIT_OF_THE_DOUBT if is_wide or not leaves else _CLEAR_WIN[trains]
+    if is_wide and all(axis.kernel <= 3 for axis in geometry.axes):
+        return _CLEAR_WIN[trains] if leaves else _BENEFIT_OF_THE_DOUBT
+    return _CLEAR_WIN[trains] * (_SMALL_VOLUME_DOUBT if leaves else 1)
 
 
 def _stock_method(geometry: Convolution) -> str:
