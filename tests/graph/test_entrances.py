@@ -113,8 +113,8 @@ def test_training_mode_updates_statistics_once(entrance):
 
 def test_back_end_is_found_without_importing_voxboost_or_a_compiler():
     code = """import sys, torch
-model = torch.compile(torch.nn.Conv3d(8, 8, 3), backend="voxboost")
-print(model(torch.ones(1, 8, 9, 9, 9)).grad_fn.name())"""
+model = torch.compile(torch.nn.Conv3d(32, 32, 3), backend="voxboost")
+print(model(torch.ones(1, 32, 34, 34, 34)).grad_fn.name())"""
     assert "Voxboost" in python("-c", code, PATH="", CXX="missing")
 
 

@@ -5,8 +5,9 @@ from support import check, distance, is_last, last, on_kernels, thread_count, tw
 from torch import nn
 
 from voxboost import functional
+from voxboost.core import disk_cache
 from voxboost.core.geometry import Axis, Convolution
-from voxboost.cpu.convolution import costs
+from voxboost.cpu.convolution import costs, dense_gradient
 from voxboost.jit import machine
 
 
@@ -81,14 +82,24 @@ def test_values_that_overflow_only_in_a_transform():
 
 
 @pytest.mark.parametrize("background", [-1024.0, 0.0])
-def test_flat_background_beside_metal(background):
-    x = torch.full((1, 4, 24, 24, 24), background)
+@pytest.mark.parametrize("channels", [4, 32])
+def test_flat_background_beside_metal(background, channels):
+    x = torch.full((1, channels, 24, 24, 24), background)
     x[..., 9:14, 9:14, 9:14] = 3000
-    weight = torch.randn(32, 4, 3, 3, 3)
+    weight = torch.randn(32, channels, 3, 3, 3)
     expected = F.conv3d(x.double(), weight.double(), padding=1)
     actual = functional.conv3d(x, weight, padding=1)
     assert distance(actual, expected) < 1e-5
     assert (actual - expected).abs().max() < 1e-5 * expected.abs().max()
+
+
+def test_weight_gradient_adds_up_its_runs_of_blocks(monkeypatch):
+    monkeypatch.setattr(dense_gradient, "_KEPT_BLOCKS", 3)  # of the seven in each slice
+    monkeypatch.setattr(dense_gradient.accumulate, "_functions", {})
+    monkeypatch.setattr(disk_cache, "read", lambda _: None)
+    monkeypatch.setattr(disk_cache, "write", lambda *_: None)
+    with thread_count(1):
+        check("conv3d", volume(1, 16, 28, 28, 24), torch.randn(16, 16, 3, 3, 3), None, 1, 1)
 
 
 def test_direct_convolution_keeps_exact_zeros():

@@ -27,7 +27,7 @@ _SUMS_THAT_HIDE_LATENCY = 8
 _LONGEST_NARROW_KERNEL, _LONGEST_NARROW_STRIDE = 11, 4
 _MOST_TILE_POINTS = 1400
 _TILES_PER_WEIGHT_PASS = 64
-_MOST_LONG_WEIGHTS = 128 * 64
+_LEAST_LONG_CHANNELS, _MOST_LONG_WEIGHTS = 32, 128 * 64
 
 _ORDINARY_SIDE, _TYPICAL_SIDE = 16, 48
 _WORTH_COMPILING = 1.3  # a speed-up
@@ -90,8 +90,10 @@ def _cheapest(geometry: Convolution, isa: InstructionSet, winograd: bool, dense_
 
 def _dense_choices(geometry: Convolution, winograd: bool) -> Iterator[Choice]:
     by_axis, depth = [_tiles(axis, winograd) for axis in geometry.axes], geometry.axes[0]
-    # Wider layers see volumes so small that long tiles would often hang over their ends.
-    if winograd and (depth.kernel, depth.stride) == (3, 1) and geometry.inputs * geometry.outputs <= _MOST_LONG_WEIGHTS:
+    # Narrower layers are bound by their transforms, and wider ones see volumes that long tiles would overhang.
+    channels = geometry.inputs, geometry.outputs
+    suits_long_tile = min(channels) >= _LEAST_LONG_CHANNELS and math.prod(channels) <= _MOST_LONG_WEIGHTS
+    if winograd and suits_long_tile and (depth.kernel, depth.stride) == (3, 1):
         by_axis[0] += (LONG_TILE,)
     plain, *others = map(Choice, itertools.product(*by_axis))
     yield plain

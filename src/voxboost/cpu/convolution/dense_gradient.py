@@ -46,7 +46,7 @@ class Workspace:
         self.plane = weights.Transform.plane_floats(methods, block)
         # Sums that stay in cache can wait at their points, so that small blocks of tiles cost no more transforms.
         all_points = blocking.input_blocks * blocking.output_blocks * blocking.points * block.size
-        self.keeps_sums = not blocking.is_direct and 4 * all_points <= 1.5 * isa.block_bytes
+        self.keeps_sums = not blocking.is_direct and 4 * all_points <= isa.block_bytes
         self.sums = all_points if self.keeps_sums else methods[2].points * block.size
         self.group_floats = blocking.input_blocks * blocking.output_blocks * blocking.taps * block.size
 

@@ -33,11 +33,8 @@ def consuming(job: Job, tile: int) -> Iterator[Job]:
     if not (is_worth_it and is_dense_input and geometry.padding_mode == "zeros"):
         yield job
         return
-    planes = even_block(
-        axis.output,
-        axis.output * SLAB_BYTES // sample_bytes,
-        tile * axis.dilation * (axis.stride if geometry.transposed else 1),
-    )
+    period = tile * axis.dilation * (axis.stride if geometry.transposed else 1)
+    planes = even_block(axis.output, axis.output * SLAB_BYTES // sample_bytes, period)
     slabs = [range(start, min(start + planes, axis.output)) for start in range(0, axis.output, planes)]
     next_reads = [axis.reads(slab, geometry.transposed).start for slab in slabs[1:]]
     released = 0  # in planes of the whole batch
