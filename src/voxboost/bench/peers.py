@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from voxboost.accelerate import accelerate
-from voxboost.bench.workloads import COMPILED, EINSUMS, OURS, Workload
+from voxboost.bench.workloads import COMPILED, EINSUMS, ONE_THREAD, OURS, Workload
 from voxboost.jit import buffers
 
 
@@ -104,6 +104,15 @@ def _voxboost(setting: Setting) -> nn.Module:
     return accelerate(setting.model)
 
 
+def _compiled(setting: Setting) -> Callable[..., torch.Tensor]:
+    return torch.compile(setting.model, backend="voxboost")
+
+
+def _on_one_thread(setting: Setting) -> Callable[..., torch.Tensor]:
+    torch.set_num_threads(1)
+    return _compiled(setting)
+
+
 PEERS = {
     "stock": Peer(_stock),
     "stock-channels-last": Peer(_channels_last, channels_last=True),
@@ -116,7 +125,8 @@ PEERS = {
     **{name: Peer(partial(_einsum, name.removeprefix("einsum-"))) for name in EINSUMS},
     "memory-floor": Peer(_memory_floor, channels_last=True),
     OURS: Peer(_voxboost, channels_last=True),
-    COMPILED: Peer(lambda setting: torch.compile(setting.model, backend="voxboost")),
+    COMPILED: Peer(_compiled),
+    ONE_THREAD: Peer(_on_one_thread),
     "voxboost-float32": Peer(lambda setting: _float32(setting._replace(model=_voxboost(setting)))),
     "voxboost-channels-first": Peer(_voxboost),
 }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from voxboost.bench.runner import Result
-from voxboost.bench.workloads import COMPILED, EINSUMS, LAYOUTS, OURS, RIVALS, SCRIPT_RIVALS
+from voxboost.bench.workloads import COMPILED, EINSUMS, LAYOUTS, ONE_THREAD, OURS, RIVALS, SCRIPT_RIVALS
 
 _DISPATCH = 20e-6  # seconds a call that "no slower" allows
 
@@ -75,7 +75,7 @@ def _error_beside(peer: str) -> Target:
 _BEST = "the best stock layout"
 TARGETS: dict[str, list[Target]] = {
     "convolution": [
-        _mean(f"{_BEST}, large 3×3×3 layers", LAYOUTS, 4, "large"),
+        _mean(f"{_BEST}, large 3×3×3 layers", LAYOUTS, 5, "large"),
         _mean("stock channels-first", ["stock"], 2.7),
         _never_slower(),
     ],
@@ -104,13 +104,14 @@ TARGETS: dict[str, list[Target]] = {
             "extra seconds on a first call, warm cache", lambda r: _known(r.warm_first_call) - r.seconds(OURS), 0.5
         ),
         _memory(1),
-        _compiled("stock", ["stock"], 7),
-        _compiled("the fastest peer", RIVALS, 2.5),
+        _compiled("stock", ["stock"], 10),
+        _compiled("the fastest peer", RIVALS, 3),
+        _compiled("one thread (the goal is for two)", [ONE_THREAD], 1.85),
         _memory(0.5, COMPILED),
     ],
     "monai": [_compiled("the fastest peer", RIVALS, 2)],
     "deepbet": [_least("stock", ["stock"], 3), _least("the fastest peer", SCRIPT_RIVALS, 1)],
-    "nnunet-training": [_least("stock", ["stock"], 4), _memory(0.7)],
+    "nnunet-training": [_least("stock", ["stock"], 5), _memory(0.7)],
     "nnunet-bfloat16": [
         _least("stock", ["stock"], 1),
         _least("OpenVINO", ["openvino"], 1),

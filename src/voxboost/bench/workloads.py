@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from voxboost.bench import networks
 
-OURS, COMPILED = "voxboost", "voxboost-compiled"
+OURS, COMPILED, ONE_THREAD = "voxboost", "voxboost-compiled", "voxboost-compiled-one-thread"
 LAYOUTS = ("stock", "stock-channels-last")
 EINSUMS = ("einsum-first", "einsum-second", "einsum-outer")  # by what meets the weight first
 _LAYER_PEERS = (*LAYOUTS, OURS)
@@ -151,7 +151,7 @@ def suites(real_data: Path) -> dict[str, list[Workload]]:
         "bilinear": list(_bilinear("forward", 1)),
         "bilinear-backward": list(_bilinear("both", 3)),
         "bilinear-double-backward": list(_bilinear("twice", 6)),
-        "nnunet": [nnunet],
+        "nnunet": [nnunet._replace(peers=(*_NETWORK_PEERS, ONE_THREAD))],
         "nnunet-training": [training],
         "nnunet-bfloat16": [
             nnunet._replace(autocast=True, peers=("stock-float32", "stock", "openvino", OURS, "voxboost-float32"))
