@@ -66,7 +66,7 @@ class _Patch:
             for channel, lanes in self.k.vectors(channels):
                 for cell, voxel in zip(self.row(channel, d, h), voxels, strict=True):
                     cell.store((voxel + channel).load(lanes))
-                    (voxel + channel + tile.ahead).prefetch()
+                    (voxel + channel + tile.ahead).prefetch(level=2)
 
 
 def _patch_floats(extents: Sequence[int]) -> int:
@@ -124,7 +124,7 @@ def _convolve(
             for channel, lanes in k.vectors(channels):
                 for cell, voxel in zip(results.row(channel, d, h), voxels, strict=True):
                     (voxel + channel).store(epilogue(cell.load(), block + channel, lanes), lanes)
-                    (voxel + channel + tile.ahead).prefetch()
+                    (voxel + channel + tile.ahead).prefetch(level=2)
 
     for task in k.tasks():
         for number in k.range(task * _TASK_TILES, ((task + 1) * _TASK_TILES).minimum(tiles)):

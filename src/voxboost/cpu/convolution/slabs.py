@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from voxboost.core.arithmetic import even_block
 from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution, is_dense
 from voxboost.jit import buffers
@@ -34,7 +33,7 @@ def consuming(job: Job, tile: int) -> Iterator[Job]:
         yield job
         return
     period = tile * axis.dilation * (axis.stride if geometry.transposed else 1)
-    planes = even_block(axis.output, axis.output * SLAB_BYTES // sample_bytes, period)
+    planes = max(axis.output * SLAB_BYTES // sample_bytes // period, 1) * period
     slabs = [range(start, min(start + planes, axis.output)) for start in range(0, axis.output, planes)]
     next_reads = [axis.reads(slab, geometry.transposed).start for slab in slabs[1:]]
     released = 0  # in planes of the whole batch
