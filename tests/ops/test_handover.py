@@ -75,6 +75,18 @@ def test_a_small_group_norm_survives_a_large_mean():
     assert reasons(ours, x) == {handover.REASON} and distance(ours(x), exact(x.double())) < 2e-5
 
 
+@pytest.mark.parametrize(("kind", "depth"), [(nn.Conv3d, 5), (nn.ConvTranspose3d, 3)])
+def test_a_weight_gradient_that_stock_gets_wrong_stays_on_kernels(kind, depth):
+    ours, exact = twins(kind(2, 3, (7, 2, 2), 2, (3, 0, 0)))
+    x = volume(2, 2, depth, 4, 4)
+    with torch.no_grad():
+        assert reasons(ours, x) == {handover.REASON}
+    assert reasons(ours, x) == {None}
+    ours(x).square().sum().backward()
+    exact(x.double()).square().sum().backward()
+    assert distance(ours.weight.grad, exact.weight.grad) < 1e-5
+
+
 @torch.no_grad()
 def test_a_small_frozen_batch_norm_needs_no_conversion(monkeypatch):
     x = volume(2, 8, 6, 6, 6) + 100

@@ -60,7 +60,14 @@ def hands_over(x: torch.Tensor, weight: Any, winograd: bool, leaves: bool, windo
 
 def _compare(x: torch.Tensor, trains: bool, weight_trains: bool, winograd: bool, leaves: bool, *layer: Any) -> bool:
     geometry, channels_first = _geometry(dispatch.batched(x).shape, *layer), not is_channels_last(x)
+    if weight_trains and breaks_stock(geometry.axes[0].stride, geometry.axes[0].padding):
+        return False
     return convolution_times.stock_is_faster(geometry, winograd, trains or weight_trains, channels_first, leaves)
+
+
+def breaks_stock(depth_stride: int, depth_padding: int) -> bool:
+    """With AVX-512, oneDNN's weight gradient of such a layer can be wrong, or corrupt the heap, on a thin volume."""
+    return 1 < depth_stride < depth_padding
 
 
 @dispatch.operator_unless(_stock_is_faster)

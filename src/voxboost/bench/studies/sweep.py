@@ -6,13 +6,14 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from voxboost.accelerate import accelerate
 from voxboost.bench.studies.findings import Findings
+from voxboost.ops.convolution import breaks_stock
 
 CASES = 500
 _MOST_ELEMENTS, _MOST_PRODUCTS, _MOST_WEIGHTS = 1 << 25, 1 << 32, 1 << 24
@@ -126,13 +127,19 @@ def measure(case: Case, backward: bool) -> dict[str, float]:
     return {"stock ms": stock * 1e3, "voxboost ms": ours * 1e3, "differs": difference}
 
 
+def _has_no_baseline(layer: Any) -> bool:
+    is_convolution = isinstance(layer, (nn.Conv3d, nn.ConvTranspose3d))
+    return is_convolution and breaks_stock(layer.stride[0], layer.padding[0])
+
+
 def run(seed: int) -> Findings:
     """Its rows are the cases that were slower."""
     found, rows = Findings(), {}
     torch.manual_seed(seed)
     for number, case in zip(range(CASES), cases(seed), strict=False):
         for name, backward in (("forward", False), ("both passes", True)):
-            rows[f"{number}: {case}, {name}"] = measure(case, backward)
+            if not (backward and _has_no_baseline(case.layer)):
+                rows[f"{number}: {case}, {name}"] = measure(case, backward)
     found.rows = {
         name: row for name, row in rows.items() if _is_slower(row["voxboost ms"] / 1e3, row["stock ms"] / 1e3)
     }
