@@ -64,8 +64,9 @@ def stock_is_faster(geometry: Convolution, winograd: bool, trains: bool, channel
     else:
         products = groups * geometry.inputs * round_up(geometry.outputs, 1 if unfolds else isa.lanes)
     gathered = windows * groups * (geometry.outputs if geometry.transposed else geometry.inputs)
-    steps = windows * products * _FITTED_LANES / isa.lanes
-    stock_time = stock.call + variable_time(stock, converted_input + converted_output, steps, gathered)
+    narrowing = _FITTED_LANES / isa.lanes
+    counts = windows * products * narrowing, gathered * (1 if unfolds else narrowing)
+    stock_time = stock.call + variable_time(stock, converted_input + converted_output, *counts)
 
     if geometry.is_depthwise:
         ours, cycles = _OURS["depthwise"][trains], float(depthwise.cycles(geometry, isa))

@@ -120,7 +120,9 @@ def measure(case: Case, backward: bool) -> dict[str, float]:
     difference, start = float((result - expected).norm() / expected.norm().clamp_min(1e-30)), time.perf_counter()
     ours, rounds = math.inf, 0  # that call compiled
     while True:
-        stock, ours, rounds = min(stock, steps[0]()[0]), min(ours, steps[1]()[0]), rounds + 1
+        order = (1, 0) if rounds % 2 else (0, 1)  # or the allocator's rhythm may give one side all the fresh pages
+        seconds = {side: steps[side]()[0] for side in order}
+        stock, ours, rounds = min(stock, seconds[0]), min(ours, seconds[1]), rounds + 1
         least_seconds, least_rounds = _SECOND_LOOK if _is_slower(ours, stock) else _FIRST_LOOK
         if time.perf_counter() - start >= least_seconds and rounds >= least_rounds:
             break
