@@ -144,6 +144,13 @@ def test_nnunet_keeps_all_but_its_deepest_layers_on_kernels(trains, monkeypatch)
     assert convolutions[:6] == [None] * 6 and convolutions[-8:] == [None] * 8
 
 
+def test_a_large_first_layer_stays_on_kernels(monkeypatch):
+    monkeypatch.setattr(Kernel, "__call__", lambda *_, **__: None)
+    monkeypatch.setattr("voxboost.cpu.self_test.failure", lambda: None)
+    x = torch.empty(2, 4, 128, 128, 128, memory_format=torch.channels_last_3d)
+    assert reasons(functional.conv3d, x, torch.zeros(32, 4, 3, 3, 3), None, 1, 1) == {None}
+
+
 def test_explain_gives_the_reason_but_no_advice():
     report = voxboost.explain(nn.Sequential(nn.Conv3d(2, 2, 1), nn.GroupNorm(1, 2)), torch.randn(1, 2, 2, 2, 2))
     assert str(report).count(handover.REASON) == 2

@@ -65,7 +65,7 @@ def stock_is_faster(geometry: Convolution, winograd: bool, trains: bool, channel
         products = groups * geometry.inputs * round_up(geometry.outputs, 1 if unfolds else isa.lanes)
     gathered = windows * groups * (geometry.outputs if geometry.transposed else geometry.inputs)
     narrowing = _FITTED_LANES / isa.lanes
-    counts = windows * products * narrowing, gathered * (1 if unfolds else narrowing)
+    counts = windows * products * narrowing, gathered * (narrowing if method == "depthwise" else 1)
     stock_time = stock.call + variable_time(stock, converted_input + converted_output, *counts)
 
     if geometry.is_depthwise:
@@ -85,9 +85,11 @@ def _caution(geometry: Convolution, trains: bool, channels_first: bool, leaves: 
 
     It is least sure of small and thin volumes, unless the layer is like the deep ones of a U-Net.
     """
-    is_wide = min(geometry.inputs, geometry.outputs) >= 2 * machine.host().isa.lanes and not channels_first
+    lanes = machine.host().isa.lanes
     if costs.is_ordinary(geometry):
-        return _BENEFIT_OF_THE_DOUBT if is_wide or not leaves else _CLEAR_WIN[trains]
+        fills_vectors = geometry.outputs >= lanes and not channels_first
+        return _BENEFIT_OF_THE_DOUBT if fills_vectors or not leaves else _CLEAR_WIN[trains]
+    is_wide = min(geometry.inputs, geometry.outputs) >= 2 * lanes and not channels_first
     if is_wide and all(axis.kernel <= 3 for axis in geometry.axes):
         return _CLEAR_WIN[trains] if leaves else _BENEFIT_OF_THE_DOUBT
     return _CLEAR_WIN[trains] * (_SMALL_VOLUME_DOUBT if leaves else 1)

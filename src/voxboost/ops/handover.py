@@ -81,6 +81,8 @@ def resampling(x: torch.Tensor, trains: bool, method: str, where: Windows) -> bo
     is_interleaved = channels > 1 and has_adjacent_channels(x)
     if method == "area" and where.output_size == [1, 1, 1] and channels >= _STOCK_LANES:  # stock takes a plain mean
         return x.numel() < _FRESH_PAGES
+    if where.adaptive and not is_interleaved:  # its few outputs in a row would not fill a vector
+        return True
     if method in ("max", "average", "area"):
         spans = (axis.input / axis.output if where.adaptive else min(axis.kernel, axis.input) for axis in where.axes)
         each = 0.7 * math.prod(spans) + (7 if is_interleaved else 2)
