@@ -55,6 +55,10 @@ class Axis(NamedTuple):
             )
         return range(outputs[0] * self.stride - self.padding, outputs[-1] * self.stride - self.padding + reach + 1)
 
+    def outputs_per_step(self, transposed: bool) -> int:
+        """Of a convolution's tiles."""
+        return self.dilation * (self.stride if transposed else 1)
+
     def reads(self, outputs: range, transposed: bool) -> range:
         """`span` without the padding, but never empty."""
         span = self.span(outputs, transposed)

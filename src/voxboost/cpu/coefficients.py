@@ -15,7 +15,7 @@ _R = TypeVar("_R")
 
 
 def quietly(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Lets NaN and infinity pass without NumPy's warnings, as torch does."""
+    """Lets NaN and infinity pass without warnings. Before NumPy 2, a shared `errstate` is not thread-safe."""
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:

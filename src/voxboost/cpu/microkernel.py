@@ -69,7 +69,7 @@ def panel_width(isa: InstructionSet) -> int:
 
 def tile_heights(isa: InstructionSet, columns: int) -> tuple[int, int]:
     """The usual rows of a register tile, and a shorter height for what they leave over."""
-    if columns <= isa.lanes and isa.tile_rows < 12:
+    if columns <= isa.lanes:
         return 12, 8  # a single vector needs more rows to hide the latency of an addition
     return isa.tile_rows, isa.tile_rows * 2 // 3
 

@@ -34,7 +34,7 @@ class Statistics(NamedTuple):
         return grouped.mean(-1, keepdim=True).expand_as(grouped).flatten(-2) / voxels
 
     def average_numbers(self, sums: Numbers) -> Numbers:
-        return self.average(torch.from_numpy(sums).contiguous()).numpy()
+        return self.average(torch.from_numpy(sums)).numpy()
 
 
 def prepare(

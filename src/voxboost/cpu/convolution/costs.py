@@ -57,7 +57,10 @@ def choose(geometry: Convolution, isa: InstructionSet, winograd: bool, dense_onl
 
     A small or thin volume gets it too, unless another is much faster.
     """
-    typical = tuple(axis._replace(input=0, output=_TYPICAL_SIDE * _step(axis, geometry)) for axis in geometry.axes)
+    typical = tuple(
+        axis._replace(input=0, output=_TYPICAL_SIDE * axis.outputs_per_step(geometry.transposed))
+        for axis in geometry.axes
+    )
     usual = _cheapest(geometry._replace(batch=1, axes=typical), isa, winograd, dense_only)
     if is_ordinary(geometry):
         return usual
@@ -67,7 +70,7 @@ def choose(geometry: Convolution, isa: InstructionSet, winograd: bool, dense_onl
 
 
 def is_ordinary(geometry: Convolution) -> bool:
-    return all(axis.output >= _ORDINARY_SIDE * _step(axis, geometry) for axis in geometry.axes)
+    return all(axis.output >= _ORDINARY_SIDE * axis.outputs_per_step(geometry.transposed) for axis in geometry.axes)
 
 
 def cycles(geometry: Convolution, choice: Choice, isa: InstructionSet) -> float:
@@ -75,11 +78,6 @@ def cycles(geometry: Convolution, choice: Choice, isa: InstructionSet) -> float:
     if choice.is_narrow:
         return choice.tile_count(geometry) * _narrow_cycles(choice.narrow_shape(geometry), isa)
     return _dense_cycles(geometry, choice.schemes(geometry), choice.tile_count(geometry), isa)
-
-
-def _step(axis: Axis, geometry: Convolution) -> int:
-    """Outputs for each step of a tile."""
-    return axis.dilation * (axis.stride if geometry.transposed else 1)
 
 
 @functools.lru_cache(1024)

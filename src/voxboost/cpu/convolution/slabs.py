@@ -32,7 +32,7 @@ def consuming(job: Job, tile: int) -> Iterator[Job]:
     if not (is_worth_it and is_dense_input and geometry.padding_mode == "zeros"):
         yield job
         return
-    period = tile * axis.dilation * (axis.stride if geometry.transposed else 1)
+    period = tile * axis.outputs_per_step(geometry.transposed)
     planes = max(axis.output * SLAB_BYTES // sample_bytes // period, 1) * period
     slabs = [range(start, min(start + planes, axis.output)) for start in range(0, axis.output, planes)]
     next_reads = [axis.reads(slab, geometry.transposed).start for slab in slabs[1:]]
