@@ -8,8 +8,8 @@ import voxboost
 
 PACKAGE = Path(voxboost.__file__).parent
 LAYERS = [
-    *("__main__", "cli", "bench", "__init__", "explain", "accelerate functional", "integrations", "volume distributed"),
-    *("modules graph", "ops", "cpu cuda mps", "jit", "core"),
+    *("__main__", "cli", "bench", "__init__", "explain", "accelerate functional", "integrations", "scans"),
+    *("windows distributed", "modules graph", "ops", "cpu cuda mps", "jit", "core"),
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 

@@ -6,7 +6,7 @@ from typing import Any
 from voxboost import functional
 from voxboost.accelerate import accelerate, restore
 from voxboost.explain import explain
-from voxboost.volume.segment import segment
+from voxboost.windows.segment import segment
 
 __all__ = ["accelerate", "explain", "functional", "restore", "segment"]
 __version__ = "0.1.0"

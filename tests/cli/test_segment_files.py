@@ -16,7 +16,7 @@ from torch import nn
 
 from voxboost.bench.nnunet_folders import phantom
 from voxboost.cli import main
-from voxboost.volume import cases, scans
+from voxboost.scans import cases, formats
 
 VOXELS = phantom((20, 14, 7)) // 2 * 2
 AFFINE = numpy.array([[1.5, 0, 0, -9], [0, 1, 0, 4], [0, 0, 2.5, 30], [0, 0, 0, 1]])
@@ -125,9 +125,9 @@ VARIANTS = {
 def test_files_as_people_have_them(variant, expected, run, tmp_path):
     source = VARIANTS[variant]()
     assert run(source, "-o", "out") == 0
-    (path,) = filter(scans.ending, (tmp_path / "out").iterdir())
+    (path,) = filter(formats.ending, (tmp_path / "out").iterdir())
     if path.suffix == ".gz" and variant != "DICOM":
-        written, given = nibabel.load(path), scans.read_grid(tmp_path / source).header
+        written, given = nibabel.load(path), formats.read_grid(tmp_path / source).header
         assert written.shape == given.get_data_shape()[:3] and (written.affine == given.get_best_affine()).all()
     else:
         sitk.WriteImage(sitk.ReadImage(path), "converted.nii")
@@ -244,7 +244,7 @@ def test_an_interruption_leaves_nothing(number, run, monkeypatch, tmp_path):
 def test_a_full_disk_leaves_the_old_result(arguments, run, capsys, monkeypatch, tmp_path):
     assert run(nifti("a.nii"), "-o", *arguments) == 0
     before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.suffix != ".receipt"}
-    monkeypatch.setattr("voxboost.volume.summaries.write_preview", lambda *_: None)
+    monkeypatch.setattr("voxboost.scans.summaries.write_preview", lambda *_: None)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
     try:
@@ -280,7 +280,7 @@ def test_probabilities_of_a_failed_run_do_not_pass_as_finished(run, capsys, monk
     arguments = nifti("a.nii"), "-o", "out", "--probabilities"
     assert run(*arguments) == 0
     with monkeypatch.context() as patch:
-        patch.setattr("voxboost.volume.summaries.volumes", lambda *_: 1 / 0)
+        patch.setattr("voxboost.scans.summaries.volumes", lambda *_: 1 / 0)
         assert run(*arguments, "--overlap", "0") == 1
     assert run(*arguments) == 0 and capsys.readouterr().out.count("Wrote") == 2
 
@@ -300,7 +300,7 @@ def test_links_are_followed_but_not_round_a_loop(run, tmp_path):
 
 def test_each_dicom_slice_keeps_its_own_slope(run, tmp_path):
     (case,) = cases.plan([tmp_path / dicom(slope=lambda k: 0.125 if k else 1)], tmp_path / "out", 1)
-    scan = scans.read(case.sources, 10**6)
+    scan = formats.read(case.sources, 10**6)
     assert (scan.grid.turning("RAS")(scan.voxels)[0].T == VOXELS * ([1] + [0.125] * 6)).all()
 
 
@@ -308,7 +308,7 @@ def test_nrrd_units_and_names(run, tmp_path, capsys):
     header = b"NRRD0004\ntype: uchar\ndimension: 3\nsizes: 2 2 2\n"
     header += b'spacings: 500 500 500\nunits: "um" "um" "um"\nencoding: raw\n\n'
     (tmp_path / "a.nrrd").write_bytes(header + bytes(8))
-    grid = scans.read([tmp_path / "a.nrrd"], 8).grid
+    grid = formats.read([tmp_path / "a.nrrd"], 8).grid
     assert grid.spacing == (0.5, 0.5, 0.5) and not grid.is_oriented
     assert run(renamed("a.nrrd", os.fsdecode(b"t\xeate.nrrd")), "-o", "out") == 1
     assert "valid UTF-8" in capsys.readouterr().err

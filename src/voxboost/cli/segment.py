@@ -10,7 +10,7 @@ import torch
 
 from voxboost.cli.arguments import device, model_name, positive, sizes
 from voxboost.core import files
-from voxboost.volume.crew import ALONE, Crew
+from voxboost.windows.crew import ALONE, Crew
 
 
 def _orientation(text: str) -> str:
@@ -99,8 +99,8 @@ def run(options: argparse.Namespace) -> int:
 def _segment(options: argparse.Namespace, crew: Crew) -> int:
     from voxboost.cli import segment_display as display  # these need the [segment] extra
     from voxboost.cli.segment_model import likely_channels, recipe_of, settings_of
-    from voxboost.volume import cases, receipts
-    from voxboost.volume.batch import Batch
+    from voxboost.scans import cases, receipts
+    from voxboost.scans.batch import Batch
 
     if options.threads:
         torch.set_num_threads(options.threads)

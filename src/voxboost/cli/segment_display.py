@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from voxboost.core.messages import printable
-from voxboost.volume.batch import Outcome
-from voxboost.volume.cases import Case
+from voxboost.scans.batch import Outcome
+from voxboost.scans.cases import Case
 
 _SPEED_MEMORY = 3600  # seconds; a window may take minutes
 

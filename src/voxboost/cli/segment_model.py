@@ -6,8 +6,9 @@ from pathlib import Path
 
 from voxboost.integrations import model_files
 from voxboost.integrations.nnunet import folder
-from voxboost.volume import labelling, receipts, recipes
-from voxboost.volume.recipes import Recipe
+from voxboost.scans import receipts, recipes
+from voxboost.scans.recipes import Recipe
+from voxboost.windows import labelling
 
 _FOR_NNUNET = ("folds", "checkpoint", "no_postprocessing", "any_trainer")
 _FOR_OTHERS = ("patch", "weights", "spacing", "normalise", "regions")

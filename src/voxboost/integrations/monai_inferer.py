@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from voxboost.core import torch_versions
 from voxboost.ops import dispatch
-from voxboost.volume import blending
-from voxboost.volume.ensemble import NotSegmentation
-from voxboost.volume.segment import prepare
-from voxboost.volume.windows import Tiling, centred
+from voxboost.windows import blending
+from voxboost.windows.ensemble import NotSegmentation
+from voxboost.windows.segment import prepare
+from voxboost.windows.tiling import Tiling, centred
 
 
 class SlidingWindowInferer(inferers.SlidingWindowInferer):

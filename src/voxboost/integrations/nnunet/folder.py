@@ -13,8 +13,8 @@ from voxboost.integrations import checkpoints
 from voxboost.integrations.nnunet import networks, postprocessing
 from voxboost.integrations.nnunet.plans import Labels, Unsupported, check_supported, configuration_of
 from voxboost.integrations.nnunet.preprocessing import Preprocessing
-from voxboost.volume import scans
-from voxboost.volume.recipes import Recipe
+from voxboost.scans import formats
+from voxboost.scans.recipes import Recipe
 
 _READERS = ("SimpleITKIO", "NibabelIO")
 _SAMPLED_SCANS = 25
@@ -99,8 +99,8 @@ def _training_orientation(folder: Path, plans: Mapping[str, Any]) -> str | None:
     if raw := os.environ.get("nnUNet_raw"):  # noqa: SIM112
         examples += sorted(Path(raw, plans.get("dataset_name", ""), "labelsTr").glob("*"))
     seen: Counter[str] = Counter()
-    for path in list(filter(scans.ending, examples))[:_SAMPLED_SCANS]:
+    for path in list(filter(formats.ending, examples))[:_SAMPLED_SCANS]:
         with contextlib.suppress(Exception):  # another will do
-            grid = scans.read_grid(path)
+            grid = formats.read_grid(path)
             seen[grid.orientation if grid.is_oriented else "stored"] += 1
     return next((orientation for orientation, _ in seen.most_common(1)), None)

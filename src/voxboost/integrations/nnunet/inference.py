@@ -14,11 +14,11 @@ from torch import nn
 from voxboost.core import files
 from voxboost.integrations.nnunet import plans
 from voxboost.modules import entrance as modules
-from voxboost.volume import blending, labelling
-from voxboost.volume.ensemble import Ensemble
-from voxboost.volume.probabilities import Probabilities
-from voxboost.volume.segment import prepare
-from voxboost.volume.windows import Tiling
+from voxboost.windows import blending, labelling
+from voxboost.windows.ensemble import Ensemble
+from voxboost.windows.probabilities import Probabilities
+from voxboost.windows.segment import prepare
+from voxboost.windows.tiling import Tiling
 
 
 def logits(predictor: Any, volume: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from voxboost.volume.labelling import View
+from voxboost.windows.labelling import View
 
 _ANISOTROPY = 3  # a ratio of spacings above which the coarse axis is resampled on its own
 

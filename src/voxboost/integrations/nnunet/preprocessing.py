@@ -7,9 +7,10 @@ import numpy
 import torch
 
 from voxboost.integrations.nnunet.plans import Resampling, Unsupported, transposing
-from voxboost.volume import recipes, resizing
-from voxboost.volume.labelling import Placement
-from voxboost.volume.scans import Scan
+from voxboost.scans import recipes
+from voxboost.scans.formats import Scan
+from voxboost.windows import resizing
+from voxboost.windows.labelling import Placement
 
 _SCHEMES = (
     "CTNormalization",

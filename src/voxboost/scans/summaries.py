@@ -11,7 +11,7 @@ import numpy
 from PIL import Image
 
 from voxboost.core import files
-from voxboost.volume.scans import Scan
+from voxboost.scans.formats import Scan
 
 _PANEL = 384  # pixels
 _OPACITY = 0.45

@@ -15,10 +15,10 @@ from torch import nn
 from voxboost.core import files
 from voxboost.graph import entrance as graphs
 from voxboost.graph.optimiser import Settings
-from voxboost.volume import ensemble, labelling
-from voxboost.volume.blending import Progress, Sweep
-from voxboost.volume.probabilities import OnDisk
-from voxboost.volume.windows import Tiling
+from voxboost.windows import ensemble, labelling
+from voxboost.windows.blending import Progress, Sweep
+from voxboost.windows.probabilities import OnDisk
+from voxboost.windows.tiling import Tiling
 
 
 def segment(

@@ -7,20 +7,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from voxboost.volume import scans
-from voxboost.volume.scans.scan import is_dicom
+from voxboost.scans import formats
+from voxboost.scans.scan import is_dicom
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's way to name a scan's channels
 
 
 class Case(NamedTuple):
     name: str
-    sources: Sequence[scans.Source]
+    sources: Sequence[formats.Source]
     labels: Path = Path()
 
     @property
     def files(self) -> list[Path]:
-        return [file for each in self.sources for file in (each.files if isinstance(each, scans.Series) else [each])]
+        return [file for each in self.sources for file in (each.files if isinstance(each, formats.Series) else [each])]
 
     def beside(self, ending: str) -> Path:
         """Another of this case's outputs."""
@@ -40,15 +40,15 @@ class Case(NamedTuple):
 
 
 def is_one_file(output: Path) -> bool:
-    return scans.ending(output) is not None and not output.is_dir()
+    return formats.ending(output) is not None and not output.is_dir()
 
 
 def plan(inputs: Sequence[Path], output: Path, channels: int | None, protected: Sequence[Path] = ()) -> list[Case]:
     """`output` is a folder or, for one scan, a file. `channels` is the model's count, if it states one."""
     cases = _grouped([found for path in inputs for found in _find(path)], channels)
     if is_one_file(output):
-        if scans.ending(output) not in scans.WRITABLE:
-            raise ValueError(f"cannot write {output}: labels can be {', '.join(scans.WRITABLE)}")
+        if formats.ending(output) not in formats.WRITABLE:
+            raise ValueError(f"cannot write {output}: labels can be {', '.join(formats.WRITABLE)}")
         if len(cases) > 1 and len(cases) == channels and all(path.is_file() for path in inputs):
             cases = [Case(cases[0].name, [_find(path)[0].sources[0] for path in inputs])]
         if len(cases) > 1:
@@ -63,12 +63,12 @@ def plan(inputs: Sequence[Path], output: Path, channels: int | None, protected: 
 
 
 def _stem(path: Path) -> str:
-    return path.name[: -len(scans.ending(path) or path.suffix) or None]
+    return path.name[: -len(formats.ending(path) or path.suffix) or None]
 
 
 def _output_ending(case: Case) -> str:
     first = case.sources[0]
-    return scans.WRITTEN_AS[scans.ending(first) or ".nii"] if isinstance(first, Path) else ".nii.gz"
+    return formats.WRITTEN_AS[formats.ending(first) or ".nii"] if isinstance(first, Path) else ".nii.gz"
 
 
 def _find(path: Path) -> list[Case]:
@@ -78,20 +78,20 @@ def _find(path: Path) -> list[Case]:
         raise ValueError(f"{path} holds no NIfTI, NRRD, MetaImage or DICOM scan")
     if not path.is_file():
         raise ValueError(f"there is no file or folder {path}")
-    if scans.ending(path):
+    if formats.ending(path):
         return [Case(_stem(path), [path])]
     if is_dicom(path):
-        return [Case(_stem(path), [scans.Series((path,))])]
+        return [Case(_stem(path), [formats.Series((path,))])]
     raise ValueError(f"{path} is not NIfTI, NRRD, MetaImage or DICOM")
 
 
 def _in_folder(folder: Path) -> Iterator[Case]:
     """Its scan files, and the DICOM series in it or at any depth below."""
     visible = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
-    yield from (Case(_stem(path), [path]) for path in visible if scans.ending(path) and not path.is_dir())
+    yield from (Case(_stem(path), [path]) for path in visible if formats.ending(path) and not path.is_dir())
     for parent in sorted(_folders(folder), key=str):
         if any(is_dicom(path) or (path.suffix.lower() == ".dcm" and not path.is_dir()) for path in parent.iterdir()):
-            from voxboost.volume.scans import itk
+            from voxboost.scans.formats import itk
 
             name = "_".join(parent.relative_to(folder).parts) or folder.resolve().name
             series = list(itk.series_in(parent))

@@ -7,8 +7,8 @@ from types import ModuleType
 import numpy
 
 from voxboost.core import files
-from voxboost.volume.scans import nifti
-from voxboost.volume.scans.scan import BadScan, Grid, Scan, Series, check_size
+from voxboost.scans.formats import nifti
+from voxboost.scans.scan import BadScan, Grid, Scan, Series, check_size
 
 NIFTI = (".nii.gz", ".nii")
 WRITTEN_AS = {
@@ -31,7 +31,7 @@ def _format(source: Source) -> ModuleType:
     """The module that reads and writes it. SimpleITK is slow to import, so NIfTI does without."""
     if isinstance(source, Path) and ending(source) in NIFTI:
         return nifti
-    from voxboost.volume.scans import itk
+    from voxboost.scans.formats import itk
 
     return itk
 

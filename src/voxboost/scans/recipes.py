@@ -8,9 +8,9 @@ import numpy
 import torch
 from torch import nn
 
-from voxboost.volume import resizing
-from voxboost.volume.labelling import Placement
-from voxboost.volume.scans import Scan, check_size
+from voxboost.scans.formats import Scan, check_size
+from voxboost.windows import resizing
+from voxboost.windows.labelling import Placement
 
 
 class Prepared(NamedTuple):

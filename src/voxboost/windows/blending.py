@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from voxboost.jit import buffers
-from voxboost.volume.crew import ALONE, Crew
-from voxboost.volume.ensemble import Ensemble
-from voxboost.volume.windows import Tiling
+from voxboost.windows.crew import ALONE, Crew
+from voxboost.windows.ensemble import Ensemble
+from voxboost.windows.tiling import Tiling
 
 Progress = Callable[[int, int], None]  # windows done, and windows in all
 

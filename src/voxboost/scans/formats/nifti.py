@@ -11,7 +11,7 @@ from typing import Any
 import nibabel
 import numpy
 
-from voxboost.volume.scans.scan import BadScan, Grid, Scan, check_size
+from voxboost.scans.scan import BadScan, Grid, Scan, check_size
 
 _KINDS = {348: nibabel.Nifti1Image, 540: nibabel.Nifti2Image}  # by the length of the header
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # in a metre and in a micron, by their codes

@@ -16,8 +16,8 @@ import voxboost
 from voxboost.bench import networks
 from voxboost.core.geometry import Samples
 from voxboost.ops import labels as label_operators
-from voxboost.volume import blending, ensemble, resizing
-from voxboost.volume.windows import Tiling
+from voxboost.windows import blending, ensemble, resizing
+from voxboost.windows.tiling import Tiling
 
 
 @pytest.fixture(params=["traced", "swapped"])

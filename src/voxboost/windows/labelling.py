@@ -9,8 +9,8 @@ import torch
 
 from voxboost.core.geometry import Samples
 from voxboost.ops import labels as label_operators
-from voxboost.volume import blending
-from voxboost.volume.probabilities import Probabilities
+from voxboost.windows import blending
+from voxboost.windows.probabilities import Probabilities
 
 View = Callable[[numpy.ndarray], numpy.ndarray]  # turns and crops an array's last three axes, without copying
 

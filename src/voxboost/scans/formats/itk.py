@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 import SimpleITK
 
-from voxboost.volume.scans.scan import BadScan, Grid, Scan, Series, check_size, is_dicom, start_of
+from voxboost.scans.scan import BadScan, Grid, Scan, Series, check_size, is_dicom, start_of
 
 sitk: Any = SimpleITK
 sitk.ProcessObject.SetGlobalWarningDisplay(False)

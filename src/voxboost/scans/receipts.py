@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from voxboost.core import files
-from voxboost.volume.cases import Case
-from voxboost.volume.scans.scan import detached_voxels
+from voxboost.scans.cases import Case
+from voxboost.scans.scan import detached_voxels
 
 
 def describe(paths: Iterable[Path]) -> list[tuple[str, int, int]]:

@@ -10,15 +10,16 @@ import numpy
 
 from voxboost.core import files
 from voxboost.core.messages import cause
-from voxboost.volume import labelling, receipts, scans, summaries
-from voxboost.volume.blending import Sweep
-from voxboost.volume.cases import Case
-from voxboost.volume.crew import ALONE, Crew, FailedElsewhere, RankLost
-from voxboost.volume.ensemble import Ensemble
-from voxboost.volume.probabilities import OnDisk, Probabilities
-from voxboost.volume.recipes import Prepared, Recipe
-from voxboost.volume.scans import nifti
-from voxboost.volume.windows import Tiling
+from voxboost.scans import formats, receipts, summaries
+from voxboost.scans.cases import Case
+from voxboost.scans.formats import nifti
+from voxboost.scans.recipes import Prepared, Recipe
+from voxboost.windows import labelling
+from voxboost.windows.blending import Sweep
+from voxboost.windows.crew import ALONE, Crew, FailedElsewhere, RankLost
+from voxboost.windows.ensemble import Ensemble
+from voxboost.windows.probabilities import OnDisk, Probabilities
+from voxboost.windows.tiling import Tiling
 
 
 class Outcome(NamedTuple):
@@ -52,7 +53,7 @@ class Batch:
                 del finish
             yield from (_outcome(*pending) for pending in writing)
 
-    def _process(self, case: Case, reading: Future[tuple[scans.Scan, Prepared]]) -> Callable[[], Outcome]:
+    def _process(self, case: Case, reading: Future[tuple[formats.Scan, Prepared]]) -> Callable[[], Outcome]:
         """Gives what is left for the writer's thread."""
         try:
             scan, prepared = reading.result()
@@ -69,15 +70,15 @@ class Batch:
             return lambda: outcome
         return functools.partial(self._write, case, scan, labels) if self.crew.rank == 0 else lambda: Outcome(case)
 
-    def _read(self, case: Case) -> tuple[scans.Scan, Prepared]:
-        scan, expected = scans.read(case.sources, self.most_voxels), self.recipe.channels
+    def _read(self, case: Case) -> tuple[formats.Scan, Prepared]:
+        scan, expected = formats.read(case.sources, self.most_voxels), self.recipe.channels
         if expected not in (None, len(scan.voxels)):
             hint = f"{case.name}_0000 to {case.name}_{(expected or 1) - 1:04}" if expected != 1 else None
             counts = f"the model takes {expected} channel{'s' * (expected != 1)}, but the scan has {len(scan.voxels)}"
-            raise scans.BadScan(case.sources[0], counts + (f"; name their files {hint}" if hint else ""))
+            raise formats.BadScan(case.sources[0], counts + (f"; name their files {hint}" if hint else ""))
         return scan, self.recipe.prepare(scan, self.most_voxels)
 
-    def _compute(self, case: Case, scan: scans.Scan, prepared: Prepared) -> numpy.ndarray:
+    def _compute(self, case: Case, scan: formats.Scan, prepared: Prepared) -> numpy.ndarray:
         recipe, (volume, placement) = self.recipe, prepared
         tiling = Tiling.even(volume.shape[1:], recipe.patch, self.overlap)
         self.progress(case, 0, tiling.windows)
@@ -96,13 +97,13 @@ class Batch:
             receipts.claim(case)
         return labels
 
-    def _write(self, case: Case, scan: scans.Scan, labels: numpy.ndarray) -> Outcome:
+    def _write(self, case: Case, scan: formats.Scan, labels: numpy.ndarray) -> Outcome:
         labels, grid = self.recipe.postprocess(labels), scan.grid
         volumes = summaries.volumes(labels, grid.voxel_millilitres, self.recipe.names)
         receipts.claim(case)
         summaries.write_volumes(case.volumes, volumes)
         summaries.write_preview(case.preview, scan, labels)
-        scans.write_labels(case.labels, labels, grid)
+        formats.write_labels(case.labels, labels, grid)
         receipts.write(case, self.settings)
         was_turned = grid.is_oriented and self.recipe.assumed_orientation not in (None, grid.orientation)
         return Outcome(case, volumes, turned_from=grid.orientation if was_turned else None)

@@ -1,1 +1,0 @@
-"""Whole scans: sliding windows in bounded memory, and the files that scans come in."""

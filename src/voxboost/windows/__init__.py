@@ -1,0 +1,1 @@
+"""The sliding window: from a volume in memory to its labels."""
