@@ -12,7 +12,7 @@ class StandIn(nn.Module):
 
     def __init__(self, original: nn.Module) -> None:
         super().__init__()
-        vars(self).update(original=original, training=original.training)
+        vars(self).update(original=original, training=getattr(original, "training", False))
         for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
             vars(self)[name] = getattr(original, name)
 

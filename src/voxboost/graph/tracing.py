@@ -4,6 +4,7 @@ A trace follows one path, so its key holds all that could steer the code: shapes
 the module's attributes. Code that is steered by a tensor's values cannot be traced.
 """
 
+import copy
 import operator
 import threading
 from collections.abc import Callable, Hashable
@@ -44,7 +45,7 @@ class Traces:
         """The optimised call, ready to run."""
         leaves, structure = torch_tracing.flatten((args, kwargs))
         tensors = _distinct_tensors(leaves)
-        state, state_structure = torch_tracing.flatten(self._state())
+        state, state_structure = torch_tracing.flatten(self._state(self._module))
         places = {id(tensor): place for place, tensor in enumerate(tensors)}
         key = (
             *(repr(structure), repr(state_structure), torch.is_grad_enabled(), dispatch.autocasts()),
@@ -66,16 +67,13 @@ class Traces:
             traced, structure = self.record(args, kwargs)
         except Untraceable as reason:
             return str(reason)
-        return _Trace(Optimised(traced, self._settings), structure, self._state())
+        return _Trace(Optimised(traced, self._settings), structure, self._state(self._module))
 
-    def _state(self) -> list[Any]:
-        if isinstance(self._module, torch.jit.ScriptModule):
-            return [get(self._module) for get in self._attributes]
-        return [
-            *self._module.parameters(),
-            *self._module.buffers(),
-            *(each.training for each in self._module.modules()),
-        ]
+    def _state(self, module: nn.Module) -> list[Any]:
+        if isinstance(module, torch.jit.ScriptModule):
+            return [get(module) for get in self._attributes]
+        held = [value for each in module.modules() for value in vars(each).values() if isinstance(value, torch.Tensor)]
+        return [*module.parameters(), *module.buffers(), *held, *(each.training for each in module.modules())]
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[GraphModule, Any]:
         """A graph from the call's distinct tensors to the leaves of its result, and that result's structure."""
@@ -83,25 +81,31 @@ class Traces:
             raise Untraceable(self._obstacle)
         leaves, structure = torch_tracing.flatten((args, kwargs))
         tensors, result_structure = _distinct_tensors(leaves), None
+        held = _distinct_tensors(torch_tracing.flatten(self._state(self._module))[0])
+        try:  # the tracer really computes with the tensors that a module holds, so it gets a copy to change
+            double = copy.deepcopy(self._module)
+        except Exception as error:
+            raise Untraceable("it cannot be copied") from error
+        pairs = zip(*(torch_tracing.flatten(self._state(each))[0] for each in (double, self._module)), strict=True)
+        originals = {id(twin): (twin, own) for twin, own in pairs if isinstance(twin, torch.Tensor)}
 
         def flat(*stand_ins: torch.Tensor) -> list[Any]:
             nonlocal result_structure
             by_id = dict(zip(map(id, tensors), stand_ins, strict=True))
             args, kwargs = torch_tracing.unflatten([by_id.get(id(leaf), leaf) for leaf in leaves], structure)
-            results, result_structure = torch_tracing.flatten(self._module(*args, **kwargs))
+            results, result_structure = torch_tracing.flatten(double(*args, **kwargs))
             return results
 
-        held = _distinct_tensors(torch_tracing.flatten(self._state())[0])
-        scalars = [(tensor, tensor.detach().clone()) for tensor in held if tensor.numel() == 1]
         try:
             with _tracing, torch.jit.optimized_execution(False):
                 traced = torch_tracing.trace_with_fake_tensors(flat, *tensors)
         except Exception as error:  # if the input is at fault, stock will say so
             is_steered = "data-dependent" in str(error).lower() or "DataDependent" in str(error)
             raise Untraceable(scripts.STEERED if is_steered else f"tracing raised {type(error).__name__}") from error
-        finally:
-            for tensor, value in scalars:  # the tracer really computes with these, such as a count of batches
-                tensor.data.copy_(value)
+        for node in traced.graph.find_nodes(op="get_attr", sort=False):
+            if pair := originals.get(id(getattr(traced, node.target))):
+                delattr(traced, node.target)
+                setattr(traced, node.target, pair[1])
         if _reads_values(traced, held):
             raise Untraceable(scripts.STEERED)
         constants = [getattr(traced, node.target) for node in traced.graph.find_nodes(op="get_attr", sort=False)]

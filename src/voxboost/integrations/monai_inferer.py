@@ -12,7 +12,7 @@ from tqdm import tqdm
 from voxboost.core import torch_versions
 from voxboost.ops import dispatch
 from voxboost.windows import blending
-from voxboost.windows.ensemble import NotSegmentation
+from voxboost.windows.ensemble import Ensemble, NotSegmentation
 from voxboost.windows.segment import prepare
 from voxboost.windows.tiling import Tiling, centred
 
@@ -24,6 +24,10 @@ class SlidingWindowInferer(inferers.SlidingWindowInferer):
         if args or kwargs or not self._is_plain(inputs, network):
             return super().__call__(inputs, network, *args, **kwargs)
         tiling = self._tiling(inputs.shape[2:])
+        if self.sw_batch_size > 1 and len(inputs) * tiling.windows > 1:  # a network may mix the windows of a batch
+            with Ensemble([network], (inputs.shape[1], *tiling.weights.shape), traced=False).running():
+                result = super().__call__(inputs, network)
+            return result.contiguous() if isinstance(result, torch.Tensor) else result
         ensemble = prepare([network], inputs.shape[1], tiling, only_logits=True)
         is_large = self.cpu_thresh is not None and inputs.shape[2:].numel() > self.cpu_thresh
         device = self.device or ("cpu" if is_large else inputs.device)
@@ -40,7 +44,9 @@ class SlidingWindowInferer(inferers.SlidingWindowInferer):
     def _is_plain(self, inputs: Any, network: Any) -> bool:
         if not isinstance(network, nn.Module) or not isinstance(inputs, torch.Tensor) or self.with_coord:
             return False
-        is_training = any(module.training for module in network.modules())  # as for Monte Carlo dropout
+        is_training = any(
+            getattr(module, "training", False) for module in network.modules()
+        )  # as for Monte Carlo dropout
         is_inference = not is_training and not dispatch.needs_gradient(inputs, *network.parameters())
         is_volume = inputs.dim() == 5 and inputs.numel() > 0 and inputs.dtype in dispatch.DTYPES
         is_valid = all(0 <= share < 1 for share in ensure_tuple_rep(self.overlap, 3)) if is_volume else False

@@ -30,14 +30,14 @@ class Ensemble:
     def __init__(
         self, models: Sequence[nn.Module], shape: Sequence[int], traced: bool, only_logits: bool = False
     ) -> None:
-        """With `only_logits`, a model must give nothing else."""
+        """The models are in evaluation mode. With `only_logits`, a model must give nothing else."""
         self._only_logits = only_logits
         first = next((each for each in models[0].parameters() if each.is_floating_point()), torch.empty(0))
         self.device, self._dtype, self._models = first.device, first.dtype, models
         self._head: heads.Head | None = None
         self._members: list[Callable[[torch.Tensor], Any]] = list(models)
         example = torch.empty(1, *shape, dtype=self._dtype, device=self.device)
-        with _evaluating(models), torch.no_grad(), contextlib.suppress(Untraceable):
+        with torch.no_grad(), contextlib.suppress(Untraceable):
             if traced and self.device.type == "cpu":
                 self._optimise([_trace(model, example, only_logits) for model in models])
 
@@ -59,7 +59,7 @@ class Ensemble:
         try:
             for model in borrowed:
                 modules.enter(model, winograd=True, channels_last=True)
-            with _evaluating(self._models), torch.no_grad():
+            with torch.no_grad():
                 yield
         finally:
             for model in borrowed:
@@ -95,12 +95,19 @@ def _trace(model: nn.Module, example: torch.Tensor, only_logits: bool) -> GraphM
         raise Untraceable("it is compiled")
     if not graphs.accepts(model) and any(map(torch_versions.has_hooks, model.modules())):
         raise Untraceable("its hooks must run for every patch")
+    if not graphs.accepts(model) and not all(map(_keeps_no_state, model.modules())):
+        raise Untraceable("its code may keep what it is given")
     traced, structure = Traces(model, Settings()).record((example,), {})
     if not structure.num_leaves or (only_logits and not structure.is_leaf()):
         raise Untraceable("its result is not logits")
     if graphs.accepts(model) and any(map(_is_training, traced.graph.nodes)):
         raise ValueError("the model was saved in training mode, so its labels would be unreliable: call .eval() first")
     return traced
+
+
+def _keeps_no_state(module: nn.Module) -> bool:
+    is_known = type(module).__module__.startswith(("torch.nn.modules.", "dynamic_network_architectures."))
+    return is_known and "forward" not in vars(module) and not isinstance(module, nn.modules.lazy.LazyModuleMixin)
 
 
 def _is_training(node: Node) -> bool:
@@ -117,19 +124,6 @@ def _is_entered(model: nn.Module) -> bool:
     if graphs.accepts(model):
         return True
     return any(isinstance(each, swap.Accelerated) or torch_tracing.is_compiled(each) for each in model.modules())
-
-
-@contextlib.contextmanager
-def _evaluating(models: Sequence[nn.Module]) -> Iterator[None]:
-    originals = [graphs.leave(model) for model in models]
-    training = [each for model in originals for each in model.modules() if getattr(each, "training", False)]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def _first_volume(result: Any, shape: Sequence[int], alone: bool) -> torch.Tensor:

@@ -17,6 +17,7 @@ from voxboost.graph import entrance as graphs
 from voxboost.graph.optimiser import Settings
 from voxboost.windows import ensemble, labelling
 from voxboost.windows.blending import Progress, Sweep
+from voxboost.windows.evaluation import evaluating
 from voxboost.windows.probabilities import OnDisk
 from voxboost.windows.tiling import Tiling
 
@@ -54,12 +55,13 @@ def segment(
     regions = None if regions is None else labelling.region_labels(regions)
     if probabilities is not None:
         files.check_writable(Path(probabilities))
+        files.clear_partial(Path(probabilities).parent)
     tiling = Tiling.even(volume.shape[1:], patch, overlap)
-    sweep = Sweep(prepare(models, len(volume), tiling, len(mirror)), tiling, mirror, progress)
-    with contextlib.nullcontext() if probabilities is None else files.replacing(Path(probabilities)) as partial:
-        return torch.from_numpy(
-            labelling.label(sweep, volume, placement, regions, OnDisk(partial) if partial else None)
-        )
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(evaluating([graphs.leave(each) for each in models]))
+        sweep = Sweep(prepare(models, len(volume), tiling, len(mirror)), tiling, mirror, progress)
+        file = None if probabilities is None else OnDisk(stack.enter_context(files.replacing(Path(probabilities))))
+        return torch.from_numpy(labelling.label(sweep, volume, placement, regions, file))
 
 
 def prepare(

@@ -99,4 +99,4 @@ def _network(predictor: Any, state: Any = None) -> nn.Module:
     if state is not None:
         network.load_state_dict(state)
     modules.enter(network, *predictor._voxboost_options)
-    return network.to(predictor.device)
+    return network.to(predictor.device).eval()
