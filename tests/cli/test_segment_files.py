@@ -1,10 +1,12 @@
 """Scans as people have them, and all the ways in which a run can go wrong."""
 
 import csv
+import functools
 import gzip
 import os
 import resource
 import signal
+import zlib
 
 import nibabel
 import numpy
@@ -17,6 +19,7 @@ from torch import nn
 from voxboost.bench.nnunet_folders import phantom
 from voxboost.cli import main
 from voxboost.scans import cases, formats
+from voxboost.scans.formats import names
 
 VOXELS = phantom((20, 14, 7)) // 2 * 2
 AFFINE = numpy.array([[1.5, 0, 0, -9], [0, 1, 0, 4], [0, 0, 2.5, 30], [0, 0, 0, 1]])
@@ -30,8 +33,8 @@ def command_in(folder, monkeypatch):
     torch.jit.script(nn.Sequential(nn.Conv3d(1, 8, 3, padding=1), nn.ReLU(), nn.Conv3d(8, 12, 1, bias=False))).save(
         "model.pt"
     )
-    options = ["--model", "model.pt", "--patch", "12", "--normalise", "zscore", "--spacing", "1.25"]
-    return lambda *arguments: main(["segment", *options, *map(str, arguments)])
+    options = ["--patch", "12", "--normalise", "zscore", "--spacing", "1.25"]
+    return lambda *arguments, model="model.pt": main(["segment", f"--model={model}", *options, *map(str, arguments)])
 
 
 @pytest.fixture
@@ -125,7 +128,7 @@ VARIANTS = {
 def test_files_as_people_have_them(variant, expected, run, tmp_path):
     source = VARIANTS[variant]()
     assert run(source, "-o", "out") == 0
-    (path,) = filter(formats.ending, (tmp_path / "out").iterdir())
+    (path,) = filter(names.ending, (tmp_path / "out").iterdir())
     if path.suffix == ".gz" and variant != "DICOM":
         written, given = nibabel.load(path), formats.read_grid(tmp_path / source).header
         assert written.shape == given.get_data_shape()[:3] and (written.affine == given.get_best_affine()).all()
@@ -157,6 +160,13 @@ def cut_short(name, by=200):
     return name
 
 
+def with_a_lost_block(name):
+    with open(name, "rb+") as file:
+        file.seek(-600, os.SEEK_END)
+        file.write(bytes(64))
+    return name
+
+
 def with_claim(*size):
     header = nibabel.Nifti1Header()
     header["dim"][1:4], header["dim"][0] = size, 3
@@ -177,12 +187,16 @@ def with_claim(*size):
         (lambda: cut_short(through_itk("a.mha", True)), "cut short"),
         (lambda: cut_short(dicom() + "/IM0")[:-4], "cut short"),
         (lambda: cut_short(dicom() + "/IM0", 900)[:-4], "cut short"),
-        (lambda: os.truncate(dicom() + "/IM0", 0) or "série 1", "cut short"),
-        (lambda: dicom(left_out=3), "missing or repeated"),
-        (lambda: nifti("a.nii", numpy.where(VOXELS > 99, numpy.nan, 1.0)), "voxels are NaN"),
+        (lambda: with_a_lost_block(through_itk("a.mha", True)), "damaged"),
+        (lambda: with_a_lost_block(through_itk("a.nrrd", True)), "damaged"),
+        (lambda: with_a_lost_block(nifti("a.nii.gz")), "damaged"),
+        (lambda: through_itk("a.mhd", True) and with_a_lost_block("a.zraw") and "a.mhd", "damaged"),
+        (lambda: dicom(left_out=3), "some are missing"),
+        (lambda: nifti("a.nii", VOXELS * numpy.nan), "all 1,960 voxels are NaN"),
         (lambda: nifti("a.nii", numpy.stack([VOXELS] * 2, -1)), "1 channels, but got 2"),
         (lambda: nifti("a.nii", VOXELS[0]), "not a 3D scan"),
         (lambda: nifti("a.nii", affine=numpy.diag([900, 900, 900, 1])), "resampling them would make"),
+        (lambda: nifti("a.nii", affine=numpy.diag([1e-3, 1e-3, 1e-3, 1])), "the units must differ"),
         (lambda: with_claim(30000, 30000, 30000), "over the limit of 2,000,000,000"),
         (lambda: with_claim(5, -5, 5), "claims a size"),
         (lambda: renamed(through_itk("a.mha"), "b.nii"), "not a NIfTI file"),
@@ -195,6 +209,46 @@ def test_bad_scans_are_named(make, cause, run, capsys, tmp_path):
     (message,) = capsys.readouterr().err.splitlines()
     assert source in message and cause in message
     assert list(tmp_path.glob("out/*")) == []
+
+
+@pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "a.nrrd", "packed.nrrd", "a.mha", "packed.mha"])
+def test_a_tiny_file_that_claims_much_takes_no_memory(name, tmp_path, monkeypatch):
+    nrrd = b"NRRD0004\ntype: short\ndimension: 3\nsizes: 1000 1000 1000\nendian: little\nencoding: %s\n\n"
+    meta = (
+        b"NDims = 3\nDimSize = 1000 1000 1000\nElementType = MET_SHORT\nBinaryData = True\n%sElementDataFile = LOCAL\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    claim = (tmp_path / with_claim(1000, 1000, 1000)).read_bytes()
+    contents = {
+        "a.nii": claim,
+        "a.nii.gz": gzip.compress(claim),
+        "a.nrrd": nrrd % b"raw" + bytes(99),
+        "packed.nrrd": nrrd % b"gzip" + gzip.compress(bytes(99)),
+        "a.mha": meta % b"" + bytes(99),
+        "packed.mha": meta % b"CompressedData = True\n" + zlib.compress(bytes(99)),
+    }
+    (tmp_path / name).write_bytes(contents[name])
+    with pytest.raises(ValueError, match=r"claims [24],000,000,000 bytes of voxels, but it holds \d+$"):
+        formats.read([tmp_path / name], 2 * 10**9)
+
+
+def test_nan_voxels_are_read_as_zero_and_counted(run, capsys):
+    is_missing = VOXELS > 300
+    assert run(nifti("holes.nii", numpy.where(is_missing, numpy.nan, VOXELS)), "-o", "out") == 0
+    assert f"{is_missing.sum()} voxels are NaN" in capsys.readouterr().err
+    assert run(nifti("zeros.nii", numpy.where(is_missing, 0.0, VOXELS)), "-o", "out") == 0
+    assert (nibabel.load("out/holes.nii.gz").get_fdata() == nibabel.load("out/zeros.nii.gz").get_fdata()).all()
+
+
+@pytest.mark.parametrize(("shift", "said"), [(0, None), (0.4, "0.4 of a voxel"), (1.5, "not on the same grid")])
+def test_channels_may_lie_a_fraction_of_a_voxel_apart(shift, said, run, tmp_path):
+    moved = AFFINE @ nibabel.affines.from_matvec(numpy.eye(3), [0, 0, shift])
+    paths = [tmp_path / nifti("a.nii"), tmp_path / nifti("b.nii", affine=moved)]
+    try:
+        notes = formats.read(paths, 10**6).notes
+    except ValueError as error:
+        notes = [str(error)] * (shift > 1)
+    assert [said in note for note in notes] == ([True] if said else [])
 
 
 def test_a_folder_carries_on_and_resumes(run, capsys, tmp_path):
@@ -220,6 +274,8 @@ def test_inputs_are_never_overwritten(run, capsys):
         (["a.nii.gz", nifti("a.nii"), "-o", "out"], "would both be written"),
         (["a.nii.gz", "alias.nii.gz", "-o", "b.nii"], "must be a folder"),
         (["a.nii.gz", "-o", "model.pt"], "cannot write"),
+        (["a.nii.gz", "-o", "labels.mgz"], "labels can be .nii.gz"),
+        (["a.nii.gz", "-o", "out", "--model", "other.pt"], "--model is given more than once"),
         (["a.nii.gz", "-o", "out", "--folds", "0"], "only for an nnU-Net"),
         (["a.nii.gz", "-o", "out", "--regions", 2**31], "regions must"),
     ]:
@@ -270,7 +326,8 @@ def test_only_our_own_results_are_skipped_or_replaced(run, capsys):
 @pytest.mark.parametrize(("name", "changed"), [("a.mhd", "a.raw"), ("a.nhdr", "a.raw"), ("a.mha", "model.pt")])
 def test_a_changed_input_is_not_skipped(name, changed, run, capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
-    arguments = through_itk(name), "--model=~/model.pt", "-o", "out"
+    arguments = through_itk(name), "-o", "out"
+    run = functools.partial(run, model="~/model.pt")
     assert run(*arguments) == run(*arguments) == 0 and capsys.readouterr().out.count("Wrote") == 1
     os.utime(changed, (0, 0))
     assert run(*arguments) == 0 and "Wrote" in capsys.readouterr().out
@@ -287,19 +344,19 @@ def test_probabilities_of_a_failed_run_do_not_pass_as_finished(run, capsys, monk
 
 def test_how_files_become_channels(run, tmp_path):
     names = [tmp_path / nifti(name) for name in ("t1_2024.nii", "t2.nii", "case_0000.nii", "case_0001.nii")]
-    assert [case.sources for case in cases.plan(names[:2], tmp_path / "o.nii", 2)] == [names[:2]]
-    assert [len(cases.plan(names[2:], tmp_path / "out", channels)) for channels in (1, 2)] == [2, 1]
+    assert [case.sources for case in cases.plan(names[:2], tmp_path / "o.nii", 2).cases] == [names[:2]]
+    assert [len(cases.plan(names[2:], tmp_path / "out", channels).cases) for channels in (1, 2)] == [2, 1]
 
 
 def test_links_are_followed_but_not_round_a_loop(run, tmp_path):
     os.mkdir("in")
     for name, target in {"in/series": dicom(), "in/again": "in", "série 1/back": "in"}.items():
         os.symlink(tmp_path / target, name)
-    assert [case.name for case in cases.plan([tmp_path / "in"], tmp_path / "out", 1)] == ["series"]
+    assert [case.name for case in cases.plan([tmp_path / "in"], tmp_path / "out", 1).cases] == ["series"]
 
 
 def test_each_dicom_slice_keeps_its_own_slope(run, tmp_path):
-    (case,) = cases.plan([tmp_path / dicom(slope=lambda k: 0.125 if k else 1)], tmp_path / "out", 1)
+    (case,) = cases.plan([tmp_path / dicom(slope=lambda k: 0.125 if k else 1)], tmp_path / "out", 1).cases
     scan = formats.read(case.sources, 10**6)
     assert (scan.grid.turning("RAS")(scan.voxels)[0].T == VOXELS * ([1] + [0.125] * 6)).all()
 
@@ -319,8 +376,6 @@ def test_exported_models_state_their_patch_and_mode(run, capsys):
     for name, training in (("good.pt2", False), ("training.pt2", True)):
         torch.export.save(torch.export.export(model.train(training), (torch.zeros(1, 1, 8, 6, 4),)), name)
     assert main(["segment", nifti("a.nii"), "--model", "good.pt2", "-o", "b.nii"]) == 0
-    assert (
-        run("a.nii", "--model", "good.pt2", "-o", "b.nii") == 1 and "exported for patches of" in capsys.readouterr().err
-    )
+    assert run("a.nii", "-o", "b.nii", model="good.pt2") == 1 and "exported for patches of" in capsys.readouterr().err
     assert main(["segment", "a.nii", "--model", "training.pt2", "-o", "b.nii"]) == 1
     assert "saved in training mode" in capsys.readouterr().err

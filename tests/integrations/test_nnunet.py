@@ -1,27 +1,22 @@
 """Against the real `nnunetv2`, on folders that its own code planned and wrote."""
 
 import json
-import multiprocessing.dummy
 import pickle
 import shutil
-from types import SimpleNamespace
 
 import nibabel
 import numpy
 import pytest
 import torch
+from nnunet_cases import ct_case, narrow
 from support import on_kernels
 
 import voxboost
 from voxboost.bench import nnunet_folders as folders
 from voxboost.cli import main
+from voxboost.integrations.nnunet import folder as results_folders
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def ct_case(number):
-    voxels = folders.phantom((24, 20, 16), number)
-    return [voxels], numpy.digitize(voxels, numpy.linspace(-400, 400, 39))
 
 
 def mri(size, seed):
@@ -35,35 +30,6 @@ def mri(size, seed):
 def mri_case(number):
     channels = mri((30, 10, 32), number)
     return channels, numpy.digitize(channels[0], [100, 200, 300])
-
-
-def narrow(plans):
-    arguments = plans["configurations"]["3d_fullres"]["architecture"]["arch_kwargs"]
-    arguments["features_per_stage"] = [8] * arguments["n_stages"]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_fingerprints():
-    """Before it plans, nnU-Net would start a process to draw 10⁸ voxels from cases that have 10⁴."""
-    from nnunetv2.experiment_planning.dataset_fingerprint import fingerprint_extractor
-
-    class Quick(fingerprint_extractor.DatasetFingerprintExtractor):
-        def run(self):
-            self.num_foreground_voxels_for_intensitystats = 100_000
-            return super().run()
-
-    threads = SimpleNamespace(get_context=lambda _: multiprocessing.dummy)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fingerprint_extractor, "DatasetFingerprintExtractor", Quick)
-        patch.setattr(fingerprint_extractor, "multiprocessing", threads)
-        yield
-
-
-@pytest.fixture(scope="module")
-def ct(tmp_path_factory):
-    labels = {"background": 0, "=2+2": 1, **{f"organ {i}": i for i in range(2, 40)}}
-    dataset = {"channel_names": {"0": "CT"}, "labels": labels}
-    return folders.write(tmp_path_factory.mktemp("ct"), ct_case, (2, 2, 2), dataset, folds=2, edit=narrow)
 
 
 @pytest.fixture(scope="module")
@@ -218,13 +184,63 @@ def test_old_plans_and_numpy_1_checkpoints(editable):
     assert b"numpy.core.multiarray" in path.read_bytes() and (segment() == expected).all()
 
 
+def test_checkpoints_that_hold_numpy_arrays(editable):
+    folder, segment = editable
+    expected = segment()
+    logged = [numpy.ones((2, 3), "f4").T, numpy.array([]), numpy.array(["a"]), numpy.array([None]), numpy.array(2.0)]
+    edit_checkpoint(folder, logging=logged, inference_allowed_mirroring_axes=numpy.array([0, 2]))
+    assert (segment() == expected).all()
+    assert results_folders.load(folder, results_folders.Choices()).mirror == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("trainer", "is_known"),
+    [
+        ("nnUNetTrainer_2000_epochs_DA5NoMirroring", True),
+        ("nnUNetTrainerSkeletonRecall", True),
+        ("nnUNetTrainer_MOSAIC_1k_QuarterLR_NoMirroring", True),
+        ("nnUNetTrainerDiceTopK10Loss_2000epochs", True),
+        ("nnUNetTrainer_SomethingNew", False),
+    ],
+)
+def test_trainers_whose_weights_fit_are_accepted(trainer, is_known, editable, capsys):
+    folder, segment = editable
+    edit_checkpoint(folder, trainer_name=trainer)
+    assert segment() is not None
+    assert (trainer in capsys.readouterr().err) != is_known
+
+
+def test_a_forbidden_mirror_is_not_ignored_in_silence(editable, capsys):
+    folder, segment = editable
+    edit_checkpoint(folder, inference_allowed_mirroring_axes=None)
+    assert (segment("--mirror") == segment()).all()
+    assert capsys.readouterr().err.count("--mirror is not used") == 1
+
+
+def test_a_receipt_covers_the_resolved_orientation_and_postprocessing(editable, tmp_path, capsys):
+    folder, _ = editable
+
+    def is_redone():
+        scan = str(tmp_path / "a.nii")
+        assert main(["segment", scan, "--model", str(folder), "--no-mirror", "-o", str(tmp_path / "out")]) == 0
+        return "Wrote" in capsys.readouterr().out
+
+    assert is_redone() and not is_redone()
+    (folder / "fold_0" / "validation").mkdir()
+    folders.save(folder / "fold_0" / "validation" / "case.nii.gz", numpy.zeros((2, 2, 2), "u1"), (-2, -2, 2))
+    assert is_redone() and not is_redone()
+    (folder / "postprocessing.pkl").write_bytes(pickle.dumps(([], [])))
+    assert is_redone()
+
+
 def test_training_orientation_is_read_from_validation_results(editable, capsys):
     folder, segment = editable
     in_ras, in_lps = segment(), segment("--orientation", "LPS")
+    assert capsys.readouterr().err.count("pass --orientation") == 1
     (folder / "fold_0" / "validation").mkdir()
     folders.save(folder / "fold_0" / "validation" / "case.nii.gz", in_ras, (-2, -2, 2))
     assert (in_ras != in_lps).any() and (segment() == in_lps).all()
-    assert "turned" not in capsys.readouterr().err
+    assert "orientation" not in capsys.readouterr().err
 
 
 class RunsCode:
@@ -241,6 +257,7 @@ class RunsCode:
         (lambda f: edit_plans(f, resampling_fn_data="mine"), "resampling mine"),
         (lambda f: edit_plans(f, architecture={"network_class_name": "os.system"}), "architecture os.system"),
         (lambda f: edit_checkpoint(f, trainer_name="MyTrainer"), "trainer MyTrainer"),
+        (lambda f: edit_checkpoint(f, trainer_name="nnUNetTrainer_GELU"), "trainer nnUNetTrainer_GELU"),
         (lambda f: edit_checkpoint(f, network_weights={}), "do not fit together"),
         (lambda f: edit_checkpoint(f, logging=RunsCode()), "could run code"),
         (lambda f: (f / "postprocessing.pkl").write_bytes(pickle.dumps(RunsCode())), "post-processing print"),

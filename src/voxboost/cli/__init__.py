@@ -1,12 +1,10 @@
 """The `voxboost` command. Each subcommand has a file, which only parses and prints."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 
 import voxboost
-from voxboost.cli import bench, explain, info, segment
-from voxboost.core.messages import printable
+from voxboost.cli import bench, explain, info, printing, segment
 from voxboost.jit.machine import KernelUnavailable
 
 
@@ -18,13 +16,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run, extra="segment" if command is segment else "bench")
+    printing.escape_what_cannot_be_encoded()
     options = parser.parse_args(arguments)
     try:
         return options.run(options)
     except KeyboardInterrupt:
         return 130
     except ModuleNotFoundError as error:
-        print(f"voxboost: {error.name} is missing. Install voxboost with its [{options.extra}] extra.", file=sys.stderr)
+        printing.note(f"{error.name} is missing. Install voxboost with its [{options.extra}] extra.")
     except (OSError, ValueError, KernelUnavailable) as error:
-        print(printable(f"voxboost: {error}"), file=sys.stderr)
+        printing.note(str(error))
     return 1

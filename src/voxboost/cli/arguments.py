@@ -3,10 +3,21 @@
 import argparse
 import os
 import re
+from typing import Any
 
 import torch
 
 from voxboost.core.messages import cause
+
+
+class KeepLast(argparse.Action):
+    """As argparse's own, but lists in `overridden` each option that was given different values."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        given = vars(namespace).setdefault("given", {})
+        if given.setdefault(self.dest, value) != value:
+            namespace.overridden = {*namespace.overridden, self.option_strings[-1]}
+        setattr(namespace, self.dest, value)
 
 
 def positive(text: str) -> int:

@@ -1,6 +1,7 @@
 """Segment scans, from file to file."""
 
 import argparse
+import functools
 import math
 import re
 import signal
@@ -8,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from voxboost.cli.arguments import device, model_name, positive, sizes
+from voxboost.cli.arguments import KeepLast, device, model_name, positive, sizes
+from voxboost.cli.printing import note
 from voxboost.core import files
 from voxboost.windows.crew import ALONE, Crew
 
@@ -37,6 +39,8 @@ def _spacing(text: str) -> tuple[float, ...]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.register("action", None, KeepLast)
+    parser.set_defaults(overridden=())
     add = parser.add_argument
     add(
         "inputs",
@@ -88,6 +92,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if "--model" in options.overridden:
+        raise ValueError("--model is given more than once: run the command once for each model")
     terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files go
     try:
         with Crew.joined() as crew:
@@ -98,46 +104,52 @@ def run(options: argparse.Namespace) -> int:
 
 def _segment(options: argparse.Namespace, crew: Crew) -> int:
     from voxboost.cli import segment_display as display  # these need the [segment] extra
-    from voxboost.cli.segment_model import likely_channels, recipe_of, settings_of
-    from voxboost.scans import cases, receipts
+    from voxboost.cli.segment_model import likely_channels, recipe_of
+    from voxboost.cli.segment_settings import settings_of, version_1_settings
+    from voxboost.scans import cases
     from voxboost.scans.batch import Batch
+    from voxboost.scans.results import Request, Results
 
     if options.threads:
         torch.set_num_threads(options.threads)
     target, recipe = device(options.device), recipe_of(options)
     recipe.models = [model.to(target) for model in recipe.models]
-    protected = [Path(each) for each in (options.model, options.weights) if each]
-    planned = cases.plan(options.inputs, options.output, recipe.channels or likely_channels(recipe), protected)
-    if not cases.is_one_file(options.output) and not options.output.is_file():
-        options.output.mkdir(parents=True, exist_ok=True)
-    files.check_writable(planned[0].labels)
-    redo = options.overwrite or cases.is_one_file(options.output)
-    settings = settings_of(options)
-    if not options.overwrite:
-        receipts.check_unclaimed(planned, options.probabilities, named_by_user=redo)
-    pending = [case for case in planned if redo or not receipts.is_finished(case, settings, options.probabilities)]
+    planned = cases.plan(options.inputs, options.output, recipe.channels or likely_channels(recipe), recipe.files)
+    if crew.rank == 0:
+        repeats = [f"{flag} is given more than once: the last counts." for flag in sorted(options.overridden)]
+        for text in (*repeats, *(recipe.notes if planned.cases else ()), *planned.notes, *planned.failures):
+            note(text)
+    if not planned.cases:
+        return 1
+    is_named = cases.is_one_file(options.output)
+    _prepare_output(options.output, is_named)
+    earlier = functools.partial(version_1_settings, options, recipe)
+    request = Request(settings_of(options, recipe), options.probabilities, options.overwrite, is_named, earlier)
+    pending = [
+        case for case in planned.cases if options.overwrite or is_named or not Results(case, request).is_finished()
+    ]
     if len(set(crew.gather(tuple(case.name for case in pending)))) > 1:
         raise ValueError("the ranks see different scans: they must share the input and output folders")
-    if len(pending) < len(planned) and crew.rank == 0:
-        display.note(f"skipping {len(planned) - len(pending)} finished of {len(planned)}; --overwrite redoes them.")
+    if (finished := len(planned.cases) - len(pending)) and crew.rank == 0:
+        note(f"skipping {finished} finished of {len(planned.cases)}; --overwrite redoes them.")
 
     by_scan = len(pending) >= crew.size
     own, failures = pending[crew.rank :: crew.size] if by_scan else pending, 0
     with display.progress_bar(own, is_shown=crew.rank == 0) as advance:
-        batch = Batch(
-            recipe,
-            settings,
-            options.overlap,
-            options.max_voxels,
-            options.probabilities,
-            advance,
-            ALONE if by_scan else crew,
-        )
+        batch = Batch(recipe, request, options.overlap, options.max_voxels, advance, ALONE if by_scan else crew)
         for outcome in batch.run(own):
             if by_scan or crew.rank == 0:
                 failures += outcome.error is not None
-                display.report(outcome, with_table=len(planned) == 1)
-    failures = sum(crew.gather(failures))  # `torchrun` would stop the rest as soon as one rank failed
-    if failures and len(planned) > 1 and crew.rank == 0:
-        display.note(f"{failures} of {len(pending)} scans failed.")
+                display.report(outcome, with_table=len(planned.cases) == 1)
+    # `torchrun` would stop the rest as soon as one rank failed.
+    failures, tried = sum(crew.gather(failures)) + len(planned.failures), len(pending) + len(planned.failures)
+    if failures and tried + finished > 1 and crew.rank == 0:
+        note(f"{failures} of {tried} scans failed.")
     return int(failures > 0)
+
+
+def _prepare_output(output: Path, is_one_file: bool) -> None:
+    if not is_one_file and not output.is_file():
+        output.mkdir(parents=True, exist_ok=True)
+    files.check_writable(output if is_one_file else output / "labels.nii.gz")
+    files.clear_partial(output.parent if is_one_file else output)

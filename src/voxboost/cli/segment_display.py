@@ -8,15 +8,12 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Column, Table
 
+from voxboost.cli.printing import note, say
 from voxboost.core.messages import printable
 from voxboost.scans.batch import Outcome
 from voxboost.scans.cases import Case
 
 _SPEED_MEMORY = 3600  # seconds; a window may take minutes
-
-
-def note(text: str) -> None:
-    print(printable(f"voxboost: {text}"), file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -45,12 +42,11 @@ def progress_bar(cases: Sequence[Case], is_shown: bool) -> Iterator[Callable[[Ca
 def report(outcome: Outcome, with_table: bool) -> None:
     if outcome.error:
         return note(outcome.error)
-    if outcome.turned_from:
-        advice = "If the model was trained otherwise, pass --orientation."
-        note(f"turned {outcome.case.name} from {outcome.turned_from} to RAS. {advice}")
+    for text in outcome.notes:
+        note(text)
     if with_table:
         table = Table(Column("label", justify="right"), "name", Column("mL", justify="right"), box=box.SIMPLE_HEAD)
         for label, name, _, millilitres in (row for row in outcome.volumes if row.voxels):
             table.add_row(str(label), printable(name), f"{millilitres:,.2f}")
         Console(markup=False, highlight=False, emoji=False).print(table)
-    print(printable(f"Wrote {outcome.case.labels}"))
+    say(f"Wrote {outcome.case.labels}")

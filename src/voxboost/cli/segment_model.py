@@ -6,7 +6,7 @@ from pathlib import Path
 
 from voxboost.integrations import model_files
 from voxboost.integrations.nnunet import folder
-from voxboost.scans import receipts, recipes
+from voxboost.scans import recipes
 from voxboost.scans.recipes import Recipe
 from voxboost.windows import labelling
 
@@ -38,6 +38,8 @@ def _nnunet_recipe(options: argparse.Namespace) -> Recipe:
         any_trainer=options.any_trainer,
     )
     recipe = folder.load(Path(options.model), choices)
+    if options.mirror and not recipe.mirror:
+        recipe.notes.append("--mirror is not used: this model's trainer forbids it, as left and right may differ.")
     recipe.mirror = () if options.mirror is False else recipe.mirror
     return recipe
 
@@ -48,23 +50,16 @@ def _plain_recipe(options: argparse.Namespace) -> Recipe:
     options.patch = options.patch or (tuple(size) if all(size) else None)
     if len(options.patch or ()) not in (1, 3):
         raise ValueError("this model needs --patch, with one size or three")
-    orientation = None if options.orientation == "stored" else options.orientation or "RAS"
     prepare = functools.partial(
-        recipes.prepare_plainly,
-        orientation=orientation,
-        spacing=options.spacing,
-        normalisation=options.normalise or "none",
+        recipes.prepare_plainly, spacing=options.spacing, normalisation=options.normalise or "none"
     )
     patch, mirror = options.patch * (3 // len(options.patch)), (0, 1, 2) if options.mirror else ()
     if any(fixed not in (None, side) for fixed, side in zip(size, patch, strict=True)):
         raise ValueError(f"{options.model} was exported for patches of {size}, not {list(patch)}")
-    assumed = None if options.orientation else "RAS"
     regions = labelling.region_labels(options.regions) if options.regions else None
-    return Recipe([model], patch, prepare, channels, mirror, regions, assumed_orientation=assumed)
-
-
-def settings_of(options: argparse.Namespace) -> object:
-    model = Path(options.model)
-    paths = [model, *sorted(model.glob("*.json")), *sorted(model.glob("*/*.p[kt][lh]")), options.weights or model]
-    chosen = (*_FOR_NNUNET, *_FOR_OTHERS, "model", "mirror", "overlap", "orientation", "probabilities")
-    return receipts.describe(paths), [getattr(options, name) for name in chosen]
+    return Recipe(
+        *([model], patch, prepare, channels, mirror, regions),
+        orientation=None if options.orientation == "stored" else options.orientation or "RAS",
+        is_orientation_unknown=not options.orientation,
+        files=[*model_files.files_of(options.model, model), *filter(None, [options.weights])],
+    )

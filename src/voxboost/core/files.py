@@ -1,10 +1,15 @@
 """Output files that appear whole or not at all."""
 
+import contextlib
 import os
+import re
 import secrets
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
+
+_PARTIAL = re.compile(r"\.partial-[0-9a-f]{8}(\..*)?")
 
 
 def check_writable(path: Path) -> None:
@@ -13,19 +18,44 @@ def check_writable(path: Path) -> None:
         raise ValueError(f"cannot write {path}")
 
 
-@contextmanager
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A hidden neighbour to write to, with the same ending, which becomes `path` if all goes well."""
-    partial = path.with_name(f".partial-{secrets.token_hex(4)}{''.join(path.suffixes[-2:]).lower()[-20:]}")
+    ending = re.search(r"(\.nii)?(\.\w{1,8})?$", path.name.lower(), re.ASCII)
+    partial = path.with_name(f".partial-{secrets.token_hex(4)}{ending[0] if ending else ''}")
     try:
-        yield partial
-        with open(partial, "rb+") as file:
+        with open(partial, "wb") as file:
+            _lock(file)
+            yield partial
             os.fsync(file.fileno())  # a full disk may show only now
         partial.replace(path)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def clear_partial(folder: Path) -> None:
+    """Removes what killed runs were writing. A run that is alive holds a lock on its own."""
+    for path in folder.glob(".partial-*"):
+        with contextlib.suppress(OSError):
+            with open(path, "rb+") as file:
+                is_abandoned = _PARTIAL.fullmatch(path.name) and _lock(file)
+            if is_abandoned:
+                path.unlink()
+
+
+def _lock(file: BinaryIO) -> bool:
+    """False if another holds it, or the file system cannot tell."""
+    if sys.platform == "win32":  # which refuses to delete an open file anyway
+        return True
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
 
 
 def write_text(path: Path, text: str) -> None:

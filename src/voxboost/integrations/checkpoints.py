@@ -39,7 +39,7 @@ def read(path: Path) -> Any:
             from safetensors.torch import load_file
 
             return load_file(path)
-        with torch.serialization.safe_globals(_numpy_scalars()):
+        with torch.serialization.safe_globals(_numpy_objects()):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except ModuleNotFoundError:
         raise
@@ -53,8 +53,27 @@ def read(path: Path) -> Any:
         ) from None
 
 
-def _numpy_scalars() -> list[Any]:
+class _Array(list[Any]):
+    """Stands in for a NumPy array, as nested lists. NumPy's own class could be made to follow pointers in the file."""
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, shape, dtype, is_fortran, content = state
+        if dtype.kind in "biuf" and shape:  # no other kind is needed to predict
+            self[:] = numpy.frombuffer(content, dtype).reshape(shape, order="F" if is_fortran else "C").tolist()
+
+
+def _new_array(*_: object) -> _Array:
+    return _Array()
+
+
+def _no_bytes() -> bytes:
+    """The content of an empty array."""
+    return b""
+
+
+def _numpy_objects() -> list[Any]:
     """nnU-Net's checkpoints log their scores as these, under the names of NumPy 1 or 2."""
-    scalar = numpy.float64(0).__reduce__()[0]
-    kinds = [type(numpy.dtype(code)) for code in "?bhilqBHILQefd"]
-    return [numpy.dtype, *kinds, *((scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core"))]
+    makers = {"scalar": numpy.float64(0).__reduce__()[0], "_reconstruct": _new_array}
+    named = [(maker, f"numpy.{core}.multiarray.{name}") for name, maker in makers.items() for core in ("core", "_core")]
+    kinds = [type(numpy.dtype(code)) for code in "?bhilqBHILQefdFDSUO"]
+    return [numpy.dtype, *kinds, *named, (_Array, "numpy.ndarray"), (_no_bytes, "builtins.bytes")]

@@ -37,6 +37,15 @@ def load(name: str, weights: Path | None = None) -> nn.Module:
     return model.eval()
 
 
+def files_of(name: str, model: nn.Module) -> list[Path]:
+    """The file that `load` read, or the source of the factory and of the model's own classes."""
+    if Path(name).expanduser().is_file():
+        return [Path(name).expanduser()]
+    modules = {name.partition(":")[0], *(type(each).__module__ for each in model.modules())}
+    sources = (getattr(sys.modules.get(each), "__file__", None) for each in modules if not each.startswith("torch."))
+    return sorted(map(Path, filter(None, sources)))
+
+
 def _load_file(path: Path) -> nn.Module:
     try:
         with zipfile.ZipFile(path) as archive:

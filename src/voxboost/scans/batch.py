@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy
 
-from voxboost.core import files
 from voxboost.core.messages import cause
-from voxboost.scans import formats, receipts, summaries
+from voxboost.scans import formats, summaries
 from voxboost.scans.cases import Case
-from voxboost.scans.formats import nifti
+from voxboost.scans.formats import names, nifti
 from voxboost.scans.recipes import Prepared, Recipe
+from voxboost.scans.results import Request, Results
+from voxboost.scans.scan import BadScan, Scan
 from voxboost.windows import labelling
 from voxboost.windows.blending import Sweep
 from voxboost.windows.crew import ALONE, Crew, FailedElsewhere, RankLost
@@ -26,16 +27,15 @@ class Outcome(NamedTuple):
     case: Case
     volumes: Sequence[summaries.Volume] = ()
     error: str | None = None
-    turned_from: str | None = None  # the scan's orientation, if it was turned to an assumed one
+    notes: Sequence[str] = ()
 
 
 @dataclass
 class Batch:
     recipe: Recipe
-    settings: object  # all that shapes a result, apart from its scan
+    request: Request
     overlap: float
     most_voxels: int
-    with_probabilities: bool = False
     progress: Callable[[Case, int, int], None] = lambda case, done, total: None
     crew: Crew = ALONE  # whose ranks share each scan's windows
     _ensembles: dict[int, Ensemble] = field(default_factory=dict)  # by the count of input channels
@@ -53,13 +53,13 @@ class Batch:
                 del finish
             yield from (_outcome(*pending) for pending in writing)
 
-    def _process(self, case: Case, reading: Future[tuple[formats.Scan, Prepared]]) -> Callable[[], Outcome]:
+    def _process(self, case: Case, reading: Future[tuple[Results, Scan, Prepared]]) -> Callable[[], Outcome]:
         """Gives what is left for the writer's thread."""
         try:
-            scan, prepared = reading.result()
+            results, scan, prepared = reading.result()
             if len(shapes := set(self.crew.meet(tuple(prepared.volume.shape)))) > 1:
                 raise FailedElsewhere(f"the ranks disagree on its shape: {sorted(shapes)}")
-            labels = self._compute(case, scan, prepared)
+            labels = self._compute(results, scan, prepared)
             self.crew.meet()
         except RankLost:
             raise
@@ -68,18 +68,18 @@ class Batch:
             if not isinstance(error, FailedElsewhere):
                 self.crew.meet(failure=outcome.error)
             return lambda: outcome
-        return functools.partial(self._write, case, scan, labels) if self.crew.rank == 0 else lambda: Outcome(case)
+        return functools.partial(self._write, results, scan, labels) if self.crew.rank == 0 else lambda: Outcome(case)
 
-    def _read(self, case: Case) -> tuple[formats.Scan, Prepared]:
-        scan, expected = formats.read(case.sources, self.most_voxels), self.recipe.channels
-        if expected not in (None, len(scan.voxels)):
-            hint = f"{case.name}_0000 to {case.name}_{(expected or 1) - 1:04}" if expected != 1 else None
-            counts = f"the model takes {expected} channel{'s' * (expected != 1)}, but the scan has {len(scan.voxels)}"
-            raise formats.BadScan(case.sources[0], counts + (f"; name their files {hint}" if hint else ""))
-        return scan, self.recipe.prepare(scan, self.most_voxels)
+    def _read(self, case: Case) -> tuple[Results, Scan, Prepared]:
+        recipe, results = self.recipe, Results(case, self.request)
+        results.check_replaceable()
+        scan = formats.read(case.sources, self.most_voxels, recipe.reading)
+        if recipe.channels not in (None, len(scan.voxels)):
+            raise BadScan(case.sources[0], _wrong_channels(case, recipe.channels or 1, len(scan.voxels)))
+        return results, scan, recipe.prepare(scan, recipe.orientation_for(scan.grid), self.most_voxels)
 
-    def _compute(self, case: Case, scan: formats.Scan, prepared: Prepared) -> numpy.ndarray:
-        recipe, (volume, placement) = self.recipe, prepared
+    def _compute(self, results: Results, scan: Scan, prepared: Prepared) -> numpy.ndarray:
+        case, recipe, (volume, placement) = results.case, self.recipe, prepared
         tiling = Tiling.even(volume.shape[1:], recipe.patch, self.overlap)
         self.progress(case, 0, tiling.windows)
         if len(volume) not in self._ensembles:
@@ -88,25 +88,41 @@ class Batch:
             self._ensembles[len(volume)], tiling, recipe.mirror, functools.partial(self.progress, case), self.crew
         )
         label = functools.partial(labelling.label, sweep, volume, placement, recipe.regions)
-        if not self.with_probabilities:
+        if not self.request.probabilities:
             return label()
         if self.crew.rank != 0:  # it gets no logits to write, but must sweep along the same axis as the first
             return label(Probabilities())
-        with files.replacing(case.probabilities) as partial:
-            labels = label(OnDisk(partial, functools.partial(nifti.probabilities_header, scan.grid)))
-            receipts.claim(case)
-        return labels
+        with results.writing("probabilities") as partial:
+            return label(OnDisk(partial, lambda shape: nifti.header_for(scan.grid, shape, numpy.float32)))
 
-    def _write(self, case: Case, scan: formats.Scan, labels: numpy.ndarray) -> Outcome:
+    def _write(self, results: Results, scan: Scan, labels: numpy.ndarray) -> Outcome:
         labels, grid = self.recipe.postprocess(labels), scan.grid
         volumes = summaries.volumes(labels, grid.voxel_millilitres, self.recipe.names)
-        receipts.claim(case)
-        summaries.write_volumes(case.volumes, volumes)
-        summaries.write_preview(case.preview, scan, labels)
-        formats.write_labels(case.labels, labels, grid)
-        receipts.write(case, self.settings)
-        was_turned = grid.is_oriented and self.recipe.assumed_orientation not in (None, grid.orientation)
-        return Outcome(case, volumes, turned_from=grid.orientation if was_turned else None)
+        with results.writing("volumes") as partial:
+            summaries.write_volumes(partial, volumes)
+        with results.writing("preview") as partial:
+            summaries.write_preview(partial, scan, labels)
+        with results.writing("labels") as partial:
+            formats.write_labels(partial, labels, grid)
+        return Outcome(results.case, volumes, notes=[*scan.notes, *self._notes(results.case, scan), *results.finish()])
+
+    def _notes(self, case: Case, scan: Scan) -> Iterator[str]:
+        grid, target = scan.grid, self.recipe.orientation_for(scan.grid)
+        if self.recipe.is_orientation_unknown and grid.is_oriented and grid.orientation != target:
+            advice = "If the model was trained otherwise, pass --orientation."
+            yield f"turned {case.name} from {grid.orientation} to {target}. {advice}"
+        if grid.tilt and grid.header is None and names.ending(case.labels) in names.NIFTI:
+            yield (
+                f"{case.sources[0]}: its slices are tilted by {grid.tilt:.2g}°, as by a gantry. NIfTI holds that only "
+                "in its sform, which nibabel reads and ITK refuses; for ITK or 3D Slicer, write .nrrd"
+            )
+
+
+def _wrong_channels(case: Case, expected: int, found: int) -> str:
+    if expected == 1:
+        return f"the model takes 1 channel, but the scan has {found}"
+    files = f"{case.name}_0000 to {case.name}_{expected - 1:04}"
+    return f"the model takes {expected} channels, but the scan has {found}; name their files {files}"
 
 
 def _failure(case: Case, error: Exception) -> Outcome:

@@ -1,65 +1,91 @@
-"""A hidden file beside each result, which says what it was made from. It holds only digests, and is disposable."""
+"""A hidden file beside each result, which says what it was made from and what we wrote. It holds only digests.
 
+Version 2 is JSON with the fields of `Receipt`.
+"""
+
+import contextlib
 import hashlib
-from collections.abc import Iterable, Sequence
+import json
+import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from voxboost.core import files
 from voxboost.scans.cases import Case
-from voxboost.scans.scan import detached_voxels
+from voxboost.scans.formats import names
+
+_VERSION = 2
+_CHUNK = 1 << 20
+_SAMPLED_CHUNKS = 64
+
+
+class Receipt(NamedTuple):
+    scan: str  # which scan the outputs belong to
+    state: str  # of that scan and the settings, or empty until every output is in place
+    outputs: dict[str, list[str]]  # for each output's role, the marks of the files that we put there
 
 
 def describe(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
     """Enough to notice that one of these files has changed."""
-    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
+    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if os.path.isfile(path)]
 
 
-def _digest(facts: object) -> str:
+def digest(facts: object) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
-def _path(case: Case) -> Path:
-    return case.labels.with_name(f".{_digest(case.labels.name)[:16]}.receipt")
+def scan_of(case: Case) -> str:
+    return digest(sorted({Path(os.path.realpath(file)).parent / case.name for file in case.files}))
 
 
-def _read(case: Case) -> list[str]:
-    return _path(case).read_text("latin-1").split() if _path(case).is_file() else []
+def state_of(case: Case, settings: object) -> str:
+    return digest((describe([*case.files, *filter(None, map(names.detached_voxels, case.files))]), settings))
 
 
-def _scan(case: Case) -> str:
-    return _digest(sorted({file.resolve().parent / case.name for file in case.files}))
+def outputs_of(case: Case) -> dict[str, Path]:
+    return {
+        "labels": case.labels,
+        "volumes": case.volumes,
+        "preview": case.preview,
+        "probabilities": case.probabilities,
+    }
 
 
-def _receipt(case: Case, settings: object) -> list[str]:
-    """Which scan the outputs belong to, and what state it and the settings were in."""
-    inputs = [*case.files, *filter(None, map(detached_voxels, case.files))]
-    return [_scan(case), _digest((describe(inputs), settings))]
+def mark(role: str, path: Path) -> str:
+    """Tells this file from an edited one, even in a copied folder. Probabilities are large, so they are sampled."""
+    content, length = hashlib.sha256(), path.stat().st_size
+    with open(path, "rb") as file:
+        for offset in range(0, length, max(_CHUNK, length // _SAMPLED_CHUNKS) if role == "probabilities" else _CHUNK):
+            file.seek(offset)
+            content.update(file.read(_CHUNK))
+    return f"{length}:{content.hexdigest()}"
 
 
-def write(case: Case, settings: object) -> None:
-    files.write_text(_path(case), " ".join(_receipt(case, settings)) + "\n")
+def path_of(case: Case) -> Path:
+    return case.labels.with_name(f".{digest(case.labels.name)[:16]}.receipt")
 
 
-def claim(case: Case) -> None:
-    """Calls the outputs ours, but unfinished. It must come before any of them is replaced."""
-    write(case, None)
+def read(case: Case) -> Receipt | None:
+    """None if there is none that can be understood, after which no file counts as ours."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        text = path_of(case).read_text("latin-1")
+        if not text.startswith("{"):
+            return _from_version_1(case, *text.split())
+        fields = json.loads(text)
+        return Receipt(fields["scan"], fields["state"], dict(fields["outputs"]))
+    return None
 
 
-def is_finished(case: Case, settings: object, with_probabilities: bool) -> bool:
-    is_there = case.labels.is_file() and (case.probabilities.is_file() or not with_probabilities)
-    return is_there and _read(case) == _receipt(case, settings)
+def _from_version_1(case: Case, scan: str, state: str) -> Receipt:
+    """It had two digests and no marks. But it was written last, so a later file has been edited."""
+    written = path_of(case).stat().st_mtime_ns
+    times = {role: path.stat().st_mtime_ns for role, path in outputs_of(case).items() if os.path.isfile(path)}
+    own = [role for role, time in times.items() if time <= written]
+    if "preview" in own and "labels" in own and times["labels"] < times["preview"]:  # an older file was moved here
+        own.remove("labels")
+    return Receipt(scan, state, {role: [mark(role, outputs_of(case)[role])] for role in own})
 
 
-def check_unclaimed(cases: Sequence[Case], with_probabilities: bool, named_by_user: bool) -> None:
-    """A file that we did not make from this scan may be somebody's ground truth."""
-    for case in cases:
-        owner = _read(case)[:1]
-        if owner == [_scan(case)] or (named_by_user and owner):
-            continue
-        outputs = (
-            [case.labels] * (not named_by_user)
-            + [case.preview, case.volumes]
-            + [case.probabilities] * with_probabilities
-        )
-        if taken := next((path for path in outputs if path.exists()), None):
-            raise ValueError(f"{taken} exists, and was not made from {case.sources[0]}: move it, or pass --overwrite")
+def write(case: Case, receipt: Receipt) -> None:
+    files.write_text(path_of(case), json.dumps({"version": _VERSION, **receipt._asdict()}) + "\n")

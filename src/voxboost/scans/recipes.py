@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy
 import torch
 from torch import nn
 
-from voxboost.scans.formats import Scan, check_size
+from voxboost.scans import formats
+from voxboost.scans.scan import Grid, Scan, by, check_size
 from voxboost.windows import resizing
 from voxboost.windows.labelling import Placement
+
+_WRONG_UNIT = 100  # no model is meant for scans this many times finer than its own
 
 
 class Prepared(NamedTuple):
@@ -22,13 +26,23 @@ class Prepared(NamedTuple):
 class Recipe:
     models: Sequence[nn.Module]
     patch: Sequence[int]
-    prepare: Callable[[Scan, int], Prepared]  # also given the most voxels that it may make
+    prepare: Callable[[Scan, str, int], Prepared]  # given the orientation to turn to, and the most voxels to make
     channels: int | None = None
     mirror: Sequence[int] = ()
     regions: Sequence[int] | None = None
     names: Mapping[int, str] = field(default_factory=dict)
     postprocess: Callable[[numpy.ndarray], numpy.ndarray] = lambda labels: labels
-    assumed_orientation: str | None = None  # scans are turned to it, though nothing says that the model wants it
+    reading: formats.Reading = formats.as_stated
+    orientation: str | None = None  # that the model takes; with None, files stay as they are stored
+    is_orientation_unknown: bool = False  # nothing says what the model was trained in
+    files: Sequence[Path] = ()  # all that it was made from
+    notes: list[str] = field(default_factory=list)  # what the user should know about it
+
+    def orientation_for(self, grid: Grid) -> str:
+        if self.orientation:
+            return self.orientation
+        # DICOM is converted to files before anyone trains on it, so its own order says nothing.
+        return "RAS" if grid.is_dicom and self.is_orientation_unknown else grid.orientation
 
 
 def as_tensor(view: numpy.ndarray) -> torch.Tensor:
@@ -39,9 +53,14 @@ def resampled_size(size: Sequence[int], spacing: Sequence[float], target: Sequen
     return [max(round(old / new * length), 1) for length, old, new in zip(size, spacing, target, strict=True)]
 
 
+def check_resampling(spacing: Sequence[float], target: Sequence[float]) -> None:
+    """A wrong unit would otherwise shrink a scan to a speck, which gets a label all the same."""
+    if all(new / old >= _WRONG_UNIT for old, new in zip(spacing, target, strict=True)):
+        raise ValueError(f"its voxels are {by(spacing)} and the model's are {by(target)}: the units must differ")
+
+
 def check_resampled(size: Sequence[int], spacing: Sequence[float], most_voxels: int) -> None:
-    millimetres = "×".join(f"{each:g}" for each in spacing)
-    check_size(f"its voxels of {millimetres} mm", size, most_voxels, "resampling them would make")
+    check_size(f"its voxels of {by(spacing)} mm", size, most_voxels, "resampling them would make")
 
 
 def standardise(values: torch.Tensor, mask: torch.Tensor | None = None) -> None:
@@ -55,7 +74,7 @@ def standardise(values: torch.Tensor, mask: torch.Tensor | None = None) -> None:
 
 
 def prepare_plainly(
-    scan: Scan, most_voxels: int, orientation: str | None, spacing: Sequence[float] | None, normalisation: str
+    scan: Scan, orientation: str, most_voxels: int, spacing: Sequence[float] | None, normalisation: str
 ) -> Prepared:
     """The model sees [channels, i, j, k], as nibabel and MONAI give it."""
     turn, grid = scan.grid.turning(orientation), scan.grid.turned(orientation)
@@ -63,6 +82,7 @@ def prepare_plainly(
     def view(array: numpy.ndarray) -> numpy.ndarray:
         return turn(array).swapaxes(-1, -3)
 
+    check_resampling(grid.spacing, spacing or grid.spacing)
     size = resampled_size(grid.size, grid.spacing, spacing or grid.spacing)
     check_resampled([*size, len(scan.voxels)], grid.spacing, most_voxels)
     volume = as_tensor(view(scan.voxels))

@@ -1,8 +1,7 @@
 """A scan in memory, and its place in the world. Arrays are [..., k, j, i], as files store them."""
 
+import itertools
 import math
-import os
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +11,13 @@ from nibabel import orientations
 
 Turning = Callable[[numpy.ndarray], numpy.ndarray]  # a view, with the last three axes reordered and reflected
 
-_DATA_FILE = re.compile(rb"^(?:data ?file:|ElementDataFile *=)(.+)", re.MULTILINE | re.IGNORECASE)
+LPS_TO_RAS = numpy.diag([-1.0, -1, 1, 1])  # DICOM and ITK count towards the left and the posterior
+
+_RIGHT_ANGLE_COSINE = 1e-4  # ITK takes a NIfTI file's axes as square up to about this
 
 
 class Series(NamedTuple):
-    """DICOM slices, in order."""
+    """The DICOM files of one scan."""
 
     files: tuple[Path, ...]
 
@@ -24,22 +25,7 @@ class Series(NamedTuple):
         return str(self.files[0].parent if len(self.files) > 1 else self.files[0])
 
 
-def start_of(path: Path) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(256)
-
-
-def is_dicom(path: Path) -> bool:
-    return path.is_file() and not path.name.startswith(".") and start_of(path)[128:132] == b"DICM"
-
-
-def detached_voxels(path: Path) -> Path | None:
-    """The data file that a `.nhdr` or `.mhd` header names."""
-    if path.suffix.lower() not in (".nhdr", ".mhd") or not os.access(path, os.R_OK) or not path.is_file():
-        return None
-    with open(path, "rb") as file:
-        named = _DATA_FILE.search(file.read(1 << 20))
-    return path.parent / os.fsdecode(named[1].strip()) if named else None
+Source = Path | Series
 
 
 class BadScan(ValueError):
@@ -47,11 +33,21 @@ class BadScan(ValueError):
         super().__init__(f"{source}: {cause}")
 
 
+def by(numbers: Sequence[float]) -> str:
+    return "×".join(f"{each:g}" if isinstance(each, float) else str(each) for each in numbers)
+
+
 def check_size(source: object, shape: Sequence[int], most_voxels: int, claim: str = "its header claims") -> None:
     if min(shape, default=0) < 1:
-        raise BadScan(source, f"{claim} a size of {'×'.join(map(str, shape))}")
+        raise BadScan(source, f"{claim} a size of {by(shape)}")
     if math.prod(map(int, shape)) > most_voxels:
-        raise BadScan(source, f"{claim} {'×'.join(map(str, shape))} voxels, over the limit of {most_voxels:,}")
+        raise BadScan(source, f"{claim} {by(shape)} voxels, over the limit of {most_voxels:,}")
+
+
+def check_length(source: object, needed: int, held: int) -> None:
+    """For use before memory is taken for the voxels."""
+    if held < needed:
+        raise BadScan(source, f"it is cut short: its header claims {needed:,} bytes of voxels, but it holds {held:,}")
 
 
 class Grid(NamedTuple):
@@ -60,15 +56,25 @@ class Grid(NamedTuple):
     affine: numpy.ndarray  # from (i, j, k) to millimetres towards the right, anterior and superior
     is_oriented: bool = True  # False if the file does not say which way is which
     header: Any = None  # NIfTI's, to copy
+    unit: float = 1.0  # millimetres in the unit that the file states its lengths in
+    axis_codes: str | None = None  # another library's name for the orientation, which can differ near 45°
+    is_dicom: bool = False
 
     @property
     def orientation(self) -> str:
         """The direction in which each of i, j and k grows, such as RAS."""
-        return "".join(orientations.aff2axcodes(self.affine))
+        return self.axis_codes or "".join(orientations.aff2axcodes(self.affine))
 
     @property
     def voxel_millilitres(self) -> float:
         return abs(float(numpy.linalg.det(self.affine))) / 1000
+
+    @property
+    def tilt(self) -> float:
+        """Degrees by which the axes are not square, as after a tilted gantry."""
+        axes = self.affine[:3, :3] / numpy.linalg.norm(self.affine[:3, :3], axis=0)
+        cosine = numpy.abs(axes.T @ axes - numpy.eye(3)).max()
+        return math.degrees(math.asin(min(cosine, 1))) if cosine > _RIGHT_ANGLE_COSINE else 0.0
 
     def _transform(self, orientation: str | None) -> numpy.ndarray:
         target = orientation if orientation and self.is_oriented else self.orientation
@@ -85,14 +91,20 @@ class Grid(NamedTuple):
         affine = self.affine @ orientations.inv_ornt_aff(transform, self.size)
         return Grid(tuple(self.size[i] for i in order), tuple(self.spacing[i] for i in order), affine, self.is_oriented)
 
-    def matches(self, other: "Grid") -> bool:
-        """Whether the two have the same voxels, to a tenth of one, in whatever order."""
+    def offset_of(self, other: "Grid") -> float:
+        """How many voxels apart, at most, the two put the same voxel, in whatever order they store them."""
         other = other.turned(self.orientation)
-        corners = numpy.vstack([numpy.diag(self.size), numpy.ones(3)])
-        drift = numpy.abs((self.affine - other.affine) @ numpy.hstack([corners, [[0], [0], [0], [1]]])).max()
-        return other.size == self.size and bool(drift < min(self.spacing) / 10)
+        if other.size != self.size:
+            return math.inf
+        corners = numpy.array(list(itertools.product(*((0, length - 1) for length in self.size), [1]))).T
+        return float(numpy.abs(numpy.linalg.solve(self.affine, other.affine @ corners) - corners).max())
+
+
+def is_invertible(affine: numpy.ndarray) -> bool:
+    return bool(numpy.isfinite(affine).all() and abs(numpy.linalg.det(affine)) > 0)
 
 
 class Scan(NamedTuple):
     voxels: numpy.ndarray  # float32 [channels, k, j, i]
     grid: Grid
+    notes: tuple[str, ...] = ()  # what the user should know about how it was read

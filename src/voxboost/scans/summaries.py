@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy
 from PIL import Image
 
-from voxboost.core import files
-from voxboost.scans.formats import Scan
+from voxboost.scans.scan import Scan
 
 _PANEL = 384  # pixels
 _OPACITY = 0.45
@@ -40,8 +39,9 @@ def write_volumes(path: Path, rows: list[Volume]) -> None:
     writer.writerow(Volume._fields)
     for label, name, voxels, millilitres in rows:
         is_formula = name.lstrip()[:1] in ("=", "+", "-", "@")  # to a spreadsheet
-        writer.writerow([label, "'" * is_formula + name, voxels, f"{millilitres:.6g}"])
-    files.write_text(path, "\ufeff" * (not text.getvalue().isascii()) + text.getvalue())
+        writer.writerow([label, f"'{name}" if is_formula else name, voxels, f"{millilitres:.6g}"])
+    encoding = "ascii" if text.getvalue().isascii() else "utf-8-sig"  # Excel needs the mark
+    path.write_text(text.getvalue(), encoding, errors="backslashreplace", newline="")
 
 
 def write_preview(path: Path, scan: Scan, labels: numpy.ndarray) -> None:
@@ -65,5 +65,4 @@ def write_preview(path: Path, scan: Scan, labels: numpy.ndarray) -> None:
             (size[0], size[1]), Image.Resampling.NEAREST
         )
         picture.paste(panel, (axis * _PANEL + (_PANEL - size[0]) // 2, (_PANEL - size[1]) // 2))
-    with files.replacing(path) as partial:
-        picture.save(partial, "PNG")
+    picture.save(path, "PNG")

@@ -13,10 +13,11 @@ from voxboost.integrations import checkpoints
 from voxboost.integrations.nnunet import networks, postprocessing
 from voxboost.integrations.nnunet.plans import Labels, Unsupported, check_supported, configuration_of
 from voxboost.integrations.nnunet.preprocessing import Preprocessing
+from voxboost.integrations.nnunet.readers import Reader
 from voxboost.scans import formats
+from voxboost.scans.formats import names
 from voxboost.scans.recipes import Recipe
 
-_READERS = ("SimpleITKIO", "NibabelIO")
 _SAMPLED_SCANS = 25
 
 
@@ -46,14 +47,15 @@ def load(folder: Path, choices: Choices) -> Recipe:
 def _load(folder: Path, choices: Choices) -> Recipe:
     plans, dataset = _json(folder / "plans.json"), _json(folder / "dataset.json")
     folds = list(choices.folds) or _folds(folder, choices.checkpoint)
-    saved = [checkpoints.read(folder / f"fold_{fold}" / choices.checkpoint) for fold in folds]
+    paths = [folder / f"fold_{fold}" / choices.checkpoint for fold in folds]
+    saved = list(map(checkpoints.read, paths))
     trainer = saved[0]["trainer_name"]
     configuration = configuration_of(plans, saved[0]["init_args"]["configuration"])
     check_supported(plans, configuration)
-    if not choices.any_trainer:
-        networks.check_trainer(trainer)
-    known = choices.orientation or _training_orientation(folder, plans)
-    prepare = Preprocessing(plans, configuration, None if known == "stored" else known or "RAS")
+    notes = [] if choices.any_trainer else networks.check_trainer(trainer)
+    reader = Reader.named(plans["image_reader_writer"])
+    known = choices.orientation or _training_orientation(folder, plans, reader, notes)
+    prepare = Preprocessing(plans, configuration, reader)
     labels, channels = Labels.of(dataset), len(dataset.get("channel_names") or dataset["modality"])
     states = [checkpoints.without_wrapper_names(checkpoint["network_weights"]) for checkpoint in saved]
     recipe = Recipe(
@@ -61,13 +63,17 @@ def _load(folder: Path, choices: Choices) -> Recipe:
         configuration["patch_size"],
         prepare,
         channels,
-        saved[0].get("inference_allowed_mirroring_axes") or (),
+        [int(axis) for axis in saved[0].get("inference_allowed_mirroring_axes") or ()],
         labels.regions,
         labels.names,
-        assumed_orientation=None if known else "RAS",
+        reading=reader.reading,
+        orientation=None if known == "stored" else known,
+        is_orientation_unknown=not known,
+        files=[folder / "plans.json", folder / "dataset.json", *paths],
+        notes=notes,
     )
     if choices.postprocess and (path := postprocessing.find(folder, folds)):
-        recipe.postprocess = postprocessing.load(path)
+        recipe.postprocess, recipe.files = postprocessing.load(path), [*recipe.files, path]
     return recipe
 
 
@@ -88,19 +94,25 @@ def _folds(folder: Path, checkpoint: str) -> list[str]:
     return [fold for fold in found if fold.isdecimal()] or found
 
 
-def _training_orientation(folder: Path, plans: Mapping[str, Any]) -> str | None:
+def _training_orientation(folder: Path, plans: Mapping[str, Any], reader: Reader, notes: list[str]) -> str | None:
     """nnU-Net's usual readers leave scans as they are stored, and the plans do not record how that was."""
-    reader = plans["image_reader_writer"]
-    if reader.removesuffix("WithReorient") not in _READERS:
-        raise Unsupported(f"the image reader {reader} is not supported")
-    if reader.endswith("WithReorient"):
+    if reader.reorients:
         return "RAS"
     examples = sorted(folder.glob("fold_*/validation/*"))
     if raw := os.environ.get("nnUNet_raw"):  # noqa: SIM112
         examples += sorted(Path(raw, plans.get("dataset_name", ""), "labelsTr").glob("*"))
     seen: Counter[str] = Counter()
-    for path in list(filter(formats.ending, examples))[:_SAMPLED_SCANS]:
+    for path in list(filter(names.ending, examples))[:_SAMPLED_SCANS]:
         with contextlib.suppress(Exception):  # another will do
-            grid = formats.read_grid(path)
+            grid, _ = reader.reading(formats.read_grid(path))
             seen[grid.orientation if grid.is_oriented else "stored"] += 1
-    return next((orientation for orientation, _ in seen.most_common(1)), None)
+    if not seen:
+        notes.append(
+            "nothing records the orientation that this model was trained in. Files stay as they are stored, as in "
+            "nnU-Net, and DICOM is turned to RAS. If the training scans were stored otherwise, pass --orientation."
+        )
+        return None
+    commonest = seen.most_common(1)[0][0]
+    if len(seen) > 1:
+        notes.append(f"the training scans are in {', '.join(seen)}: using {commonest}, unless you pass --orientation.")
+    return commonest

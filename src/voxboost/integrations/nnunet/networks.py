@@ -11,19 +11,25 @@ from torch import nn
 from voxboost.integrations.nnunet.plans import Unsupported
 
 _ARCHITECTURES = ("PlainConvUNet", "ResidualEncoderUNet", "ResidualUNet")
-# nnU-Net's own trainers that vary only how the planned network is trained.
-_VARIATIONS = (
-    r"_?\d+ep(ochs?)?|_?NoMirroring|_onlyMirror01|_?DA5|_?DASeg|Seg|[Oo]rd0|NoDA|_noDummy2DDA|_warmup|CosAnneal|Vanilla"
-    r"|Ada[mn]|\den\d|Dice|CE|Top[kK]10|Loss|LS01|_noSmooth|NoDeepSupervision|_probabilisticOversampling(_\d+)?|BN"
+# Words in the names of nnU-Net's trainers and of published ones, which vary only how the planned network is trained.
+_VARIATIONS = re.compile(
+    r"nnUNetTrainer(_|\d|k(?![a-z])|ep(ochs?)?|en(?=\d)|NoMirroring|onlyMirror|NoDA|noDummy2DDA|DA(Ext)?|Seg|Ord|warmup"
+    r"|CosAnneal|Vanilla|Ada[mn]|Dice|CE|TopK|Loss|LS|noSmooth|NoDeepSupervision|(probabilistic|unbalanced)Oversampling"
+    r"|BN|SkeletonRecall|MOSAIC|(Half|Quarter)LR)*",
+    re.IGNORECASE,
 )
+# These would change a network and leave its weights fitting.
+_OTHER_LAYERS = re.compile(r"(?i:relu|gelu|silu|mish|swish|groupnorm|layernorm|sigmoid|tanh|regress)|ELU|GN(?![A-Z])")
 
 
-def check_trainer(name: str) -> None:
-    if not re.fullmatch(f"nnUNetTrainer({_VARIATIONS})*", name):
-        raise Unsupported(
-            f"the trainer {name} is not one of nnU-Net's U-Net trainers, and may have changed the network. "
-            "If it has not, pass --any-trainer"
-        )
+def check_trainer(name: str) -> list[str]:
+    """Gives notes for the user. Whether the weights fit shows when they are loaded."""
+    if _VARIATIONS.fullmatch(name):
+        return []
+    advice = "may have changed the network in a way that its weights do not show. If it has not, pass --any-trainer"
+    if "nnUNetTrainer" not in name or _OTHER_LAYERS.search(name):
+        raise Unsupported(f"the trainer {name} {advice}")
+    return [f"the weights fit the planned network, which is used. But the trainer {name} is not known, and {advice}."]
 
 
 def build(
@@ -36,7 +42,7 @@ def build(
     arguments = {**architecture["arch_kwargs"], "deep_supervision": False}
     for key in architecture["_kw_requires_import"]:
         arguments[key] = arguments[key] and _layer(arguments[key])
-    if trainer == "nnUNetTrainerBN":
+    if "BN" in trainer and any(key.endswith("running_mean") for key in state):
         arguments.update(norm_op=nn.BatchNorm3d, norm_op_kwargs={"eps": 1e-5, "affine": True})
     kind = getattr(importlib.import_module("dynamic_network_architectures.architectures.unet"), name)
     with torch.device("meta"):  # so that no time goes on random weights

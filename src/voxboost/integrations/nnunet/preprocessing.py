@@ -7,8 +7,9 @@ import numpy
 import torch
 
 from voxboost.integrations.nnunet.plans import Resampling, Unsupported, transposing
+from voxboost.integrations.nnunet.readers import Reader
 from voxboost.scans import recipes
-from voxboost.scans.formats import Scan
+from voxboost.scans.scan import Scan
 from voxboost.windows import resizing
 from voxboost.windows.labelling import Placement
 
@@ -22,7 +23,7 @@ _SCHEMES = (
 
 
 class Preprocessing:
-    def __init__(self, plans: Mapping[str, Any], configuration: Mapping[str, Any], orientation: str | None) -> None:
+    def __init__(self, plans: Mapping[str, Any], configuration: Mapping[str, Any], reader: Reader) -> None:
         if (name := configuration["preprocessor_name"]) != "DefaultPreprocessor":
             raise Unsupported(f"the preprocessor {name} is not supported")
         self._schemes, self._masked = configuration["normalization_schemes"], configuration["use_mask_for_norm"]
@@ -35,12 +36,14 @@ class Preprocessing:
         self._intensities = [properties[str(channel)] for channel in range(len(self._schemes))]
         self._order = plans["transpose_forward"]
         self._spacing = configuration["spacing"]
-        self._orientation = orientation
+        self._reader = reader
         self._forward, self._back = (Resampling.of(configuration, kind) for kind in ("data", "probabilities"))
 
-    def __call__(self, scan: Scan, most_voxels: int) -> recipes.Prepared:
-        turn, stored = scan.grid.turning(self._orientation), scan.grid.turned(self._orientation).spacing[::-1]
+    def __call__(self, scan: Scan, orientation: str, most_voxels: int) -> recipes.Prepared:
+        grid = scan.grid._replace(spacing=self._reader.spacing(scan.grid))
+        turn, stored = grid.turning(orientation), grid.turned(orientation).spacing[::-1]
         spacing = [stored[axis] for axis in self._order]
+        recipes.check_resampling(spacing, self._spacing)
         nonzero = transposing(self._order, before=turn)(numpy.any(scan.voxels, axis=0))
         box = _bounding_box(nonzero)
         view = transposing(self._order, box, turn)

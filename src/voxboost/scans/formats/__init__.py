@@ -1,75 +1,98 @@
-"""Reads scans, and writes labels on their grids. nibabel does NIfTI, and SimpleITK the rest."""
+"""Reads scans, and writes labels on their grids. nibabel does NIfTI, pydicom DICOM, and SimpleITK the rest."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
 import numpy
 
-from voxboost.core import files
 from voxboost.scans.formats import nifti
-from voxboost.scans.scan import BadScan, Grid, Scan, Series, check_size
+from voxboost.scans.formats.names import NIFTI, ending
+from voxboost.scans.scan import BadScan, Grid, Scan, Series, Source, is_invertible
 
-NIFTI = (".nii.gz", ".nii")
-WRITTEN_AS = {
-    ".nii.gz": ".nii.gz",
-    ".nii": ".nii.gz",
-    ".nrrd": ".nrrd",
-    ".nhdr": ".nrrd",
-    ".mha": ".mha",
-    ".mhd": ".mha",
-}
-WRITABLE = (*NIFTI, ".nrrd", ".mha")
-Source = Path | Series
+# From a grid as its file states it, to the grid that a model's own tools would see, with notes for the user.
+Reading = Callable[[Grid], tuple[Grid, Sequence[str]]]
 
-
-def ending(path: Path) -> str | None:
-    return next((each for each in WRITTEN_AS if path.name.lower().endswith(each)), None)
+_ROUNDING = 1e-3  # voxels by which float32 headers of one grid may differ
 
 
 def _format(source: Source) -> ModuleType:
-    """The module that reads and writes it. SimpleITK is slow to import, so NIfTI does without."""
-    if isinstance(source, Path) and ending(source) in NIFTI:
+    """The module that reads and writes it. The other libraries are slow to import, so NIfTI does without."""
+    if isinstance(source, Series):
+        from voxboost.scans.formats import dicom
+
+        return dicom
+    if ending(source) in NIFTI:
         return nifti
     from voxboost.scans.formats import itk
 
     return itk
 
 
-def read(sources: Sequence[Source], most_voxels: int) -> Scan:
+def as_stated(grid: Grid) -> tuple[Grid, Sequence[str]]:
+    return grid, nifti.disagreements(grid)
+
+
+def read(sources: Sequence[Source], most_voxels: int, reading: Reading = as_stated) -> Scan:
     """One source, or one for each channel."""
-    first, *others = (_read_one(source, most_voxels) for source in sources)
+    first, *others = (_read_one(source, most_voxels, reading) for source in sources)
+    channels, notes = [first.voxels], list(first.notes)
     for source, other in zip(sources[1:], others, strict=True):
-        if not first.grid.matches(other.grid):
+        offset = first.grid.offset_of(other.grid)
+        if offset >= 1:
             raise BadScan(source, f"it is not on the same grid as {sources[0]}")
-    turned = [other.grid.turning(first.grid.orientation)(other.voxels) for other in others]
-    return first._replace(voxels=numpy.concatenate([first.voxels, *turned])) if others else first
+        if offset > _ROUNDING:
+            notes.append(f"{source}: it lies {offset:.2g} of a voxel from {sources[0]}, and is taken to be on its grid")
+        channels.append(other.grid.turning(first.grid.orientation)(other.voxels))
+        notes += other.notes
+    return Scan(numpy.concatenate(channels) if others else first.voxels, first.grid, tuple(notes))
 
 
-def _read_one(source: Source, most_voxels: int) -> Scan:
+@contextlib.contextmanager
+def _blaming(source: Source) -> Iterator[None]:
     try:
-        scan = _format(source).read(source, most_voxels)
+        yield
     except (BadScan, ModuleNotFoundError):
         raise
     except MemoryError:
         raise BadScan(source, "it does not fit in memory") from None
+    except (PermissionError, FileNotFoundError) as error:
+        raise BadScan(source, f"cannot open {error.filename}: {error.strerror}") from None
     except Exception as error:  # each library has its own ways to say this
         detail = str(error).strip().splitlines() or [type(error).__name__]
         raise BadScan(source, f"it is cut short or damaged ({detail[-1].strip()[-160:]})") from None
-    if not numpy.isfinite([scan.voxels.min(), scan.voxels.max()]).all():
-        raise BadScan(source, f"{numpy.count_nonzero(~numpy.isfinite(scan.voxels)):,} voxels are NaN or infinite")
-    if not (numpy.isfinite(scan.grid.affine).all() and abs(numpy.linalg.det(scan.grid.affine)) > 0):
+
+
+def _read_one(source: Source, most_voxels: int, reading: Reading) -> Scan:
+    with _blaming(source):
+        scan = _format(source).read(source, most_voxels)
+    if not is_invertible(scan.grid.affine):
         raise BadScan(source, "its header gives no valid voxel size")
-    return scan
+    grid, remarks = reading(scan.grid)
+    notes = [*scan.notes, *remarks]
+    if count := _zero_what_is_no_number(source, scan.voxels):
+        notes.append(f"{count:,} voxels are NaN or infinite, and were read as 0")
+    return Scan(scan.voxels, grid, tuple(f"{source}: {note}" for note in notes))
 
 
-def read_grid(path: Path) -> Grid:
-    return _format(path).read_grid(path)
+def _zero_what_is_no_number(source: Source, voxels: numpy.ndarray) -> int:
+    count = 0
+    for channel in voxels:
+        if not numpy.isfinite([channel.min(), channel.max()]).all():
+            is_missing = ~numpy.isfinite(channel)
+            if is_missing.all():
+                raise BadScan(source, f"all {channel.size:,} voxels are NaN or infinite")
+            channel[is_missing] = 0
+            count += int(numpy.count_nonzero(is_missing))
+    return count
+
+
+def read_grid(source: Source) -> Grid:
+    with _blaming(source):
+        return _format(source).read_grid(source)
 
 
 def write_labels(path: Path, labels: numpy.ndarray, grid: Grid) -> None:
-    with files.replacing(path) as partial:
-        _format(path).write(partial, labels, grid)
-
-
-__all__ = ["BadScan", "Grid", "Scan", "Series", "Source", "check_size", "ending", "read", "read_grid", "write_labels"]
+    """In the format that the path's ending names."""
+    _format(path).write(path, labels, grid)

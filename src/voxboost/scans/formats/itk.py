@@ -1,25 +1,33 @@
-"""NRRD, MetaImage and DICOM series."""
+"""NRRD and MetaImage, and what ITK makes of a NIfTI header."""
 
-import contextlib
+import math
 import re
-from collections.abc import Iterator
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy
 import SimpleITK
 
-from voxboost.scans.scan import BadScan, Grid, Scan, Series, check_size, is_dicom, start_of
+from voxboost.scans.formats import names, nifti, streams
+from voxboost.scans.scan import LPS_TO_RAS, BadScan, Grid, Scan, by, check_length, check_size
 
 sitk: Any = SimpleITK
 sitk.ProcessObject.SetGlobalWarningDisplay(False)
 
-_READERS = {".nrrd": "NrrdImageIO", ".nhdr": "NrrdImageIO", ".mha": "MetaImageIO", ".mhd": "MetaImageIO"}
-_TO_RAS = numpy.diag([-1.0, -1, 1, 1])  # ITK counts towards the left and the posterior
-_MILLIMETRES = {"m": 1000.0, "cm": 10.0, "um": 1e-3, "micron": 1e-3, "micrometer": 1e-3, "nm": 1e-6}
-_POSITION = "0020|0032"
-_SHORTEST_HEADER = 256  # bytes, within which a DICOM file names its class
-_IMAGE_CLASS = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1\.(2|4|7|128)[^.\d]")  # CT, MR, captures and PET
+_READERS = {
+    **dict.fromkeys((".nrrd", ".nhdr"), "NrrdImageIO"),
+    **dict.fromkeys((".mha", ".mhd"), "MetaImageIO"),
+    ".nii": "NiftiImageIO",
+}
+_MILLIMETRES = {
+    **dict.fromkeys(("m", "meter", "metre"), 1000.0),
+    **dict.fromkeys(("cm", "centimeter", "centimetre"), 10.0),
+    **dict.fromkeys(("um", "micron", "micrometer", "micrometre"), 1e-3),
+    **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-6),
+}
+_UNIT_NAMES = {1000.0: "m", 10.0: "cm", 1e-3: "um", 1e-6: "nm"}
+_END_OF_HEADER = {"NrrdImageIO": rb"\n\r?\n", "MetaImageIO": rb"(?im)^ElementDataFile *=.*\n"}
 
 
 def _name(path: Path) -> str:
@@ -29,120 +37,135 @@ def _name(path: Path) -> str:
         raise BadScan(path, "this format needs a name that is valid UTF-8") from None
 
 
-def _kind(source: Path | Series) -> str:
-    return "GDCMImageIO" if isinstance(source, Series) else _READERS[source.suffix.lower()]
+def _kind(path: Path) -> str:
+    return _READERS[path.suffix.lower()]
 
 
-def _information(source: Path | Series) -> Any:
-    """A reader that has the header of the first file."""
+def _information(path: Path) -> Any:
+    """A reader that has the header."""
     reader = sitk.ImageFileReader()
-    reader.SetImageIO(_kind(source))
-    reader.SetFileName(_name(source.files[0] if isinstance(source, Series) else source))
+    reader.SetImageIO(_kind(path))
+    reader.SetFileName(_name(path))
     reader.ReadImageInformation()
     return reader
 
 
-def _grid(image: Any) -> Grid:
-    """Of an image, or of a reader that has its header."""
-    rank, affine = image.GetDimension(), numpy.eye(4)
-    affine[:3, :3] = numpy.reshape(image.GetDirection(), (rank, rank))[:3, :3] * image.GetSpacing()[:3]
-    affine[:3, 3] = image.GetOrigin()[:3]
-    return Grid(image.GetSize()[:3], image.GetSpacing()[:3], _TO_RAS @ affine)
+def _header(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        start = file.read(1 << 20)
+    end = re.search(_END_OF_HEADER[_kind(path)], start)
+    return start[: end.end()] if end else start
 
 
-def _as_stated(source: Path | Series, grid: Grid) -> Grid:
+def _field(header: bytes, name: str) -> str:
+    found = re.search(rf"^{name} *[:=] *(.*)", header.decode("utf-8", "replace"), re.MULTILINE | re.IGNORECASE)
+    return found[1].strip().lower() if found else ""
+
+
+def _grid(reader: Any) -> Grid:
+    rank, affine = reader.GetDimension(), numpy.eye(4)
+    affine[:3, :3] = numpy.reshape(reader.GetDirection(), (rank, rank))[:3, :3] * reader.GetSpacing()[:3]
+    affine[:3, 3] = reader.GetOrigin()[:3]
+    return Grid(reader.GetSize()[:3], reader.GetSpacing()[:3], LPS_TO_RAS @ affine)
+
+
+def _as_stated(path: Path, grid: Grid) -> Grid:
     """ITK ignores a NRRD file's units, and makes up an orientation for one that has none."""
-    if isinstance(source, Series) or _kind(source) != "NrrdImageIO":
+    if _kind(path) != "NrrdImageIO":
         return grid
-    with open(source, "rb") as file:
-        header = (
-            re.split(rb"\n\r?\n", file.read(1 << 20))[0].decode("latin-1").replace("\xc2\xb5", "u").replace("\xb5", "u")
-        )
-    unit = re.search(r'^(?:space )?units: *(?:"" *)?"(\w+)"', header, re.MULTILINE)
-    scale = _MILLIMETRES.get(unit[1].lower().removesuffix("s") if unit else "mm", 1.0)
-    is_oriented = bool(re.search(r"^space: *(left|right|RAS|LAS|LPS)", header, re.MULTILINE | re.IGNORECASE))
-    return Grid(
-        grid.size,
-        tuple(scale * each for each in grid.spacing),
-        numpy.diag([scale] * 3 + [1]) @ grid.affine,
-        is_oriented,
-    )
+    header = _header(path)
+    stated = re.search(r'"([^"\s]+)"', _field(header, "space units") or _field(header, "units"))
+    name = re.sub("[µμ\ufffd]", "u", stated[1]).removesuffix("s") if stated else "mm"  # Latin-1's µ is not UTF-8
+    unit = _MILLIMETRES.get(name, 1.0)
+    is_oriented = _field(header, "space").startswith(("left", "right", "ras", "las", "lps"))
+    spacing, affine = tuple(unit * each for each in grid.spacing), numpy.diag([unit] * 3 + [1]) @ grid.affine
+    return Grid(grid.size, spacing, affine, is_oriented, unit=unit)
 
 
 def read_grid(path: Path) -> Grid:
     return _as_stated(path, _grid(_information(path)))
 
 
-def read(source: Path | Series, most_voxels: int) -> Scan:
-    files = source.files if isinstance(source, Series) else [source]
-    reader = _information(source)
+def read(path: Path, most_voxels: int) -> Scan:
+    with open(path, "rb"):  # ITK would not say why it cannot
+        reader = _information(path)
     components = reader.GetNumberOfComponents()
-    check_size(source, [*reader.GetSize(), *(count for count in (len(files), components) if count > 1)], most_voxels)
-    if len(files) > 1:
-        reader = sitk.ImageSeriesReader()
-        reader.SetFileNames(list(map(_name, files)))
-        reader.MetaDataDictionaryArrayUpdateOn()
-        if components == 1:  # or else all slices get the first one's type, though each has its own slope
-            reader.SetOutputPixelType(sitk.sitkFloat32)
-    image = reader.Execute()
+    check_size(path, [*reader.GetSize(), components] if components > 1 else reader.GetSize(), most_voxels)
+    one_voxel = sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID(), components))
+    if reader.GetDimension() < 3 or one_voxel.dtype.kind not in "iuf":
+        raise BadScan(path, f"it is not a 3D scan of real numbers: it has {by(reader.GetSize())} voxels")
+    _check_voxels(path, math.prod(reader.GetSize()), one_voxel.nbytes)
+    image, grid = reader.Execute(), _as_stated(path, _grid(reader))
     voxels = sitk.GetArrayViewFromImage(image)
-    if image.GetDimension() < 3 or voxels.dtype.kind not in "iuf" or (isinstance(source, Series) and len(voxels) < 2):
-        raise BadScan(
-            source, f"it is not a 3D scan of real numbers: it has {'×'.join(map(str, image.GetSize()))} voxels"
-        )
     voxels = numpy.moveaxis(voxels, -1, 0) if components > 1 else voxels
-    grid = _as_stated(source, _grid(image)) if len(files) == 1 else _stacked(source, _grid(image), reader)
     with numpy.errstate(over="ignore"):
         return Scan(voxels.astype(numpy.float32, order="C").reshape(-1, *grid.size[::-1]), grid)
 
 
-def _stacked(source: object, grid: Grid, reader: Any) -> Grid:
-    """ITK assumes even steps at right angles to the slices, so check the first, and allow for a tilted gantry."""
-    positions = numpy.array([reader.GetMetaData(i, _POSITION).split("\\") for i in range(grid.size[2])], dtype=float)
-    steps = numpy.diff(positions, axis=0)
-    step, lengths = steps.mean(0), numpy.linalg.norm(steps, axis=1)
-    if numpy.linalg.norm(steps - step, axis=1).max() >= numpy.linalg.norm(step) / 10:
-        raise BadScan(
-            source, f"its slices are from {lengths.min():g} to {lengths.max():g} mm apart: some are missing or repeated"
-        )
-    affine = grid.affine.copy()
-    affine[:3, 2] = _TO_RAS[:3, :3] @ step
-    return grid._replace(affine=affine)
+def _check_voxels(path: Path, count: int, bytes_each: int) -> None:
+    """ITK takes the memory first, and reads a damaged compressed stream without complaint."""
+    header, detached = _header(path), names.detached_voxels(path)
+    if detached and re.match(r"LIST\b|.*%\d*d", detached.name):  # a file for each slice, which ITK checks as it goes
+        return
+    encoding = _field(header, "encoding")
+    with open(detached or path, "rb") as file:
+        start = file.seek(0 if detached else len(header))
+        if encoding in ("gzip", "gz"):
+            for _ in range(int(_field(header, "line ?skip") or 0)):
+                file.readline()
+            held = streams.gzip_length(file)
+        elif _field(header, "CompressedData").startswith(("t", "1")):
+            file.seek(max(int(_field(header, "HeaderSize") or 0), start))
+            held = streams.zlib_length(file)
+        else:
+            held = file.seek(0, 2) - start
+    is_text = encoding in ("ascii", "txt", "text") or _field(header, "BinaryData").startswith(("f", "0"))
+    check_length(path, count * (1 if is_text else bytes_each), held)
 
 
-def series_in(folder: Path) -> Iterator[tuple[str, Series]]:
-    """Each series' identifier and slices. The listing leaves out damaged ones: put back, they make reading fail."""
-    reader, found = sitk.ImageSeriesReader, {}
-    with contextlib.suppress(BadScan):
-        found = {
-            name: reader.GetGDCMSeriesFileNames(str(folder), name) for name in reader.GetGDCMSeriesIDs(_name(folder))
-        }
-    listed = {Path(file).name for files in found.values() for file in files}
-    damaged = [path for path in sorted(folder.iterdir()) if path.name not in listed and _may_be_a_slice(path)]
-    for name, files in found.items() or [("", ())] * bool(damaged):
-        yield name, Series((*damaged, *map(Path, files)))
+def reading_of(grid: Grid) -> Grid:
+    """The grid that ITK reads from a NIfTI header that states several, if it reads any."""
+    if grid.header is None or nifti.states_one_grid(grid):
+        return grid
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "header.nii")
+        path.write_bytes(nifti.header_for(grid, grid.size[::-1], numpy.uint8))
+        try:
+            theirs = _grid(_information(path))
+        except RuntimeError:
+            return grid
+    return grid._replace(spacing=theirs.spacing, affine=theirs.affine)
 
 
-def _may_be_a_slice(path: Path) -> bool:
-    """As opposed to a report, a directory or a file that is not DICOM."""
-    if path.name.startswith(".") or not path.is_file():
-        return False
-    start = start_of(path)
-    if len(start) < _SHORTEST_HEADER:
-        return path.suffix.lower() == ".dcm" or not start[:128].strip(b"\0")
-    return is_dicom(path) and bool(_IMAGE_CLASS.search(start))
+def _directions(grid: Grid) -> list[float]:
+    axes = (LPS_TO_RAS @ grid.affine)[:3, :3]
+    return (axes / numpy.linalg.norm(axes, axis=0)).flatten().tolist()
+
+
+def axis_codes(grid: Grid) -> str:
+    return sitk.DICOMOrientImageFilter_GetOrientationFromDirectionCosines(_directions(grid))
 
 
 def write(path: Path, labels: numpy.ndarray, grid: Grid) -> None:
-    image, affine = sitk.GetImageFromArray(labels), _TO_RAS @ grid.affine
-    spacing = numpy.linalg.norm(affine[:3, :3], axis=0)
-    image.SetSpacing(spacing.tolist())
-    image.SetDirection((affine[:3, :3] / spacing).flatten().tolist())
-    image.SetOrigin(affine[:3, 3].tolist())
+    """In millimetres, except that NRRD keeps the unit of a NRRD scan."""
+    image, grid = sitk.GetImageFromArray(labels), reading_of(grid)
+    unit = grid.unit if grid.header is None and _kind(path) == "NrrdImageIO" else 1.0
+    affine = (LPS_TO_RAS @ grid.affine)[:3] / unit
+    image.SetSpacing(numpy.linalg.norm(affine[:, :3], axis=0).tolist())
+    image.SetDirection(_directions(grid))
+    image.SetOrigin(affine[:, 3].tolist())
     try:
         sitk.WriteImage(image, _name(path), True)
+        if unit != 1:
+            _state_unit(path, _UNIT_NAMES[unit])
         is_whole = numpy.array_equal(sitk.GetArrayFromImage(sitk.ReadImage(str(path))), labels)
     except RuntimeError:
         is_whole = False
     if not is_whole:  # ITK does not report every failed write
         raise OSError("it did not read back; the disk may be full")
+
+
+def _state_unit(path: Path, name: str) -> None:
+    """ITK has no way to write it."""
+    header, _, voxels = path.read_bytes().partition(b"\n\n")
+    path.write_bytes(header + f'\nspace units: "{name}" "{name}" "{name}"\n\n'.encode() + voxels)

@@ -3,15 +3,18 @@
 import gzip
 import io
 import logging
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import nibabel
 import numpy
+from nibabel.spatialimages import HeaderDataError
 
-from voxboost.scans.scan import BadScan, Grid, Scan, check_size
+from voxboost.scans.formats import streams
+from voxboost.scans.scan import BadScan, Grid, Scan, by, check_length, check_size, is_invertible
 
 _KINDS = {348: nibabel.Nifti1Image, 540: nibabel.Nifti2Image}  # by the length of the header
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # in a metre and in a micron, by their codes
@@ -20,76 +23,149 @@ _PLACEMENT = (
     *("srow_x", "srow_y", "srow_z"),
 )
 _LONGEST_NIFTI1_AXIS = 2**15 - 1
+_USUAL_COMPRESSION = 16  # a file that claims more is measured before memory is taken for it
+_ROUNDING = 1e-4  # by which the lengths of a rotation's axes may differ from pixdim
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+def _opened(path: Path) -> Iterator[tuple[Any, Any, Grid]]:
     with open(path, "rb") as raw:
         file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         start = file.read(4)
         kind = _KINDS.get(int.from_bytes(start, "little")) or _KINDS.get(int.from_bytes(start, "big"))
         if kind is None:
             raise BadScan(path, "it is not a NIfTI file" if start else "it is empty")
+        # nibabel mends a header as it loads it, after which ITK would read another grid from it.
+        header = kind.header_class(start + file.read(kind.header_class.sizeof_hdr - 4), check=False)
         file.seek(0)
         logging.getLogger("nibabel.global").setLevel(logging.ERROR)  # it reports harmless quirks
-        yield file, kind.from_file_map(kind.make_file_map({"image": file}), mmap=False)
+        image = kind.from_file_map(kind.make_file_map({"image": file}), mmap=False)
+        yield file, image, _grid(image, header)
 
 
-def _grid(image: Any) -> Grid:
-    header = image.header
-    scale = _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0)
-    affine = numpy.diag([scale] * 3 + [1]) @ image.affine
-    lengths, stated = numpy.linalg.norm(affine[:3, :3], axis=0), header["pixdim"][1:4].astype(float) * scale
+def _grid(image: Any, header: Any) -> Grid:
+    unit, affine = _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0), image.affine
+    if not is_invertible(affine) and image.header["qform_code"]:
+        affine = image.header.get_qform()
+    affine = numpy.diag([unit] * 3 + [1]) @ affine
+    is_oriented = bool(image.header["qform_code"] or image.header["sform_code"])
+    lengths = tuple(numpy.linalg.norm(affine[:3, :3], axis=0).tolist())
+    grid = Grid(tuple(image.shape[:3]), lengths, affine, is_oriented, header, unit)
     # The stated sizes are free of a rotation's rounding, which could change a resampled shape.
-    spacing = stated if numpy.allclose(stated, lengths, rtol=1e-4, atol=0) else lengths
-    is_oriented = bool(header["qform_code"] or header["sform_code"])
-    return Grid(tuple(image.shape[:3]), tuple(spacing.tolist()), affine, is_oriented, header)
+    return grid._replace(spacing=pixdim(grid)) if agrees_with_pixdim(grid) else grid
+
+
+def pixdim(grid: Grid) -> tuple[float, ...]:
+    """In millimetres. Both nibabel and ITK drop a sign, and read 0 as 1."""
+    return tuple((abs(size) if math.isfinite(size) and size else 1) * grid.unit for size in _stated_sizes(grid))
+
+
+def _stated_sizes(grid: Grid) -> list[float]:
+    return grid.header["pixdim"][1:4].tolist()
+
+
+def agrees_with_pixdim(grid: Grid) -> bool:
+    return numpy.allclose(pixdim(grid), numpy.linalg.norm(grid.affine[:3, :3], axis=0), rtol=_ROUNDING, atol=0)
+
+
+def states_one_grid(grid: Grid) -> bool:
+    """Whether the sform, the qform and pixdim say the same, so that all readers agree on it."""
+    if not (grid.is_oriented and agrees_with_pixdim(grid) and min(_stated_sizes(grid)) > 0):
+        return False
+    if not grid.header["qform_code"]:
+        return True
+    try:
+        qform = grid.header.get_qform()[:3] * grid.unit
+    except (ValueError, HeaderDataError):
+        return False
+    return numpy.allclose(qform, grid.affine[:3], rtol=0, atol=min(grid.spacing) / 100)
+
+
+def disagreements(grid: Grid) -> list[str]:
+    if grid.header is None or _has_sizes(grid, pixdim(grid)):
+        return []
+    return [f"its sform gives voxels of {by(grid.spacing)} mm, and is used, but its pixdim gives {by(pixdim(grid))}"]
+
+
+def _has_sizes(grid: Grid, sizes: Sequence[float]) -> bool:
+    """A tilted scan may state the gap between its slices, which is shorter than its third axis."""
+    if numpy.allclose(sizes, numpy.linalg.norm(grid.affine[:3, :3], axis=0), rtol=_ROUNDING, atol=0):
+        return True
+    return bool(grid.tilt) and math.isclose(grid.voxel_millilitres * 1000, math.prod(sizes), rel_tol=1e-3)
+
+
+def with_sizes(grid: Grid, sizes: tuple[float, ...]) -> Grid:
+    """Along the affine's own directions."""
+    affine = grid.affine.copy()
+    if not _has_sizes(grid, sizes):
+        affine[:3, :3] *= sizes / numpy.linalg.norm(affine[:3, :3], axis=0)
+    return grid._replace(spacing=sizes, affine=affine)
+
+
+def pixdim_once_reoriented(grid: Grid) -> tuple[float, ...]:
+    """What nibabel leaves there on turning the scan to RAS, in the stored order. It depends on nibabel's version."""
+    header = grid.header.from_header(grid.header)
+    header.set_data_shape(grid.size)
+    image = _KINDS[header.sizeof_hdr](numpy.broadcast_to(0, grid.size), header.get_best_affine(), header)
+    turn = nibabel.orientations.io_orientation(image.affine)
+    zooms = image.as_reoriented(turn).header.get_zooms()
+    return tuple(float(zooms[int(axis)]) * grid.unit for axis in turn[:, 0])
 
 
 def read_grid(path: Path) -> Grid:
-    with _opened(path) as (_, image):
-        return _grid(image)
+    with _opened(path) as (_, _, grid):
+        return grid
 
 
 def read(path: Path, most_voxels: int) -> Scan:
-    with _opened(path) as (file, image):
+    with _opened(path) as (file, image, grid):
         check_size(path, image.shape, most_voxels)
         if len(image.shape) < 3 or sum(length > 1 for length in image.shape[3:]) > 1:
-            raise BadScan(path, f"it is not a 3D scan: its size is {'×'.join(map(str, image.shape))}")
+            raise BadScan(path, f"it is not a 3D scan: its size is {by(image.shape)}")
         if image.get_data_dtype().kind not in "iuf":
             raise BadScan(path, f"its voxels are {image.header.get_value_label('datatype')}, not real numbers")
+        _check_length(path, image, isinstance(file, gzip.GzipFile))
         with numpy.errstate(over="ignore"):  # which the check for infinities reports
             voxels = numpy.require(image.get_fdata(dtype=numpy.float32).T, numpy.float32, ["C", "W"])
         while file.read(1 << 20):  # gzip verifies its checksum at the end
             pass
-        return Scan(voxels.reshape(-1, *image.shape[2::-1]), _grid(image))
+        return Scan(voxels.reshape(-1, *image.shape[2::-1]), grid)
 
 
-def _header(grid: Grid, shape: Sequence[int], dtype: Any) -> Any:
-    """Says where the voxels are exactly as the scan's own header does, and nothing else about the patient."""
+def _check_length(path: Path, image: Any, is_compressed: bool) -> None:
+    needed, length = math.prod(map(int, image.shape)) * image.get_data_dtype().itemsize, path.stat().st_size
+    if is_compressed:
+        if needed <= length * _USUAL_COMPRESSION:
+            return
+        with open(path, "rb") as file:
+            length = streams.gzip_length(file)
+    check_length(path, needed, max(length - image.dataobj.offset, 0))
+
+
+def header_for(grid: Grid, shape: Sequence[int], dtype: Any) -> bytes:
+    """For an array [..., k, j, i] to follow. It places the voxels as the scan's own does, and names no patient."""
     is_large = max(shape) > _LONGEST_NIFTI1_AXIS or isinstance(grid.header, nibabel.Nifti2Header)
     header = nibabel.Nifti2Header() if is_large else nibabel.Nifti1Header()
-    header.set_data_shape(shape)
+    header.set_data_shape(shape[::-1])
     header.set_data_dtype(dtype)
+    header.set_slope_inter(1, 0)
     if grid.header is None:
-        header.set_qform(grid.affine, "scanner")
+        header.set_qform(grid.affine, "unknown" if grid.tilt else "scanner")  # a qform can only hold square axes
         header.set_sform(grid.affine, "scanner")
         header.set_xyzt_units("mm")
-        return header
-    for field in _PLACEMENT:
-        header[field] = grid.header[field]
-    header["pixdim"][:4], header["xyzt_units"] = grid.header["pixdim"][:4], grid.header["xyzt_units"] & 7
-    return header
+    else:
+        for field in _PLACEMENT:
+            header[field] = grid.header[field]
+        header["pixdim"][:4], header["xyzt_units"] = grid.header["pixdim"][:4], grid.header["xyzt_units"] & 7
+    file = io.BytesIO()
+    header.write_to(file)
+    return file.getvalue().ljust(header.get_data_offset(), b"\0")
 
 
 def write(path: Path, labels: numpy.ndarray, grid: Grid) -> None:
-    header = _header(grid, labels.shape[::-1], labels.dtype)
-    _KINDS[header.sizeof_hdr](labels.T, None, header).to_filename(path)
-
-
-def probabilities_header(grid: Grid, shape: Sequence[int]) -> bytes:
-    """For [classes, k, j, i] to follow."""
-    file, header = io.BytesIO(), _header(grid, shape[::-1], numpy.float32)
-    header.set_slope_inter(1, 0)
-    header.write_to(file)
-    return file.getvalue().ljust(header.get_data_offset(), b"\0")
+    with open(path, "wb") as raw:
+        # Without a name or a time in it, the same labels give the same file.
+        opened: Any = gzip.GzipFile("", "wb", 1, raw, mtime=0) if path.suffix == ".gz" else nullcontext(raw)
+        with opened as file:
+            file.write(header_for(grid, labels.shape, labels.dtype))
+            file.writelines(plane.tobytes() for plane in labels)

@@ -1,0 +1,23 @@
+"""Lines for the user, which must never end the work that they report."""
+
+import contextlib
+import io
+import sys
+from typing import TextIO
+
+from voxboost.core.messages import printable
+
+
+def escape_what_cannot_be_encoded() -> None:
+    """Redirected output on Windows has few characters."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    with contextlib.suppress(BrokenPipeError):  # its reader has gone, as `head` does
+        print(printable(text), file=stream, flush=True)
+
+
+def note(text: str) -> None:
+    say(f"voxboost: {text}", sys.stderr)

@@ -1,0 +1,63 @@
+"""What the reader that the plans name makes of a file's header."""
+
+from typing import NamedTuple
+
+from voxboost.integrations.nnunet.plans import Unsupported
+from voxboost.scans.formats import nifti
+from voxboost.scans.scan import Grid, by
+
+
+class Reader(NamedTuple):
+    uses_itk: bool  # or else nibabel
+    reorients: bool  # to RAS
+
+    @classmethod
+    def named(cls, name: str) -> "Reader":
+        if name.removesuffix("WithReorient") not in ("SimpleITKIO", "NibabelIO"):
+            raise Unsupported(f"the image reader {name} is not supported")
+        return cls(name.startswith("SimpleITK"), name.endswith("WithReorient"))
+
+    def reading(self, stated: Grid) -> tuple[Grid, list[str]]:
+        """The grid with this reader's voxel size and orientation, still in millimetres; and notes for the user."""
+        grid, notes = stated if stated.header is None else self._of_nifti(stated), []
+        if abs(grid.voxel_millilitres / stated.voxel_millilitres - 1) > 1e-3:
+            used, other = by(grid.spacing), by(stated.spacing)
+            notes.append(
+                f"its pixdim gives voxels of {used} mm, and is used as in nnU-Net, but its sform gives {other}"
+            )
+        elif stated.header is not None and grid.spacing != nifti.pixdim(grid):
+            notes += nifti.disagreements(grid)
+        if self._ignores_unit(grid):
+            notes.append(
+                f"its lengths are in units of {grid.unit:g} mm. The model's reader ignores that, so the network takes "
+                f"its voxels as {by(self.spacing(grid))}; the table of volumes is in true millilitres"
+            )
+        if not self.reorients:
+            return grid, notes
+        if self.uses_itk:
+            from voxboost.scans.formats import itk
+
+            grid = grid._replace(axis_codes=itk.axis_codes(grid))
+        return grid._replace(is_oriented=True), notes  # each library makes one up for a file that has none
+
+    def _of_nifti(self, grid: Grid) -> Grid:
+        if nifti.states_one_grid(grid):
+            return grid
+        if not self.uses_itk:
+            return nifti.with_sizes(grid, nifti.pixdim_once_reoriented(grid) if self.reorients else nifti.pixdim(grid))
+        from voxboost.scans.formats import itk
+
+        theirs = itk.reading_of(grid)
+        # ITK drops a tilt, and with it the true volume of a voxel.
+        keeps_tilt = grid.tilt and theirs.orientation == grid.orientation
+        return nifti.with_sizes(grid if keeps_tilt else theirs, nifti.pixdim(grid))
+
+    def _ignores_unit(self, grid: Grid) -> bool:
+        """Only ITK converts to millimetres, and only from NIfTI."""
+        return grid.unit != 1 and not (self.uses_itk and grid.header is not None)
+
+    def spacing(self, grid: Grid) -> tuple[float, ...]:
+        """Of a grid from `reading`, in the unit of the plans."""
+        if not self._ignores_unit(grid):
+            return grid.spacing
+        return tuple(float(f"{length / grid.unit:.15g}") for length in grid.spacing)  # the file's own digits again

@@ -1,0 +1,228 @@
+"""One phantom, written as DICOM in many ways. Its labels are right, or the cause is named."""
+
+import csv
+import os
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import nibabel
+import numpy
+import pydicom
+import pytest
+import SimpleITK as sitk
+from pydicom import Dataset, uid
+from scipy.spatial.transform import Rotation
+from support import REAL_DATA
+
+from voxboost.scans import cases, formats
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+PHANTOM = numpy.full((12, 18, 20), 200.0)  # [slices, rows, columns], with no symmetry
+PHANTOM[1:7, 2:9, 3:16] = PHANTOM[6:12, 8:12, 3:6] = 800
+
+
+@dataclass(frozen=True)
+class Slice:
+    values: numpy.ndarray
+    position: numpy.ndarray
+    cosines: numpy.ndarray
+    spacing: tuple | None
+    slope: float = 1
+    intercept: float = 0
+    echo: int = 1
+
+    def points(self):
+        """Where the header puts the pixels over 500, towards the left, posterior and head."""
+        rows, columns = numpy.nonzero(self.values > 500)
+        along, down = self.cosines[:3] * self.spacing[1], self.cosines[3:] * self.spacing[0]
+        return self.position + numpy.outer(columns, along) + numpy.outer(rows, down)
+
+
+def stack(rotation=None, step=2.0, tilt=0.0, spacing=(0.8, 0.6)):
+    along, down, normal = numpy.eye(3) if rotation is None else rotation.as_matrix()
+    stride = step * (normal + tilt * down)
+    return [Slice(plane, k * stride - 50, numpy.r_[along, down], spacing) for k, plane in enumerate(PHANTOM)]
+
+
+def item(**fields):
+    made = Dataset()
+    made.update({name: value for name, value in fields.items() if value is not None})
+    return made
+
+
+def groups_of(one):
+    return {
+        "PlanePositionSequence": {"ImagePositionPatient": one.position.round(3).tolist()},
+        "PlaneOrientationSequence": {"ImageOrientationPatient": one.cosines.round(6).tolist()},
+        "PixelMeasuresSequence": {"PixelSpacing": one.spacing and list(one.spacing)},
+        "PixelValueTransformationSequence": {"RescaleSlope": one.slope, "RescaleIntercept": one.intercept},
+        "MREchoSequence": {"EffectiveEchoTime": 5.0 * one.echo},
+    }
+
+
+def save(path, slices, syntax=None, photometric="MONOCHROME2", **fields):
+    """A classic file for one slice, and an enhanced one for several."""
+    dataset = item(SeriesInstanceUID="2.25.1", SOPClassUID=uid.CTImageStorage)
+    stored = numpy.array([(one.values - one.intercept) / one.slope for one in slices]).astype("i2")
+    dataset.set_pixel_data(stored if len(slices) > 1 else stored[0], photometric, 16)
+    described = list(map(groups_of, slices))
+    if len(slices) == 1:
+        for group in described[0].values():
+            dataset.update(item(**group))
+    else:
+        shared = [name for name in described[0] if all(each[name] == described[0][name] for each in described)]
+        dataset.SOPClassUID = uid.EnhancedCTImageStorage
+        dataset.SharedFunctionalGroupsSequence = [item(**{name: [item(**described[0][name])] for name in shared})]
+        dataset.PerFrameFunctionalGroupsSequence = [
+            item(**{name: [item(**group)] for name, group in each.items() if name not in shared}) for each in described
+        ]
+    dataset.update(fields)
+    if syntax:
+        dataset.compress(syntax)
+    Path(path).parent.mkdir(exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)
+
+
+def classic(slices, folder="scan", **options):
+    for k, one in enumerate(slices):
+        save(f"{folder}/{k:02}.dcm", [one], **options)
+    return folder
+
+
+def edited(slices, k, **changes):
+    return [replace(one, **changes) if place == k else one for place, one in enumerate(slices)]
+
+
+def drifting(slices, rng):
+    """Each gap is within a tenth of the mean, yet the middle slice lies over a third of a step off."""
+    step = slices[1].position - slices[0].position
+    return [replace(one, position=one.position + step * 0.08 * min(k, 11 - k)) for k, one in enumerate(slices)]
+
+
+def askew(slices, rng):
+    turn = Rotation.from_rotvec(0.2 * slices[0].cosines[:3])
+    return edited(slices, rng.integers(12), cosines=turn.apply(slices[0].cosines.reshape(2, 3)).ravel())
+
+
+FAULTS = {
+    "some are missing": lambda slices, rng: numpy.delete(slices, rng.integers(1, 11)).tolist(),
+    "echoes": lambda slices, rng: [*slices, *(replace(one, echo=2) for one in slices)],
+    "drift": drifting,
+    "orientation": askew,
+    "pixel spacing (PixelSpacing) is missing": lambda slices, rng: edited(slices, rng.integers(12), spacing=None),
+    "differ in pixel spacing": lambda slices, rng: edited(slices, rng.integers(12), spacing=(1.3, 1.3)),
+}
+
+
+def labelled_points(path):
+    """As ITK reads the file, or nibabel if it is NIfTI."""
+    if path.endswith(".nii.gz"):
+        image = nibabel.load(path)
+        return nibabel.affines.apply_affine(image.affine, numpy.argwhere(image.get_fdata().T)[:, ::-1]) * [-1, -1, 1]
+    image = sitk.ReadImage(path)
+    indices = numpy.argwhere(sitk.GetArrayFromImage(image))[:, ::-1].tolist()
+    return numpy.array(list(map(image.TransformIndexToPhysicalPoint, indices)))
+
+
+def assert_in_place(path, slices, tolerance):
+    expected, found = numpy.concatenate([one.points() for one in slices]), labelled_points(path)
+    assert found.shape == expected.shape
+    assert numpy.linalg.norm(found - expected, axis=1).max() <= tolerance
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_random_dicom_is_right_or_its_fault_is_named(seed, segment):
+    rng = numpy.random.default_rng(seed)
+    step, tilt, spacing = rng.uniform(0.7, 3), rng.choice([0, 0, 0.3, -0.1]), tuple(rng.uniform(0.5, 1.2, 2).round(4))
+    slices = stack(Rotation.random(random_state=seed) if rng.random() < 0.7 else None, step, tilt, spacing)
+    if rng.random() < 0.5:
+        slices = [replace(one, slope=rng.choice([0.25, 1, 4]), intercept=rng.choice([0, -1024])) for one in slices]
+    cause = list(FAULTS)[seed // 2 % len(FAULTS)] if seed % 2 else None
+    shuffled = rng.permutation(FAULTS[cause](slices, rng) if cause else slices)
+    options = {"syntax": rng.choice([None, uid.RLELossless]), "photometric": f"MONOCHROME{rng.integers(1, 3)}"}
+    for number, part in enumerate(numpy.array_split(shuffled, rng.choice([1, 3, len(shuffled)]))):
+        save(f"scan/IM{number}", part, **options)
+    output = rng.choice(["labels.nii.gz", "labels.nrrd", "labels.mha"]).item()
+    status, said = segment("scan", "-o", output)
+    if cause:
+        assert status == 1 and cause in said and "damaged" not in said and not os.path.exists(output)
+        return
+    assert status == 0, said
+    assert_in_place(output, slices, step / 10)
+    with open("labels.csv") as file:
+        (row,) = csv.DictReader(file)
+    assert float(row["millilitres"]) == pytest.approx((PHANTOM > 500).sum() * step * numpy.prod(spacing) / 1000, 1e-3)
+    if output.endswith(".gz"):
+        image = nibabel.load(output)
+        assert ("tilted" in said) == bool(tilt) == (image.header["qform_code"] == 0)
+        if not tilt:
+            numpy.testing.assert_allclose(image.get_qform(), image.get_sform(), atol=1e-2)
+            sitk.WriteImage(sitk.ReadImage(output), "by_itk.nrrd")
+            assert_in_place("by_itk.nrrd", slices, step / 10)
+
+
+def test_what_is_no_part_of_the_scan_is_left_out_with_a_note(segment):
+    slices, across = stack(), stack(Rotation.from_euler("x", 90, degrees=True))
+    classic(slices)
+    save("scan/topogram.dcm", across[:1], ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
+    save("scan/planning.dcm", across[:1])
+    save("scan/dose.dcm", slices, SOPClassUID=uid.RTDoseStorage, SeriesInstanceUID="2.25.2")
+    save("scan/report.dcm", slices[:1], SOPClassUID=uid.XRayRadiationDoseSRStorage, SeriesInstanceUID="2.25.3")
+    save("scan/survey.dcm", [*slices[:3], *across[:3]], SeriesInstanceUID="2.25.4")
+    shutil.copy("scan/03.dcm", "scan/03_copy.dcm")
+    Path("scan/empty.dcm").touch()
+    Path("scan/notes.txt").write_text("seen")
+    status, said = segment("scan", "-o", "labels.nii.gz")
+    assert status == 0
+    assert all(name in said for name in ("topogram", "planning", "dose.", "report", "survey", "copy", "empty", "notes"))
+    assert_in_place("labels.nii.gz", slices, 0.01)
+
+
+def test_files_without_a_preamble(segment):
+    for path in Path(classic(stack())).iterdir():
+        dataset = Dataset(pydicom.dcmread(path))
+        pydicom.dcmwrite(path, dataset, implicit_vr=True)
+        assert b"DICM" not in path.read_bytes()
+    assert segment("scan", "-o", "labels.nii.gz")[0] == 0
+    assert_in_place("labels.nii.gz", stack(), 0.01)
+
+
+def test_lossless_jpeg(segment):
+    for path in Path(classic(stack())).iterdir():
+        reader, writer = sitk.ImageFileReader(), sitk.ImageFileWriter()
+        reader.SetFileName(str(path))
+        writer.KeepOriginalImageUIDOn()
+        writer.SetFileName(str(path))
+        writer.UseCompressionOn()
+        writer.SetCompressor("JPEG")
+        writer.Execute(reader.Execute())
+        assert "JPEG Lossless" in pydicom.dcmread(path).file_meta.TransferSyntaxUID.name
+    assert segment("scan", "-o", "labels.nii.gz")[0] == 0
+    assert_in_place("labels.nii.gz", stack(), 0.01)
+
+
+@pytest.mark.parametrize("kept", [140, 300, 500, -100])
+def test_a_last_slice_that_is_cut_short_does_not_shorten_the_scan(kept, segment):
+    path = Path(classic(stack()), "11.dcm")
+    path.write_bytes(path.read_bytes()[:kept])
+    status, said = segment("scan", "-o", "out")
+    assert status == 1 and "cut short" in said and os.listdir("out") == []
+
+
+def test_tiny_files_that_claim_much(segment):
+    status, said = segment(classic(stack(), Rows=10000, Columns=10000), "-o", "out")
+    assert status == 1 and "claims 200,000,000 bytes" in said
+
+
+@pytest.mark.skipif(not REAL_DATA.is_dir(), reason="needs the shared real data")
+def test_a_real_ct_reads_as_pydicom_reads_it(tmp_path):
+    folder = REAL_DATA / "ct" / "dicom"
+    files = sorted(map(pydicom.dcmread, folder.iterdir()), key=lambda each: each.ImagePositionPatient[2])
+    (case,) = cases.plan([folder], tmp_path, 1).cases
+    scan = formats.read(case.sources, 10**9)
+    assert (scan.voxels[0] == [pydicom.pixels.apply_modality_lut(each.pixel_array, each) for each in files]).all()
+    corners = nibabel.affines.apply_affine(scan.grid.affine, [(0, 0, k) for k in range(len(files))]) * [-1, -1, 1]
+    numpy.testing.assert_allclose(corners, [each.ImagePositionPatient for each in files], atol=1e-6)
+    assert scan.grid.spacing[:2] == tuple(files[0].PixelSpacing) and scan.grid.orientation == "LPS"
