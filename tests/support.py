@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import voxboost
-from voxboost.core import trace
+from voxboost.core import recorder
 
 CHANNELS_LAST = torch.channels_last_3d
 REAL_DATA = Path(__file__).parents[2] / "shared" / "real"
@@ -52,7 +52,7 @@ def distance(actual, expected, floor=1e-30):
 @contextlib.contextmanager
 def on_kernels():
     """Fails unless something ran on a kernel and nothing fell back."""
-    with trace.recording() as records:
+    with recorder.recording() as records:
         yield records
     assert records
     assert not (fallbacks := [record for record in records if record.fallback]), fallbacks

@@ -9,7 +9,7 @@ import voxboost
 PACKAGE = Path(voxboost.__file__).parent
 LAYERS = [
     *("__main__", "cli", "bench", "__init__", "explain", "accelerate functional", "integrations", "scans"),
-    *("windows distributed", "modules graph", "ops", "cpu cuda mps", "jit", "core"),
+    *("windows distributed", "graph", "modules", "eager", "ops", "pending", "cpu cuda mps", "jit", "core"),
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 
@@ -32,7 +32,7 @@ def test_imports_point_down():
 
 def test_private_torch_is_kept_in_core():
     users = [file.name for file in PACKAGE.rglob("*.py") if re.search(r"torch\._[a-zA-Z]", file.read_text("utf-8"))]
-    assert sorted(users) == ["torch_tracing.py", "torch_versions.py"]
+    assert sorted(users) == ["torch_graphs.py", "torch_storage.py", "torch_versions.py"]
 
 
 def test_the_package_needs_none_of_its_extras():

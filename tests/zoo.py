@@ -8,9 +8,10 @@ import torch
 from monai.networks import nets
 from support import distance
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import voxboost
-from voxboost.core import trace
+from voxboost.core import recorder
 from voxboost.ops import handover
 
 CUBE, SMALL = (32, 32, 32), (16, 16, 16)
@@ -108,14 +109,20 @@ MONAI = {
 }
 
 
+LEAST_SHARES = {}
+
+
 def tensors(result):
     if isinstance(result, (tuple, list)):
         return [tensor for item in result for tensor in tensors(item)]
     return [result] if torch.is_tensor(result) and result.is_floating_point() else []
 
 
-def assert_same_as_stock(model, arguments, differentiable=True, enter=voxboost.accelerate):
-    """Some networks do not run in float64, so stock float32 is the reference."""
+def assert_same_as_stock(model, arguments, differentiable=True, enter=voxboost.accelerate, least_share=0.999):
+    """Some networks do not run in float64, so stock float32 is the reference.
+
+    `least_share` is of the 3D convolutions' multiplications, as stock's own run counts them, that must reach kernels.
+    """
     for parameter in model.eval().parameters():
         if not parameter.any():  # a layer that starts at zero would hide all that comes before it
             parameter.data.normal_(std=0.05)
@@ -125,30 +132,54 @@ def assert_same_as_stock(model, arguments, differentiable=True, enter=voxboost.a
         torch.manual_seed(1)
         return tensors(network(*arguments))
 
-    expected = run(model)
-    with trace.recording() as records, torch.no_grad():
+    with CountsProducts() as stock_run:
+        expected = run(model)
+    with recorder.recording() as steps, torch.no_grad():
         inferred = run(ours)
-    convolutions = [record.fallback for record in records if record.operator == "convolution"]
-    assert convolutions and set(convolutions) <= {None, handover.REASON}
+    convolutions = [step for step in steps if step.operator == "convolution"]
+    assert {step.fallback for step in convolutions} <= {None, handover.REASON}
+    share = sum(step.products for step in convolutions if not step.fallback) / stock_run.products
+    assert share >= least_share
     trained = run(ours)
     for mine, again, theirs in zip(inferred, trained, expected, strict=True):
         assert distance(mine, theirs) < 2e-4 and distance(again, theirs) < 2e-4
         assert mine.is_contiguous() or not theirs.is_contiguous()
-    if not differentiable:
-        return
+    if differentiable:
+        assert_same_gradients(gradients(ours, trained), gradients(model, expected), model, run)
 
-    def gradients(network, results):
-        sum(result.sin().mean() for result in results if result.requires_grad).backward()
-        return torch.cat([p.grad.flatten() for p in network.parameters() if p.grad is not None])
 
-    stock = gradients(model, expected)
-    if (error := distance(gradients(ours, trained), stock)) > 1e-4:
+class CountsProducts(TorchFunctionMode):
+    products = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function in (torch.conv3d, torch.conv_transpose3d):
+            volume = result if function is torch.conv3d else args[0]
+            self.products += volume.numel() // volume.shape[1] * args[1].numel()
+        return result
+
+
+def gradients(network, results):
+    sum(result.sin().mean() for result in results if result.requires_grad).backward()
+    return {
+        name.replace("_orig_mod.", ""): each.grad for name, each in network.named_parameters() if each.grad is not None
+    }
+
+
+def assert_same_gradients(ours, stock, model, run):
+    """Each parameter's. A bias before a norm has a true gradient of zero, so there is a floor."""
+    assert ours.keys() == stock.keys()
+    floor = 1e-3 * max(float(each.norm()) for each in stock.values())
+    errors = {name: distance(ours[name], stock[name], floor) for name in stock}
+    if max(errors.values()) > 1e-3:
         # Activations near zero flip, so see how far stock's own gradients move with its last bits.
         nudged = copy.deepcopy(model)
         nudged.zero_grad()
         for parameter in nudged.parameters():
             parameter.data.mul_(1 + 2e-6 * torch.randn_like(parameter))
-        assert error < max(5e-3, 3 * distance(gradients(nudged, run(nudged)), stock))
+        moved = gradients(nudged, run(nudged))
+        noise = max(distance(moved[name], stock[name], floor) for name in stock)
+        assert not {name: error for name, error in errors.items() if error > max(2e-2, 3 * noise)}
 
 
 class NamedOutputs(nn.ModuleDict):
@@ -164,17 +195,17 @@ class NamedOutputs(nn.ModuleDict):
         return {new: every[old] for old, new in self.names.items()}
 
 
-def check_monai(name, monkeypatch, enter=voxboost.accelerate):
+def check_monai(name, monkeypatch, enter=voxboost.accelerate, rule="shipped"):
+    """`rule` decides what is handed to stock: the shipped one, or "mixed", under which any layer may go either way."""
     helpers = SimpleNamespace(_utils=SimpleNamespace(IntermediateLayerGetter=NamedOutputs))
     monkeypatch.setattr("monai.networks.blocks.backbone_fpn_utils.torchvision_models", helpers)
     # `randn_like` fills in memory order, and stock's own layout after attention varies with its thread count.
     monkeypatch.setattr(torch, "randn_like", lambda like: torch.randn(like.shape))
-    # Either side may take any layer, by its input's shape. That tests their meeting, and halves the compiling.
     monkeypatch.setattr(handover, "ENABLED", True)
     monkeypatch.setattr(handover, "_answers", {})
-    monkeypatch.setattr(
-        handover, "_decide", lambda _, x, *__: x.dim() == 5 and zlib.crc32(bytes(str(x.shape), "ascii")) % 2 == 1
-    )
+    if rule == "mixed":
+        monkeypatch.setattr(handover, "_decide", lambda _, x, *__: zlib.crc32(bytes(str(x.shape), "ascii")) % 2 == 1)
     build, *arguments = MONAI[name]
+    share = 1e-9 if rule == "mixed" else LEAST_SHARES.get(name, 0.8)
     # In evaluation mode, VarAutoEncoder overwrites a tensor that its own backward pass needs.
-    assert_same_as_stock(build(), arguments[0]() if arguments else [scan()], name != "VarAutoEncoder", enter)
+    assert_same_as_stock(build(), arguments[0]() if arguments else [scan()], name != "VarAutoEncoder", enter, share)

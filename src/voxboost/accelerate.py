@@ -5,8 +5,8 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch import nn
 
+from voxboost.core.settings import Settings
 from voxboost.graph import entrance as graphs
-from voxboost.graph.optimiser import Settings
 from voxboost.integrations.nnunet import predictor as predictors
 from voxboost.modules import entrance as modules
 
@@ -31,11 +31,11 @@ def accelerate(model: Any, *, winograd: bool = True, channels_last: bool = True)
     """
     settings = Settings().updated({"winograd": winograd, "channels_last": channels_last})
     if predictors.accepts(model):
-        return predictors.enter(model, winograd, channels_last)
+        return predictors.enter(model, settings)
     if graphs.accepts(model):
         return graphs.enter(model, settings)
     _check_model(model, "accelerate")
-    modules.enter(model, winograd, channels_last)
+    modules.enter(model, settings)
     return model
 
 

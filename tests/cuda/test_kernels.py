@@ -182,7 +182,7 @@ def test_labels(classes, regions, forced):
     samples = [Samples.between(3, 6), Samples.between(5, 7, nearest=True), Samples.between(6, 3)]
     with on_kernels():
         assert torch.equal(
-            labels.label(logits.to(forced), samples, regions).cpu(), labels.stock(logits, samples, regions)
+            labels.choose(logits.to(forced), samples, regions).cpu(), labels.label.definition(logits, samples, regions)
         )
 
 

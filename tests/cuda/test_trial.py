@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import voxboost
 from voxboost.bench import workloads
 from voxboost.cli import main
-from voxboost.ops.dispatch import Declined
+from voxboost.ops.checks import Declined
 from voxboost.ops.gpu import trial
 
 

@@ -22,7 +22,7 @@ class Wasteful(nn.Module):
 
     def forward(self, x):
         y = self.block(x)
-        joined = torch.cat([y, y], 1).contiguous()
+        joined = torch.cat([y, y], 1).cumsum(2)
         return self.head(self.norm(joined))
 
 
@@ -39,14 +39,32 @@ def test_modules_show_kernels_fusion_conversions_fallbacks_and_advice(monkeypatc
     report = voxboost.explain(Wasteful().eval(), example())
     steps = steps_of(report)
     assert steps["convolution block.0"]["fused"] == ["bias", "batch norm", "relu"]
-    assert steps["convolution block.0"]["kernel"] != "PyTorch" == steps["cat "]["kernel"]
+    assert steps["convolution block.0"]["kernel"] != "PyTorch" == steps["cumsum "]["kernel"]
     line = inspect.getsourcelines(Wasteful.forward)[1] + 2
-    assert (steps["contiguous "]["file"], steps["contiguous "]["line"]) == (__file__, line)
-    assert steps["contiguous "]["conversions"] == [{"to": "channels-first", "bytes": 64 * 32**3 * 4}]
-    assert steps["convolution head"]["conversions"][0]["to"] == "channels-last"
+    copy_, *_ = (step for step in json.loads(report.json())["steps"] if step["operator"] == "convert")
+    assert (copy_["file"], copy_["line"]) == (__file__, line)
+    assert copy_["conversions"] == [{"to": "channels-first", "bytes": 64 * 32**3 * 4}]
+    assert steps["convert head"]["conversions"][0]["to"] == "channels-last"
     assert "channels-first input" in steps["instance_norm norm"]["fallback"]
     ending = str(report).split("What would help most:")[1]
-    assert f"contiguous at {__file__}:{line}" in ending and 'backend="voxboost"' in ending
+    assert f"at {__file__}:{line}" in ending and "no kernel for cumsum" in ending
+
+
+def test_totals_account_for_the_time_on_stock():
+    report = voxboost.explain(nn.Sequential(nn.Conv3d(1, 2, 1), nn.Linear(32, 2048), nn.Softmax(-1)), example())
+    data = json.loads(report.json())
+    uncovered = {each["operator"]: each["seconds"] for each in data["totals"] if "not covered" in each["runs_on"]}
+    assert uncovered.keys() == {"linear", "softmax"}
+    assert sum(uncovered.values()) == pytest.approx(data["uncovered_seconds"]) and data["advice"]
+    assert sum(each["seconds"] for each in data["totals"]) == pytest.approx(sum(s["seconds"] for s in data["steps"]))
+    assert "operators that voxboost does not cover" in str(report) and "Nothing" not in str(report)
+
+
+def test_kernels_show_in_torchs_profiler():
+    with torch.profiler.profile() as profile:
+        voxboost.accelerate(nn.Sequential(nn.Conv3d(1, 32, 3), nn.GroupNorm(2, 32)))(example()).sum().backward()
+    names = {event.name for event in profile.events()}
+    assert {"voxboost::normalization.apply", "voxboost::convolution.dense_gradient.accumulate"} <= names
 
 
 @pytest.mark.parametrize("entrance", ["compile", "script", "export"])
@@ -61,7 +79,7 @@ def test_graphs_name_their_layers_and_the_conversion(entrance):
     steps = steps_of(voxboost.explain(model, x)).values()
     first = next(step for step in steps if step["operator"] == "convolution")
     assert first["layer"].startswith("block.") and first["fused"] == ["bias", "batch norm", "relu"]
-    assert any(step["fallback"] for step in steps) == any(len(step["conversions"]) for step in list(steps)[:-2])
+    assert any(step["operator"] == "cumsum" and step["kernel"] == "PyTorch" for step in steps)
 
 
 @pytest.mark.parametrize("package", [torch, voxboost])

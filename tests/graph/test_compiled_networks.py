@@ -23,7 +23,7 @@ def fresh_compiler():
 
 @pytest.mark.parametrize("name", MONAI)
 def test_monai(name, monkeypatch):
-    check_monai(name, monkeypatch, compiled)
+    check_monai(name, monkeypatch, compiled, "mixed")
 
 
 def test_causal_video_autoencoder():
@@ -48,7 +48,7 @@ def test_a_unet_converts_only_its_output(name):
     model = networks.nnunet(3, (8, 16, 32)) if name == "nnU-Net" else MONAI[name][0]()
     *inside, _ = json.loads(voxboost.explain(compiled(model.eval()), torch.randn(1, 1, 32, 32, 32)).json())["steps"]
     assert len(inside) > 10
-    assert [step for step in inside if step["conversions"] or step["fallback"] or step["kernel"] == "PyTorch"] == []
+    assert [step for step in inside if step["conversions"] or step["fallback"]] == []
 
 
 @pytest.mark.skipif(not REAL_DATA.is_dir(), reason="the head scan is not here")

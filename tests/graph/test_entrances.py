@@ -17,9 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import voxboost
 from voxboost.bench import networks
-from voxboost.core import trace
-from voxboost.graph.entrance import OptimisedModule
-from voxboost.graph.optimiser import Settings
+from voxboost.core import recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -207,7 +205,7 @@ def test_stand_in_keeps_names_copies_and_restores(entrance):
     ours.last.bias.data += 1
     with on_kernels():
         assert distance(twin(x=x) + 1, ours(x)) < 1e-5
-    with trace.recording() as records:
+    with recorder.recording() as records:
         assert distance(voxboost.restore(voxboost.accelerate(ours))(x), twin(x) + 1) < 1e-5
     assert [record.operator for record in records].count("convolution") == 4
     with pytest.raises((RuntimeError, AssertionError)):
@@ -338,4 +336,6 @@ def test_hooks_on_an_exported_module_still_run():
 
 
 def test_a_pickled_stand_in_is_the_original():
-    assert isinstance(pickle.loads(pickle.dumps(OptimisedModule(UNet(), Settings()))), UNet)
+    ours = ENTRANCES["export"](UNet().eval())
+    maker, arguments = ours.__reduce__()
+    assert maker(*arguments) is voxboost.restore(ours) and b"voxboost" not in pickle.dumps(maker)

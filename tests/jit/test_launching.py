@@ -14,7 +14,6 @@ from voxboost import functional
 from voxboost.cpu import convolution, self_test
 from voxboost.jit import compiler, machine, threads
 from voxboost.jit.kernel import Kernel
-from voxboost.ops import dispatch
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch may not export its runtime")
@@ -101,7 +100,7 @@ def test_new_sizes_compile_nothing_for_training(monkeypatch):
 
 @pytest.fixture
 def fresh_self_test():
-    for cached in (self_test.failure, dispatch._warn_once):
+    for cached in (self_test.failure, machine.warn_once):
         cached.cache_clear()
     yield
     self_test.failure.cache_clear()
@@ -130,9 +129,15 @@ def test_a_kernel_that_fails_to_build_uses_stock(monkeypatch):
     assert self_test.failure() is None
     monkeypatch.setattr(compiler, "Function", unavailable)
     x = volume(1, 97, 2, 2, 2)
-    dispatch._warn_once.cache_clear()
+    machine.warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="no executable memory"):
         assert torch.equal(functional.max_pool3d(x, 2), x.amax((2, 3, 4), keepdim=True))
+    layers = nn.Conv3d(97, 41, 3, padding=1), nn.GroupNorm(1, 41), nn.ELU(), nn.ConvTranspose3d(41, 43, 3, 2, 1, 1)
+    ours, exact = twins(
+        nn.Sequential(*layers, nn.Conv3d(43, 47, 3, 2, 1, padding_mode="reflect"), nn.BatchNorm3d(47)).eval()
+    )
+    with torch.no_grad():
+        assert distance(ours(x), exact(x.double())) < 1e-5
 
 
 def test_the_self_test_leaves_random_state_alone(fresh_self_test):

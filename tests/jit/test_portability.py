@@ -13,10 +13,10 @@ from support import python, twins, volume
 from torch import nn
 
 from voxboost import functional
-from voxboost.core.fusion import Activation
 from voxboost.core.geometry import Samples
+from voxboost.core.settings import Settings
 from voxboost.cpu import labels, layout
-from voxboost.graph import steps
+from voxboost.eager import watching
 from voxboost.jit import compiler, machine, symbols
 from voxboost.jit.kernel import Kernel
 from voxboost.jit.machine import KernelUnavailable, Machine
@@ -82,10 +82,15 @@ def exercise_every_kernel():
 
 
 def exercise_fused_steps(x):
-    deferred = steps.norm(x, "instance", None, None, 1e-5, activation=Activation("leaky_relu", 0.1), defer=True)
-    weight, joined = torch.randn(20, 40, 3, 3, 3, dtype=x.dtype), steps.cat([deferred, x], defer=True)
-    steps.convolution(joined, weight, None, 1, 1, 1, 1, False, 0, True, residual=x, moments=steps.moments())
-    steps.add(deferred, x, Activation("gelu"))
+    def block(x, weight):
+        pending = nn.functional.leaky_relu(nn.functional.instance_norm(x), 0.1)
+        y = nn.functional.instance_norm(nn.functional.conv3d(torch.cat([pending, x], 1), weight, padding=1) + x)
+        return nn.functional.gelu(y + x)
+
+    weight = torch.randn(20, 40, 3, 3, 3, dtype=x.dtype)
+    watching.call(block, (x, weight), {}, Settings())
+    with torch.enable_grad():
+        watching.call(block, (x, weight.requires_grad_()), {}, Settings()).sum().backward()
     labels.label(torch.zeros(2, 2, 2, 21), [Samples.between(2, 3)] * 3, regions=x.dtype == torch.float16)
 
 

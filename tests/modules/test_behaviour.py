@@ -10,12 +10,12 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from monai.data import MetaTensor
-from support import distance, on_kernels, twins
+from support import REAL_DATA, distance, on_kernels, twins
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import voxboost
-from voxboost.core import trace
+from voxboost.core import recorder
 
 
 class Net(nn.Module):
@@ -87,6 +87,13 @@ def test_a_pickle_from_the_first_release_opens():
     assert type(pickle.loads(stored)) is type(voxboost.accelerate(nn.SiLU()))
 
 
+@pytest.mark.skipif(not REAL_DATA.is_dir(), reason="the released pickles are not here")
+@pytest.mark.parametrize("path", sorted((REAL_DATA.parent / "released").glob("*.pickle")), ids=lambda path: path.stem)
+def test_each_releases_whole_model_opens_and_runs_on_kernels(path):
+    ours = torch.load(path, weights_only=False)
+    assert_works(ours, voxboost.restore(copy.deepcopy(ours)).double(), torch.randn(1, 8, 32, 32, 32))
+
+
 def test_changed_weights_are_seen(x):
     ours, exact = twins(Net().eval())
     optimiser = torch.optim.AdamW(ours.parameters(), lr=0.1, fused=True)
@@ -147,9 +154,9 @@ def test_hooks_see_what_they_saw(watched, x):
 
 
 def test_runs_fuse_through_nested_sequences_and_idle_dropout(x):
-    with trace.recording() as records, torch.no_grad():
+    with recorder.recording() as records, torch.no_grad():
         voxboost.accelerate(Net().eval())(x)
-    assert [record.operator for record in records] == ["convolution", "convolution", "convert"]
+    assert [record.operator for record in records] == ["convert", "convolution", "convolution", "convert"]
 
 
 def test_active_dropout_still_drops(x):

@@ -111,11 +111,17 @@ class Output:
     sample: torch.Tensor
 
 
-def test_nested_and_sliced_results_are_contiguous(x):
-    result = voxboost.accelerate(
-        Around(lambda y: {"a": [Pair(y, y[:, 0])], "b": Output(y), "c": y.flatten(2), "d": 3})
-    )(x)
-    assert all(tensor.is_contiguous() for tensor in (*result["a"][0], result["b"].sample, result["c"]))
+def test_nested_and_sliced_results_have_stocks_strides(x):
+    result, stock = (
+        model(given)
+        for model, given in zip(
+            twins(Around(lambda y: {"a": [Pair(y, y[:, 0])], "b": Output(y), "c": y.flatten(2), "d": 3})),
+            (x, x.double()),
+            strict=True,
+        )
+    )
+    ours, theirs = ([each.stride() for each in (*r["a"][0], r["b"].sample, r["c"])] for r in (result, stock))
+    assert ours == theirs
     assert result["a"][0].first is result["b"].sample and result["d"] == 3
 
 
@@ -144,13 +150,12 @@ def test_a_strict_modules_change_in_place_reaches_its_caller(mode, x):
         assert distance(ours(x), exact(x.double())) < 1e-5
 
 
-def test_an_error_that_we_cause_names_the_escape(x):
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_code_that_hides_what_it_calls(channels_last, x):
     hidden = "".join(["vi", "ew"])
-    model = voxboost.accelerate(Around(lambda y: getattr(y, hidden)(2, -1)))
-    with pytest.raises(RuntimeError, match="channels_last=False"):
-        model(x)
+    ours, exact = twins(Around(lambda y: getattr(y, hidden)(2, -1)), channels_last=channels_last)
     with on_kernels():
-        assert voxboost.accelerate(model, channels_last=False)(x).shape == (2, 8 * 6 * 7 * 8)
+        assert distance(ours(x), exact(x.double())) < 1e-5
 
 
 class Helper(nn.Module):

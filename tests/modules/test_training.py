@@ -31,13 +31,21 @@ def test_a_block_keeps_one_activation():
         pending = [node]
         while pending:
             node = pending.pop()
-            addresses |= {
-                t.data_ptr() for t in getattr(node, "saved_tensors", ()) if t is not None and t.numel() == 8 * 12**3
-            }
+            saved = [each for each in getattr(node, "saved_tensors", ()) if each is not None]
+            addresses |= {each.data_ptr() for each in saved if each.untyped_storage().nbytes() >= 4 * 8 * 12**3}
             pending += [parent for parent, _ in node.next_functions if parent is not None]
         return len(addresses)
 
     assert [activations_kept(voxboost.accelerate(blocks(count))) for count in (2, 5)] == [1 + 2, 1 + 5]
+
+
+def test_training_writes_no_norm_and_no_cat():
+    model = voxboost.accelerate(networks.nnunet(3, (8, 16, 32)))
+    with on_kernels() as steps:
+        model(torch.randn(2, 1, 16, 16, 16)).square().mean().backward()
+    launched = [name for step in steps for name, _ in step.kernels]
+    assert not {"normalization.apply", "normalization.moments", "sources.combine"} & set(launched)
+    assert sum("cat" in step.fused for step in steps) == 2
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -69,7 +77,7 @@ class Checkpointed(nn.Module):
 def test_checkpointing_a_method_replays_its_dropout(channels, layout, reentrant):
     stock, x = Checkpointed(channels, reentrant), torch.randn(2, channels, 7, 8, 9)
     ours, _ = twins(stock)
-    for model, given in ((ours, layout(x)), (stock, x)):
+    for model, given in ((ours, layout(x)), (stock, layout(x))):
         torch.manual_seed(1)
         model(given.detach().requires_grad_()).square().sum().backward()
     assert distance(gradients(ours), gradients(stock)) < 1e-5

@@ -9,7 +9,8 @@ from support import distance, last, on_kernels
 from torch import nn
 
 import voxboost
-from voxboost.core import devices, trace
+from voxboost.core import devices, recorder
+from voxboost.ops.table import BINDERS
 
 NORMS = {
     "batch": nn.BatchNorm3d,
@@ -35,13 +36,16 @@ def test_fold_matches_and_copies_nothing(kind, layout, device, monkeypatch):
     expected = stock(x)
     seen, norm = {}, getattr(F, f"{kind}_norm")
 
-    def spy(flat, *arguments):
-        y = norm(flat, *arguments)
+    def spy(flat, *arguments, **keywords):
+        y = norm(flat, *arguments, **keywords)
+        if flat.dim() == 5:
+            return y
         y.register_hook(lambda gradient: seen.update(gradient=gradient.data_ptr()))
         seen.update(shape=flat.shape, input=flat.data_ptr(), output=y.data_ptr())
         return y
 
     monkeypatch.setattr(F, f"{kind}_norm", spy)
+    monkeypatch.setitem(BINDERS, spy, BINDERS[norm])
     with on_kernels():
         y = ours(x)
     mine, theirs = (
@@ -65,7 +69,7 @@ def test_other_operators_and_a_torch_that_folds_are_left_alone(enter, device, mo
         nn.Conv3d(2, 6, 3), nn.BatchNorm3d(6), nn.ReLU(inplace=True), nn.GroupNorm(2, 6), nn.ELU(inplace=True)
     )
     x = torch.randn(2, 2, 6, 6, 6, device=device)
-    with trace.recording() as records:
+    with recorder.recording() as records:
         y = enter(copy.deepcopy(stock.to(device)))(x)
     y.sum().backward()
     assert [record.operator for record in records if not record.fallback] == ["group_norm"]

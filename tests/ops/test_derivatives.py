@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 import voxboost
 from voxboost.core.geometry import Axis
-from voxboost.ops.registry import flatten_axes
+from voxboost.ops.library import flatten_axes
 
 LAYERS = {
     "convolution": lambda: nn.Conv3d(4, 6, 3, padding=1),

@@ -10,7 +10,7 @@ from torch import nn
 import voxboost
 from voxboost import functional
 from voxboost.bench import networks
-from voxboost.core import trace
+from voxboost.core import recorder
 from voxboost.jit.kernel import Kernel
 from voxboost.ops import handover
 
@@ -38,7 +38,7 @@ def as_shipped(monkeypatch):
 
 
 def reasons(function, *arguments):
-    with trace.recording() as records:
+    with recorder.recording() as records:
         function(*arguments)
     return {record.fallback for record in records if record.operator != "convert"}
 
@@ -55,7 +55,7 @@ def test_a_tiny_layer_runs_on_stock_and_keeps_its_inputs_layout(name, wrap):
 
 def test_functions_keep_their_layouts_and_take_lists():
     x, single = volume(1, 4, 3, 4, 5), torch.randn(1, 1, 3, 4, 5)
-    with trace.recording() as records:
+    with recorder.recording() as records:
         results = [
             functional.conv3d(x, torch.randn(6, 4, 1, 1, 1), None, [1, 1, 1]),
             functional.conv3d(single, torch.randn(6, 1, 1, 1, 1)),
@@ -138,7 +138,7 @@ def test_changed_options_and_half_precision_are_asked_afresh():
 def test_nnunet_keeps_all_but_its_deepest_layers_on_kernels(trains, monkeypatch):
     monkeypatch.setattr(Kernel, "__call__", lambda *_, **__: None)  # only the decisions matter
     monkeypatch.setattr("voxboost.cpu.self_test.failure", lambda: None)
-    with torch.set_grad_enabled(trains), trace.recording() as records:
+    with torch.set_grad_enabled(trains), recorder.recording() as records:
         voxboost.accelerate(networks.nnunet())(torch.zeros(1, 1, 64, 64, 64))
     convolutions = [record.fallback for record in records if record.operator == "convolution"]
     assert convolutions[:6] == [None] * 6 and convolutions[-8:] == [None] * 8

@@ -3,7 +3,7 @@ import torch
 from support import check, is_last, on_kernels, volume
 
 from voxboost import functional
-from voxboost.core import trace
+from voxboost.core import recorder
 
 NAN, INF = float("nan"), float("inf")
 
@@ -25,7 +25,7 @@ def test_ties_and_nans(values, maxima, indices):
 
 def test_only_tiny_poolings_take_the_stock_path(monkeypatch):
     monkeypatch.undo()
-    with trace.recording() as records:
+    with recorder.recording() as records:
         for side in (4, 32):
             x = volume(2, 16, side, side, side)
             y = functional.max_pool3d(x, 2)

@@ -13,9 +13,9 @@ from support import VIEWS, as_view, check, distance, last, on_kernels
 from torch import nn
 
 from voxboost import functional
-from voxboost.core.fusion import Activation
+from voxboost.core.settings import Settings
 from voxboost.cpu.convolution import costs, slabs
-from voxboost.graph import steps
+from voxboost.eager import watching
 
 SEEDS = range(*map(int, os.environ.get("VOXBOOST_TEST_SEEDS", "0:12").split(":")))
 CHANNELS = [1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 30, 32, 33, 48, 70]
@@ -174,9 +174,8 @@ def test_bilinear(draw):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("kernel", ["dense", "narrow"])
-@torch.no_grad()
 def test_fused_convolution(kernel, seed, monkeypatch):
-    """Joined and deferred sources, a residual, moments and slabs, on each of the two kernels that take them."""
+    """Joined and pending sources, a residual, moments and slabs, on each of the two kernels that take them."""
     monkeypatch.setattr(costs, "_narrow_cycles", lambda *_: 0 if kernel == "narrow" else math.inf)
     for name in ("choose", "_cheapest"):
         monkeypatch.setattr(costs, name, getattr(costs, name).__wrapped__)
@@ -188,23 +187,21 @@ def test_fused_convolution(kernel, seed, monkeypatch):
     parts, outputs = ([2], 21) if seed % 4 == 0 else (parts, outputs)
     window = [[rng.randint(low, high) for _ in range(3)] for low, high in [(1, 3), (1, 2), (0, 1), (1, 2)]]
     layer = (nn.ConvTranspose3d if seed % 3 == 0 else nn.Conv3d)(sum(parts), outputs, *window[:3], dilation=window[3])
-    first, *others = (torch.randn(2, channels, *size) for channels in parts)
-    plain = torch.cat([F.leaky_relu(F.instance_norm(first.double()), 0.1), *others], 1)
-    expected = copy.deepcopy(layer).double()(plain)
-    residual, moments = torch.randn(expected.shape), steps.moments()
-    deferred = steps.norm(
-        last(first), "instance", None, None, 1e-5, activation=Activation("leaky_relu", 0.1), defer=True
-    )
-    arguments = layer.weight, layer.bias, *window[1:], 1, layer.transposed, 0, True
+    volumes = [torch.randn(2, channels, *size) for channels in parts]
+    volumes = [last(volumes[0]), *volumes[1:], torch.randn(layer(torch.cat(volumes, 1)).shape)]
+
+    def block(layer, first, *others):
+        joined = torch.cat([F.leaky_relu(F.instance_norm(first), 0.1), *others[:-1]], 1)
+        return F.group_norm(layer(joined) + others[-1], 1)
+
+    exact, operands = copy.deepcopy(layer).double(), [each.double().contiguous().requires_grad_() for each in volumes]
+    expected = block(exact, *operands)
+    with on_kernels() as steps, torch.no_grad():
+        assert distance(watching.call(block, (layer, *volumes), {}, Settings()), expected) < 1e-5
+    (fused,) = (step.fused for step in steps if step.operator == "convolution")
+    assert {"input's norm", "residual add", "norm statistics"} <= set(fused) or len(parts) == 1
     with on_kernels():
-        y = steps.convolution(
-            steps.cat([deferred, *others], defer=True),
-            *arguments,
-            residual=residual,
-            moments=moments,
-            spent=seed % 2 == 1,
-        )
-    assert distance(y, expected + residual) < 1e-5
-    assert (
-        distance(moments.sums, torch.stack([y.double().sum((2, 3, 4)), y.double().square().sum((2, 3, 4))], 1)) < 1e-12
-    )
+        y = watching.call(block, (layer, *(each.requires_grad_() for each in volumes)), {}, Settings())
+    gradient = torch.randn(y.shape)
+    ours = torch.autograd.grad(y, [layer.weight, *volumes], gradient)
+    assert max(map(distance, ours, torch.autograd.grad(expected, [exact.weight, *operands], gradient.double()))) < 1e-5

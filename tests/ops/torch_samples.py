@@ -11,7 +11,7 @@ from torch.testing._internal.common_modules import module_db
 
 import voxboost
 from voxboost import functional
-from voxboost.core import trace
+from voxboost.core import recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 OPERATORS = [info for info in op_db if info.name.removeprefix("nn.functional.") in functional.__all__]
@@ -57,7 +57,7 @@ def compare(ours, stock, args, kwargs, counts):
         return list(getattr(function, "parameters", list)())
 
     expected = outcome(stock, args, kwargs, torch.Tensor.double, parameters(stock))
-    with trace.recording() as records:
+    with recorder.recording() as records:
         found = outcome(ours, args, kwargs, lambda x: last(x) if x.dim() == 5 else x, parameters(ours))
     for mine, theirs in zip(found, expected, strict=True):
         scale = float(theirs.detach().nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0

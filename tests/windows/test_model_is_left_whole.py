@@ -72,6 +72,20 @@ def test_frozen_torchscript(freeze):
     assert torch.equal(voxboost.segment(frozen, x[0], 8), model(x)[0].argmax(0).byte())
 
 
+@pytest.mark.parametrize("save", [torch.jit.trace, lambda model, x: torch.export.export(model, (x,))])
+def test_a_model_that_was_saved_in_training_is_refused(save):
+    saved = save(nn.Sequential(nn.Conv3d(1, 3, 1), nn.BatchNorm3d(3)), torch.randn(1, 1, 8, 8, 8))
+    with pytest.raises(ValueError, match="saved in training mode"):
+        voxboost.segment(saved, torch.randn(8, 8, 8), 8)
+
+
+def test_a_frozen_model_keeps_its_dtype():
+    model, x = nn.Conv3d(1, 3, 1).double().eval(), torch.randn(1, 8, 8, 8)
+    assert torch.equal(
+        voxboost.segment(torch.jit.freeze(torch.jit.script(model)), x, 8), model(x.double()).argmax(0).byte()
+    )
+
+
 def test_the_models_own_eval_is_called_and_undone():
     class Noisy(nn.Sequential):
         noise = 1.0
@@ -83,6 +97,8 @@ def test_the_models_own_eval_is_called_and_undone():
         def forward(self, x):
             return super().forward(x + self.noise * torch.randn(x.shape))
 
+    exported = torch.export.export(nn.ReLU(), (torch.ones(1, 1, 8, 8, 8),)).module()
+    assert torch.equal(*(voxboost.segment(Noisy(exported), torch.ones(8, 8, 8), 8) for _ in range(2)))
     model, volume = nn.Sequential(Noisy(nn.Conv3d(1, 4, 1), nn.BatchNorm3d(4).eval())), torch.randn(8, 8, 8)
     labels = voxboost.segment(model, volume, 8)
     assert [each.training for each in model.modules()] == [True, True, True, False] and model[0].noise == 1

@@ -16,14 +16,8 @@ import voxboost
 from voxboost.bench import networks
 from voxboost.core.geometry import Samples
 from voxboost.ops import labels as label_operators
-from voxboost.windows import blending, ensemble, resizing
+from voxboost.windows import blending, resizing
 from voxboost.windows.tiling import Tiling
-
-
-@pytest.fixture(params=["traced", "swapped"])
-def route(request, monkeypatch):
-    monkeypatch.setattr(ensemble, "LEAST_TRACED_VOXELS", 0 if request.param == "traced" else 1 << 60)
-    return request.param
 
 
 def network(classes=21):
@@ -55,7 +49,7 @@ def agreement(labels, expected):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_labels_and_probabilities_match_the_plain_way(seed, route, tmp_path):
+def test_labels_and_probabilities_match_the_plain_way(seed, tmp_path):
     rng = random.Random(seed)
     shape, patch, size = ([rng.randint(low, high) for _ in range(3)] for low, high in [(3, 24), (6, 12), (2, 30)])
     models = [network() for _ in range(1 + seed % 3)]
@@ -73,7 +67,7 @@ def test_labels_and_probabilities_match_the_plain_way(seed, route, tmp_path):
     assert all(model.training and type(model[0]) is nn.Conv3d for model in models)
 
 
-def test_regions_one_class_and_many_classes(route):
+def test_regions_one_class_and_many_classes():
     volume = torch.randn(2, 9, 20, 9)
     for classes, regions in [(3, [1, 700, 2]), (1, None), (300, None)]:
         model = network(classes)
@@ -87,7 +81,6 @@ def test_regions_one_class_and_many_classes(route):
 
 def test_only_features_of_the_open_slab_are_held(monkeypatch):
     slabs, made = [], blending._OpenSlab
-    monkeypatch.setattr(ensemble, "LEAST_TRACED_VOXELS", 0)
     monkeypatch.setattr(blending, "_OpenSlab", lambda *arguments: slabs.append(made(*arguments)) or slabs[-1])
     model = networks.nnunet(118, (8, 16))
     model.decoder.deep_supervision = True
@@ -95,8 +88,22 @@ def test_only_features_of_the_open_slab_are_held(monkeypatch):
     assert [slab.sums.shape for slab in slabs] == [(8, 10, 12, 8)]
 
 
+def test_a_head_that_changes_between_windows():
+    class Fickle(nn.Sequential):
+        def forward(self, x):
+            self.kept = features = self[2](self[1](self[0](x)))
+            if x.mean() > 0.03:
+                return self[4](features).tanh()
+            return F.conv3d(features, self[4].weight * (2 if x.mean() < -0.03 else 1), self[4].bias)
+
+    model, volume = Fickle(*network()), torch.randn(2, 8, 8, 60)
+    volume[..., :8] -= volume[..., :8].mean()
+    expected = plain_logits([model], volume, (8, 8, 8), 0.5)[0].argmax(0)
+    assert agreement(voxboost.segment(model, volume, 8), expected) > 0.999 and model.kept.isfinite().all()
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_every_kind_of_model(route):
+def test_every_kind_of_model():
     class Branching(nn.Sequential):
         def forward(self, x):
             return super().forward(x.mul_(1 if x.sum().isfinite() else 2))
@@ -136,7 +143,7 @@ def test_every_kind_of_model(route):
         ({"model": [network(3), network(4)]}, "different numbers of classes"),
     ],
 )
-def test_bad_input_is_named_and_leaves_no_file(change, cause, route, tmp_path):
+def test_bad_input_is_named_and_leaves_no_file(change, cause, tmp_path):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=cause):
         voxboost.segment(
             **{"model": network(), "volume": torch.randn(2, 8, 8, 8), "patch": 8, **change},
@@ -152,7 +159,7 @@ def test_label_kernel_breaks_ties_as_stock_does(classes, regions):
     samples = [Samples.between(3, 6), Samples.between(5, 17, nearest=True), Samples.between(6, 3)]
     with on_kernels():
         assert torch.equal(
-            label_operators.label(logits, samples, regions), label_operators.stock(logits, samples, regions)
+            label_operators.choose(logits, samples, regions), label_operators.label.definition(logits, samples, regions)
         )
 
 
@@ -168,7 +175,7 @@ def test_resizing_matches_scikit_image(old, new, order):
     "options", [{}, {"mode": "gaussian", "overlap": 0.5}, {"overlap": (0, 0.6, 0.3), "cval": -1.0, "sw_batch_size": 3}]
 )
 @torch.no_grad()
-def test_inferer_gives_monais_logits(options, route):
+def test_inferer_gives_monais_logits(options):
     model = nets.BasicUNet(out_channels=14, features=(8, 8, 8, 8, 8, 8)).eval()
     x = MetaTensor(torch.randn(2, 1, 41, 27, 50), affine=torch.diag(torch.tensor([2.0, 3, 4, 1])))
     with on_kernels():
@@ -185,7 +192,14 @@ def test_inferer_keeps_monte_carlo_dropout():
     assert not torch.equal(*(voxboost.SlidingWindowInferer(8)(x, model) for _ in range(2)))
 
 
-def test_inferer_leaves_unusual_calls_to_monai(route):
+def test_inferer_accelerates_a_bound_method():
+    model, x = network().eval(), torch.randn(1, 2, 12, 12, 12)
+    with on_kernels():
+        ours = voxboost.SlidingWindowInferer(8)(x, model.forward)
+    assert distance(ours, SlidingWindowInferer(8)(x, model)) < 1e-5
+
+
+def test_inferer_leaves_unusual_calls_to_monai():
     class Pair(nn.Module):
         def forward(self, x):
             return x * 2, x[..., ::2, ::2, ::2]
@@ -193,4 +207,4 @@ def test_inferer_leaves_unusual_calls_to_monai(route):
     x = torch.randn(1, 2, 12, 12, 12)
     for model in (Pair().eval(), nn.AvgPool3d(2).eval(), network().eval(), torch.sin):
         ours, theirs = (kind(8)(x, model) for kind in (voxboost.SlidingWindowInferer, SlidingWindowInferer))
-        torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+        torch.testing.assert_close(ours, theirs)

@@ -27,42 +27,6 @@ IDENTITY = Activation()
 DEFERRED_ACTIVATIONS = ("identity", "relu", "leaky_relu", "prelu")
 
 
-class FixedNorm(NamedTuple):
-    """A batch norm in evaluation mode."""
-
-    mean: torch.Tensor
-    variance: torch.Tensor
-    weight: torch.Tensor | None
-    bias: torch.Tensor | None
-    eps: float
-
-
-class Moments:
-    """Carries Σx and Σx² from a convolution to the norm after it. `sums` stays None if it took none."""
-
-    sums: torch.Tensor | None = None
-
-
-class Shortcuts(NamedTuple):
-    """What a norm may do, but need not, when no gradient is wanted."""
-
-    in_place: bool = False
-    moments: Moments | None = None  # of its input
-    defer: bool = False  # return a Source, and leave the arithmetic to whoever reads it
-
-
-NO_SHORTCUTS = Shortcuts()
-
-
-class Fused(NamedTuple):
-    """The layers after a convolution that it takes on."""
-
-    norm: FixedNorm | None = None
-    activation: Activation = IDENTITY
-    residual: torch.Tensor | None = None  # added between the two
-    moments: Moments | None = None
-
-
 class Epilogue(NamedTuple):
     """activation(x · scale + shift + residual), with a scale and a shift for each channel."""
 

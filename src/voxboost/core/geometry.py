@@ -1,5 +1,6 @@
 """Shapes and layouts of volumes, and the geometry of sliding windows."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,18 @@ def is_channels_last(volume: torch.Tensor) -> bool:
         return True
     spatial = [stride for stride, size in zip(volume.stride()[-3:], volume.shape[-3:], strict=True) if size > 1]
     return spatial == sorted(spatial, reverse=True)  # which a Fortran-ordered scan's are not
+
+
+def memory_order(tensor: torch.Tensor) -> str | None:
+    """ "first" or "last", by where its channels lie, gaps aside. None for any other order, as after a permutation."""
+    strides = [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+    if 0 in strides:
+        return None
+    if strides == sorted(strides, reverse=True):
+        return "first"
+    if tensor.dim() == 5:
+        strides = [tensor.stride(axis) for axis in (0, 2, 3, 4, 1) if tensor.shape[axis] > 1]
+    return "last" if strides == sorted(strides, reverse=True) else None
 
 
 class Axis(NamedTuple):
@@ -90,8 +103,24 @@ class Convolution(NamedTuple):
         return self.groups * first, second, *(axis.kernel for axis in self.axes)
 
     @property
+    def products(self) -> int:
+        """Of the direct method."""
+        voxels = math.prod(axis.input if self.transposed else axis.output for axis in self.axes)
+        return self.batch * voxels * math.prod(self.weight_shape)
+
+    @property
     def is_depthwise(self) -> bool:
         return self.inputs == self.outputs == 1 and self.groups > 1
+
+    @property
+    def is_unpadded(self) -> bool:
+        spans = ((axis.span(range(axis.output), False), axis.input) for axis in self.axes)
+        return not self.transposed and all(span.start == 0 and span.stop <= size for span, size in spans)
+
+    def padded(self, size: Sequence[int], before: Sequence[int], mode: str) -> "Convolution":
+        """This one, which does not pad, as it applies to the volume of `size` that was padded to make its input."""
+        parts = zip(self.axes, size, before, strict=True)
+        return self._replace(axes=tuple(axis._replace(input=n, padding=p) for axis, n, p in parts), padding_mode=mode)
 
     def adjoint(self) -> "Convolution":
         """The convolution that takes this one's output gradient to its input gradient."""

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-from voxboost.core import timeline
-
 
 def _private(path: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
     found: Any = torch
@@ -19,14 +17,72 @@ def _private(path: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
 # Where we cannot tell, we assume whatever leads to the stock path.
 _dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
 _function_modes = _private("_C._is_torch_function_mode_enabled", lambda: True)
-_function_mode_count = _private("_C._len_torch_function_stack", lambda: 2)
 _func_transforms = _private("_C._are_functorch_transforms_active", lambda: True)
 _saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
 _engine_will_run = _private("_C._will_engine_execute_node", lambda _: True)
 is_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
 _has_storage = _private("_C._has_storage", lambda _: False)
 
+# A mode's own methods would also tell Dynamo about it, and cost as much as a small operator.
+push_function_mode, pop_function_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
+push_dispatch_mode, _pop_dispatch_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
+function_mode_count, dispatch_mode_count = torch._C._len_torch_function_stack, _dispatch_modes
+TELLS_SAVED_TENSOR_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 NATIVE_OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+
+
+def pop_dispatch_mode() -> Any:
+    return _pop_dispatch_mode(None)
+
+
+def without_function_modes() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes() if _dispatch_modes() else contextlib.nullcontext()
+
+
+def is_outside_autograd_function() -> bool:
+    """False in the `forward` of a custom function, and in inference mode."""
+    return torch._C._is_fwd_grad_enabled()
+
+
+def may_be_in_checkpoint() -> bool:
+    """In the first or the second run of either kind."""
+    if TELLS_SAVED_TENSOR_HOOKS and saved_tensors_are_hooked():
+        return True
+    is_in_function = not (is_outside_autograd_function() or torch.is_inference_mode_enabled())
+    return is_in_function or torch._C._current_graph_task_id() != -1
+
+
+def is_profiling() -> bool:
+    return getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
+
+
+def suggests_channels_last(volume: torch.Tensor) -> bool:
+    """Whether stock operators take these strides as a wish for a channels-last result."""
+    if volume.stride(1) > volume.stride(4) > 0:
+        return False
+    return torch._prims_common.suggest_memory_format(volume) == torch.channels_last_3d
+
+
+def convolves_to_channels_last(x: torch.Tensor, weight: torch.Tensor, *window: Any) -> bool:
+    """`window` is the stride, padding, dilation, whether it is transposed, the output padding and the groups."""
+    back_end = torch._C._select_conv_backend(x, weight, None, *window)
+    return torch._C._conv_determine_backend_memory_format(x, weight, back_end) == torch.channels_last_3d
+
+
+def count_a_write(tensor: torch.Tensor) -> None:
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
+def saved_result(tensor: torch.Tensor) -> Any:
+    """Autograd's record of this result, if the stock operator that made it keeps it for the backward pass."""
+    return getattr(tensor.grad_fn, "_raw_saved_result", None)
 
 
 def extension_path() -> str:
@@ -37,11 +93,7 @@ def extension_path() -> str:
 def is_intercepted() -> bool:
     """Whether a tracer, mode or transform needs to see stock operators."""
     return bool(
-        torch.compiler.is_compiling()
-        or is_tracing()
-        or _dispatch_modes()
-        or (_function_modes() and _function_mode_count() > timeline.watched.modes)
-        or is_transformed()
+        torch.compiler.is_compiling() or is_tracing() or _dispatch_modes() or _function_modes() or is_transformed()
     )
 
 
@@ -60,6 +112,11 @@ def owns_memory(tensor: torch.Tensor) -> bool:
     return bool(_has_storage(tensor))
 
 
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage()
+
+
 def saved_tensor_hooks() -> Any:
     return _saved_tensor_hooks(True)
 
@@ -71,23 +128,6 @@ def saved_tensors_are_hooked() -> bool:
 
 def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
-
-
-_SHARED = vars(torch.nn.modules.module)
-
-
-def has_hooks(module: torch.nn.Module) -> bool:
-    own, shared = vars(module).get, _SHARED.get  # spelled out, as every layer asks on every call
-    return bool(
-        own("_forward_hooks", True)
-        or own("_forward_pre_hooks", True)
-        or own("_backward_hooks", True)
-        or own("_backward_pre_hooks", True)
-        or shared("_global_forward_hooks")
-        or shared("_global_forward_pre_hooks")
-        or shared("_global_backward_hooks")
-        or shared("_global_backward_pre_hooks")
-    )
 
 
 def wanted_gradients(ctx: Any) -> list[bool]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from voxboost.core import timeline
+from voxboost.core import recorder
 from voxboost.core.arithmetic import ceil_div
 from voxboost.core.geometry import dense_strides, has_adjacent_channels, is_dense
 from voxboost.cpu.microkernel import Matrix
@@ -74,7 +74,7 @@ def convert(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
     """A dense copy of a batched volume."""
     y = empty(x.shape, x.dtype, channels_first)
     if has_adjacent_channels(x) == channels_first:
-        timeline.note_conversion(channels_first, y.nbytes)
+        recorder.note_conversion(channels_first, y.nbytes)
     first, last = (y, x) if channels_first else (x, y)
     is_transposition = is_dense(first, True) and is_dense(last, False) and x.is_floating_point()
     if not is_transposition or x.numel() < _SMALLEST_KERNEL_COPY:

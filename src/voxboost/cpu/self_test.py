@@ -5,9 +5,11 @@ import functools
 import torch
 import torch.nn.functional as F
 
+from voxboost.core import devices
 from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Axis, Convolution
 from voxboost.cpu import convolution
+from voxboost.jit import machine
 from voxboost.jit.machine import KernelUnavailable
 
 _CHANNELS, _SIZE, _TOLERANCE = 8, 12, 1e-5
@@ -16,6 +18,13 @@ _CHANNELS, _SIZE, _TOLERANCE = 8, 12, 1e-5
 def _noise(*shape: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)  # the user's random state must not move
     return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+
+def has_kernels_for(x: torch.Tensor) -> bool:
+    """By its device and its dtype."""
+    if devices.back_end(x) != "cpu" or failure():
+        return False
+    return x.dtype in (torch.float32, torch.bfloat16) or (x.dtype == torch.float16 and machine.host().converts_float16)
 
 
 @functools.cache
@@ -28,6 +37,7 @@ def failure() -> str | None:
         y = convolution.convolve([Source(x)], weight, geometry, Epilogue(), torch.float32, winograd=True)
     except KernelUnavailable as error:
         return str(error)
-    expected = F.conv3d(x.double(), weight.double(), padding=1)
+    windows = F.pad(x.double(), [1] * 6).unfold(2, 3, 1).unfold(3, 3, 1).unfold(4, 3, 1)
+    expected = torch.einsum("ncdhwijk,ocijk->nodhw", windows, weight.double())  # so that no profile shows a convolution
     difference = float((y - expected).norm() / expected.norm())
     return None if difference < _TOLERANCE else f"a test convolution was wrong by {difference:.1e}"

@@ -14,7 +14,6 @@ from voxboost.core.fusion import Activation
 from voxboost.cuda import launching
 from voxboost.cuda.activation import activate, backpropagate
 
-Optional = torch.Tensor | None
 PROGRAMS = 2048  # about what keeps the largest devices busy
 _POOLED_AT_ONCE = 256
 
@@ -185,8 +184,8 @@ class Norm(NamedTuple):
 
     mean: torch.Tensor
     variance: torch.Tensor
-    weight: Optional
-    bias: Optional
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
     groups: int
     eps: float
     activation: Activation
@@ -214,7 +213,7 @@ def _split(x: torch.Tensor) -> tuple[tuple[int, int], dict[str, int]]:
 
 
 def _pooled(
-    x: torch.Tensor, partials: torch.Tensor, groups: int, weight: Optional, as_variance: bool
+    x: torch.Tensor, partials: torch.Tensor, groups: int, weight: torch.Tensor | None, as_variance: bool
 ) -> list[torch.Tensor]:
     count = len(x) * groups or x.shape[1]
     results = [x.new_empty(count, dtype=torch.float32) for _ in range(2)]

@@ -7,15 +7,16 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from voxboost.core import torch_tracing
+from voxboost.core import torch_graphs
 from voxboost.core.geometry import dense_strides
 from voxboost.core.stand_in import StandIn
+from voxboost.core.trees import map_tensors, tensors_in
 from voxboost.distributed import layers  # noqa: F401  # for its handlers
 from voxboost.distributed.team import Team
 from voxboost.distributed.volume import Sharded
 from voxboost.modules import entrance as modules
-from voxboost.modules.trees import map_tensors, tensors_in
 from voxboost.ops import layout
+from voxboost.pending import placeholders
 
 
 def shard(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
@@ -35,7 +36,7 @@ def shard(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
     )
     for tensor in state:
         tensor.data.copy_(team.from_first(tensor))
-    winograd = modules.uses_winograd(model)
+    winograd = modules.settings_of(model).winograd
     modules.leave(model)  # sharded operators call the kernels themselves
     return _ShardedModule(model, team, winograd)
 
@@ -53,20 +54,23 @@ class _ShardedModule(StandIn):
         self._team, self._winograd = team, winograd
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = torch_tracing.flatten((args, kwargs))
+        leaves, structure = torch_graphs.flatten((args, kwargs))
         given = tensors_in(leaves)
         facts = [(list(each.shape), each.dtype, each.requires_grad) for each in given]
         state = f"training={self.original.training} and gradients={torch.is_grad_enabled()}"
         self._team.agree("the input", f"{facts}, {state}", self._problem(given))
         self._team.pending, self._team.taken_over = None, []
-        args, kwargs = torch_tracing.unflatten([self._enter(each) for each in leaves], structure)
+        args, kwargs = torch_graphs.unflatten([self._enter(each) for each in leaves], structure)
         device = self._team.device
         seed = int(self._team.from_first(torch.randint(2**62, (1,)).to(device)))
         with torch.random.fork_rng([device] if device.type == "cuda" else []):  # so that plain tensors stay alike
             torch.default_generator.manual_seed(seed)
             if device.type == "cuda":
                 torch.cuda.manual_seed(seed)
-            return map_tensors(self._leave, self.original(*args, **kwargs))
+            try:
+                return map_tensors(self._leave, self.original(*args, **kwargs))
+            finally:
+                placeholders.stop_borrowing()
 
     def _problem(self, given: list[torch.Tensor]) -> str | None:
         volumes = [each for each in given if each.dim() == 5]

@@ -13,7 +13,7 @@ from voxboost.core.geometry import Axis, Convolution
 from voxboost.cpu import convolution as kernels
 from voxboost.cpu import resampling as resampling_kernels
 from voxboost.distributed.halos import Region
-from voxboost.distributed.windowed import Operator, Optional, has_kernels
+from voxboost.distributed.windowed import Windowed, has_kernels
 from voxboost.ops import layout, max_pooling, resampling_weights, sums
 
 
@@ -52,7 +52,7 @@ def _read_by(block: torch.Tensor, axes: Sequence[Axis], fill: float) -> torch.Te
     return _window(block, [-axis.padding for axis in axes], lengths, fill)
 
 
-class Convolve(Operator):
+class Convolve(Windowed):
     def __init__(self, geometry: Convolution, winograd: bool) -> None:
         self._geometry, self._winograd, self.mode = geometry, winograd, geometry.padding_mode
         self.reaches = self._sliding = tuple(
@@ -66,7 +66,9 @@ class Convolve(Operator):
         axes = tuple(map(_Sliding.on_block, self._sliding, region.positions, region.outputs))
         return self._geometry._replace(batch=len(block), axes=axes, padding_mode="zeros")
 
-    def define(self, block: torch.Tensor, region: Region, weight: Optional, bias: Optional) -> torch.Tensor:
+    def define(
+        self, block: torch.Tensor, region: Region, weight: torch.Tensor | None, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         assert weight is not None
         geometry = self._on(block, region)
         _, outputs, _, stride, padding, dilation = zip(*geometry.axes, strict=True)
@@ -75,7 +77,14 @@ class Convolve(Operator):
         y = _window(F.conv_transpose3d(block, weight, None, stride, 0, 0, geometry.groups, dilation), padding, outputs)
         return y if bias is None else y + bias[:, None, None, None]
 
-    def forward(self, block: torch.Tensor, region: Region, weight: Optional, bias: Optional, out: torch.Tensor) -> None:
+    def forward(
+        self,
+        block: torch.Tensor,
+        region: Region,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        out: torch.Tensor,
+    ) -> None:
         if weight is None or not has_kernels(block):
             return super().forward(block, region, weight, bias, out)
         kernels.convolve(
@@ -86,32 +95,33 @@ class Convolve(Operator):
         self,
         block: torch.Tensor,
         region: Region,
-        weight: Optional,
-        bias: Optional,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
         gradient: torch.Tensor,
         wanted: Sequence[bool],
-    ) -> Sequence[Optional]:
+    ) -> Sequence[torch.Tensor | None]:
         if weight is None or not has_kernels(block):
             return super().backward(block, region, weight, bias, gradient, wanted)
         geometry, how = self._on(block, region), (block.dtype, self._winograd)
         gradient = layout.gradient_as(gradient, channels_first=False)
         return (
             kernels.convolve([Source(gradient)], weight, geometry.adjoint(), Epilogue(), *how) if wanted[0] else None,
-            kernels.weight_gradient(Source(block), gradient, geometry, *how) if wanted[1] else None,
+            kernels.weight_gradient([Source(block)], gradient, geometry, *how) if wanted[1] else None,
             sums.voxel_sums(gradient).sum(0).to(block.dtype) if wanted[2] else None,
         )
 
 
-class MaxPool(Operator):
+class MaxPool(Windowed):
     def __init__(self, axes: Sequence[Axis]) -> None:
         self.reaches = self._sliding = tuple(map(_Sliding, axes))
 
-    def define(self, block: torch.Tensor, region: Region, weight: Optional, bias: Optional) -> torch.Tensor:
+    def define(
+        self, block: torch.Tensor, region: Region, weight: torch.Tensor | None, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         axes = list(map(_Sliding.on_block, self._sliding, region.positions, region.outputs))
         _, _, kernel, stride, _, dilation = zip(*axes, strict=True)
         block = _read_by(block, axes, -math.inf)
-        y = max_pooling.max_pool(block, kernel, stride, 0, dilation, False, False)
-        return F.max_pool3d(block, kernel, stride, 0, dilation) if y is None else y  # type: ignore[return-value]
+        return max_pooling.max_pool3d(block, kernel, stride, 0, dilation)
 
 
 @dataclass(frozen=True)
@@ -132,7 +142,7 @@ class _Weighted:
         return [[(places[position], weight) for position, weight in self.rows[output]] for output in outputs]
 
 
-class Resample(Operator):
+class Resample(Windowed):
     """Any separable weighted sum: average pooling, interpolation and padding."""
 
     needs_input = False
@@ -145,18 +155,25 @@ class Resample(Operator):
     def _weights(self, region: Region) -> list[resampling_kernels.Weights]:
         return list(map(_Weighted.on_block, self._weighted, region.positions, region.outputs))
 
-    def forward(self, block: torch.Tensor, region: Region, weight: Optional, bias: Optional, out: torch.Tensor) -> None:
+    def forward(
+        self,
+        block: torch.Tensor,
+        region: Region,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        out: torch.Tensor,
+    ) -> None:
         out.copy_(_weighted_sums(block, self._weights(region)))
 
     def backward(
         self,
         block: torch.Tensor,
         region: Region,
-        weight: Optional,
-        bias: Optional,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
         gradient: torch.Tensor,
         wanted: Sequence[bool],
-    ) -> Sequence[Optional]:
+    ) -> Sequence[torch.Tensor | None]:
         return (
             _weighted_sums(gradient, list(map(resampling_weights.transposed, self._weights(region), block.shape[2:]))),
             None,

@@ -9,6 +9,10 @@ import torch
 
 from voxboost.core import operator_names, torch_versions
 from voxboost.distributed.team import Team
+from voxboost.ops.checks import Declined
+from voxboost.ops.operator import Call, Operator
+from voxboost.ops.table import bound
+from voxboost.pending import placeholders
 
 _METADATA = {"dim", "size", "numel", "len", "ndimension", "is_floating_point", "is_complex", "hash"}
 _ATTRIBUTES = {
@@ -24,7 +28,8 @@ _ATTRIBUTES = {
     "requires_grad",
 }
 
-# By operator name. A handler takes the stock function, and then that function's arguments.
+RULES: dict[Operator, Callable[[Call], Any]] = {}  # for the operators of the table
+# By name, for the other calls. A handler takes the stock function, and then that function's arguments.
 HANDLERS: dict[str, Callable[..., Any]] = {}
 
 
@@ -36,11 +41,12 @@ class Unsupported(NotImplementedError):
 
 
 class Waiting(NamedTuple):
-    """A result that the next operator may compute in its own way."""
+    """A padded volume, which a convolution can read from its source. Unlike a pending value, it needs other ranks."""
 
     compute: Callable[[], torch.Tensor]
-    kind: str  # "norm" or "pad"
-    details: Any
+    source: "Sharded"
+    before: Sequence[int]
+    mode: str
 
 
 class _Mode(NamedTuple):
@@ -69,8 +75,8 @@ class Sharded(torch.Tensor):
 
     team: Team
     winograd: bool
-    content: torch.Tensor | Waiting
-    is_unread = False  # a convolution made it, and no operator has had its memory since
+    content: torch.Tensor | Waiting  # which may be a placeholder
+    hooks: Any  # for saved tensors, when it was made
 
     @staticmethod
     def make(
@@ -80,37 +86,45 @@ class Sharded(torch.Tensor):
             Sharded, shape, like, torch.is_grad_enabled() and like.is_floating_point()
         )
         volume.team, volume.winograd, volume.content = team, winograd, content
+        volume.hooks = torch_versions.saved_tensor_hooks()
         if isinstance(content, Waiting):
             team.pending = volume, _Mode.now()
         return volume
 
     def holding(self, content: torch.Tensor | Waiting, size: Sequence[int] | None = None) -> "Sharded":
         """Another volume of the same batch, and by default of the same size."""
-        like = self.local if isinstance(content, Waiting) else content
+        like = self.held if isinstance(content, Waiting) else content
         return Sharded.make(
             content, (len(self), like.shape[1], *(size or self.shape[2:])), like, self.team, self.winograd
         )
 
     @property
     def local(self) -> torch.Tensor:
+        placeholders.reveal([self.held])
+        return self.held
+
+    @property
+    def held(self) -> torch.Tensor:
+        """`local`, for operators that can take a placeholder."""
         with torch_versions.without_subclass_handling():
             if self.grad_fn is not None:
                 raise Unsupported(f"the custom autograd function {self.grad_fn.name().removesuffix('Backward')}")
-        self.is_unread = False
         settle(self.team)
         if isinstance(self.content, Waiting):  # an operator took it over, but it has another reader
             self.content = self.content.compute()
+        if self.hooks != torch_versions.saved_tensor_hooks():  # a checkpoint's two runs must find it in one state
+            placeholders.reveal([self.content])
         return self.content
 
-    def take_over(self, kind: str) -> Any:
-        """The details of what is waiting here, if it is of this kind. The caller then does that work."""
-        if not isinstance(self.content, Waiting) or self.content.kind != kind or not self.team.pending:
+    def take_over_padding(self) -> Waiting | None:
+        """If that is what waits here. The caller then does that work."""
+        if not isinstance(self.content, Waiting) or not self.team.pending:
             return None
         if self.team.pending[0] is not self or self.team.pending[1] != _Mode.now():
             return None
         self.team.pending = None
         self.team.taken_over.append((weakref.ref(self), _Mode.now()))
-        return self.content.details
+        return self.content
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"sharded volume {list(self.shape)}"
@@ -126,6 +140,11 @@ class Sharded(torch.Tensor):
         if name in _METADATA or name in _ATTRIBUTES:
             with torch_versions.without_subclass_handling():
                 return func(*args, **kwargs or {})
+        if (call := _call_with_rule(func, args, kwargs or {})) is not None:
+            try:
+                return RULES[call.operator](call)
+            except Declined as reason:
+                raise Unsupported(f"this {name} ({reason})") from None
         plain = name.removesuffix("_")
         handler = HANDLERS.get(name) or (HANDLERS["elementwise"] if operator_names.is_elementwise(plain) else None)
         if handler is None:
@@ -141,6 +160,12 @@ class Sharded(torch.Tensor):
         raise Unsupported(f"{func}, called from outside Python")
 
 
+def _call_with_rule(function: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+    with torch_versions.without_subclass_handling():  # a binder may ask for the strides of the whole
+        call = bound(function, args, kwargs)
+    return call if call is not None and call.operator in RULES else None
+
+
 def settle(team: Team) -> None:
     """Computes what is waiting, before anything can change its input."""
     if team.pending:
@@ -152,11 +177,20 @@ def settle(team: Team) -> None:
 def before_writing(team: Team) -> None:
     """Computes every result that could still be read, and whose input the write might change."""
     settle(team)
+    placeholders.stop_borrowing()
     while team.taken_over:
         reference, mode = team.taken_over.pop()
         if (volume := reference()) is not None and isinstance(volume.content, Waiting):
             team.pending = volume, mode
             settle(team)
+
+
+def rule_for(*operators: Operator) -> Callable[[Callable[[Call], Any]], Callable[[Call], Any]]:
+    def register(rule: Callable[[Call], Any]) -> Callable[[Call], Any]:
+        RULES.update(dict.fromkeys(operators, rule))
+        return rule
+
+    return register
 
 
 def handles(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -1,27 +1,29 @@
 """Handlers for operators that treat each voxel alone, or all voxels alike."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from voxboost.core import torch_tracing
-from voxboost.core.fusion import Activation, Source
+from voxboost.core import torch_graphs
 from voxboost.distributed.team import SPATIAL, shared, summed
-from voxboost.distributed.volume import Sharded, Unsupported, before_writing, handles
-from voxboost.ops import combination
+from voxboost.distributed.volume import Sharded, Unsupported, before_writing, handles, rule_for
+from voxboost.ops import activations, combination
+from voxboost.ops.checks import Declined
+from voxboost.ops.operator import Call, How
+from voxboost.pending import history
 
 Stock = Callable[..., Any]
 
 
-def _local(value: Any, like: Sharded) -> Any:
+def _local(value: Any, like: Sharded, may_be_pending: bool = False) -> Any:
     """An operand's part on this rank. A plain tensor is the same on all, and is cut where it does not broadcast."""
     if isinstance(value, Sharded):
         if (len(value), *value.shape[2:]) != (len(like), *like.shape[2:]):
             raise Unsupported(f"an operation between volumes of {list(value.shape)} and {list(like.shape)}")
-        return value.local
+        return value.held if may_be_pending else value.local
     if not isinstance(value, torch.Tensor):
         return value
     if value.dim() > 5:
@@ -60,54 +62,32 @@ def elementwise(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     return like if result is like.local else like.holding(result)
 
 
-def _activate(x: Sharded, activation: Activation | None, in_place: bool) -> Sharded | None:
-    """Fused with the norm before it, if that is still waiting."""
-    apply = activation and x.take_over("norm")
-    if not apply:
-        return None
-    y = apply(activation, in_place)
+@rule_for(activations.activate)
+def _activate(call: Call) -> Sharded:
+    """It joins a pending norm, as in any model."""
+    x, activation, in_place = call
+    if not isinstance(x, Sharded):
+        raise Unsupported("prelu with a sharded weight")
+    activation = activation._replace(slopes=shared(activation.slopes, x.team))
     if in_place:
-        x.content = y
+        before_writing(x.team)
+    try:
+        y = activations.activate_later(call.operator.bind(x.held, activation, in_place), How())
+    except Declined:
+        y = x.local.copy_(activation.stock(x.local.clone())) if in_place else activation.stock(x.local)
     return x if in_place else x.holding(y)
 
 
-@handles("relu", "leaky_relu", "elu", "silu", "gelu", "prelu")
-def activate(stock: Stock, x: Sharded, *args: Any, **kwargs: Any) -> Sharded:
-    name, given = stock.__name__, [*args, *(value for key, value in kwargs.items() if key != "inplace")]
-    if name == "prelu":
-        y = _activate(x, Activation(name, slopes=given[0]), False)
-        return x.holding(F.prelu(x.local, shared(given[0], x.team))) if y is None else y
-    alpha = given[0] if given else {"leaky_relu": 0.01, "elu": 1.0}.get(name, 0.0)
-    activation = (
-        {"none": Activation("gelu"), 0.0: Activation("gelu"), "tanh": Activation("gelu_tanh")}.get(alpha)
-        if name == "gelu"
-        else Activation(name, alpha)
-    )
-    y = _activate(x, activation, kwargs.get("inplace", False)) if len(args) <= 1 else None
-    return elementwise(stock, x, *args, **kwargs) if y is None else y
-
-
-class _Cat(torch.autograd.Function):
-    """Along the channels. On channels-last volumes the kernel is five times faster than stock."""
-
-    @staticmethod
-    def forward(ctx: Any, *parts: torch.Tensor) -> torch.Tensor:
-        y = combination.cat(parts[0], list(map(Source, parts)))
-        y = torch.cat(parts, 1) if y is None else y
-        ctx.channels = [part.shape[1] for part in parts]
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return gradient.split(ctx.channels, 1)
-
-
-@handles("cat")
-def cat(stock: Stock, tensors: Sequence[Any], dim: int = 0) -> Sharded:
-    if dim not in (1, -4):
-        raise Unsupported(f"cat along dimension {dim}")
-    like = next(each for each in tensors if isinstance(each, Sharded))
-    return like.holding(_Cat.apply(*(_local(each, like) for each in tensors)))
+@rule_for(combination.cat)
+def _cat(call: Call) -> Sharded:
+    if call.dim not in (1, -4):
+        raise Unsupported(f"cat along dimension {call.dim}")
+    like = next(each for each in call.tensors if isinstance(each, Sharded))
+    parts = [_local(each, like, may_be_pending=True) for each in call.tensors]
+    try:
+        return like.holding(combination.cat_later(call.operator.bind(parts, 1), How()))
+    except Declined:  # it reveals nothing either, so that all ranks' backward passes stay alike
+        return like.holding(torch.cat(list(map(history.operand, parts)), 1))
 
 
 @handles("softmax", "log_softmax", "chunk", "split", "argmax", "amax", "amin", "max", "min")
@@ -119,10 +99,10 @@ def along_channels(stock: Stock, x: Sharded, *args: Any, **kwargs: Any) -> Any:
     if dimension not in (1, -4, (1,), [1]):
         raise Unsupported(f"{stock.__name__} along dimension {dimension}")
     result = stock(x.local, *args, **kwargs)
-    leaves, structure = torch_tracing.flatten(result)
+    leaves, structure = torch_graphs.flatten(result)
     if any(leaf.dim() != 5 for leaf in leaves):
         raise Unsupported(f"{stock.__name__} without keepdim=True")
-    return torch_tracing.unflatten([x.holding(leaf) for leaf in leaves], structure)
+    return torch_graphs.unflatten([x.holding(leaf) for leaf in leaves], structure)
 
 
 @handles("getitem")

@@ -15,14 +15,13 @@ from voxboost.cpu import layout, self_test
 from voxboost.distributed import halos
 from voxboost.distributed.halos import Plan, Reach, Region
 from voxboost.distributed.team import Place, Team, first_order, shared
-from voxboost.ops import dispatch, recompute
-
-Optional = torch.Tensor | None
+from voxboost.ops import autocast
+from voxboost.pending import fusion, history, placeholders
 
 
 def has_kernels(x: torch.Tensor) -> bool:
     """The same on every rank, even where the shard is empty."""
-    is_float32 = x.dtype == torch.float32 and dispatch.autocast_dtype() is None
+    is_float32 = x.dtype == torch.float32 and autocast.dtype() is None
     return is_float32 and devices.back_end(x) == "cpu" and not self_test.failure()
 
 
@@ -33,7 +32,7 @@ def empty(like: torch.Tensor, channels: int, size: Sequence[int]) -> torch.Tenso
     )
 
 
-class Operator:
+class Windowed:
     """Subclasses define a region's result in differentiable stock operators, and may add faster ways."""
 
     reaches: tuple[Reach, ...]
@@ -43,21 +42,30 @@ class Operator:
     def channels(self, x: torch.Tensor) -> int:
         return x.shape[1]
 
-    def define(self, block: torch.Tensor, region: Region, weight: Optional, bias: Optional) -> torch.Tensor:
+    def define(
+        self, block: torch.Tensor, region: Region, weight: torch.Tensor | None, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         raise NotImplementedError
 
-    def forward(self, block: torch.Tensor, region: Region, weight: Optional, bias: Optional, out: torch.Tensor) -> None:
+    def forward(
+        self,
+        block: torch.Tensor,
+        region: Region,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        out: torch.Tensor,
+    ) -> None:
         out.copy_(self.define(block, region, weight, bias))
 
     def backward(
         self,
         block: torch.Tensor,
         region: Region,
-        weight: Optional,
-        bias: Optional,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
         gradient: torch.Tensor,
         wanted: Sequence[bool],
-    ) -> Sequence[Optional]:
+    ) -> Sequence[torch.Tensor | None]:
         """The gradients of the block, the weight and the bias."""
         with torch.enable_grad():
             own: Any = [each if each is None else each.detach().requires_grad_() for each in (block, weight, bias)]
@@ -67,10 +75,20 @@ class Operator:
 
 
 def run(
-    operator: Operator, x: torch.Tensor, team: Team, weight: Optional = None, bias: Optional = None
+    operator: Windowed,
+    x: torch.Tensor,
+    team: Team,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    with dispatch.without_autocast(x.device):
-        return _Windowed.apply(x, shared(weight, team), shared(bias, team), operator, team)
+    """`x` may be a placeholder."""
+    cell, link, kept = placeholders.cell_of(x), history.link(x), None
+    value = placeholders.value_of(x) if cell else None
+    if operator.needs_input and history.needs_gradient(x, weight, bias):
+        kept = history.Kept.of(x, link, fusion.convolution_readings(value, 1, any_activation=True) if value else [])
+    values = fusion.compute(value) if value else x.detach()
+    with autocast.disabled(x.device):
+        return _OnShard.apply(link, shared(weight, team), shared(bias, team), operator, team, [values], kept)
 
 
 def _blocks(
@@ -92,11 +110,12 @@ def _total(gradients: Sequence[Any], parameter: torch.Tensor) -> torch.Tensor:
     return functools.reduce(torch.Tensor.add_, gradients) if gradients else torch.zeros_like(parameter)
 
 
-class _Windowed(torch.autograd.Function):
+class _OnShard(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: Optional, bias: Optional, operator: Operator, team: Team
+        ctx: Any, link: torch.Tensor, weight: Any, bias: Any, operator: Windowed, team: Team, values: Any, kept: Any
     ) -> torch.Tensor:
+        (x,) = values  # in a list, so that autograd does not take it for an operand
         plan = halos.plan(operator.reaches, operator.mode, team.parts, team.place) if len(x) else Plan([], {}, {})
         sent = {place: empty(x, x.shape[1], halos.size_of(mapping)) for place, mapping in plan.outgoing.items()}
         for place, mapping in plan.outgoing.items():
@@ -108,15 +127,16 @@ class _Windowed(torch.autograd.Function):
         for region, block in _blocks(plan, x, received, team.place, wait):
             operator.forward(block, region, weight, bias, y[region.within])
         ctx.context, ctx.bias = (operator, team, plan, received), bias
-        recompute.save(ctx, weight, x if operator.needs_input else x.new_zeros(()).expand(x.shape))
+        ctx.kept, ctx.outline = kept, x.new_zeros(()).expand(x.shape)
+        ctx.save_for_backward(weight, *(kept.tensors() if kept else ()))
         return y
 
     @staticmethod
     @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         (operator, team, plan, received), wanted = ctx.context, ctx.needs_input_grad[:3]
-        weight, restore_input = recompute.restore(ctx)
-        x = restore_input()
+        weight, *saved = ctx.saved_tensors
+        x = ctx.kept.tensor(saved) if ctx.kept else ctx.outline
         parameters, by_region = (weight, ctx.bias), []
 
         def differentiate(region: Region, block: torch.Tensor) -> Any:
@@ -142,11 +162,11 @@ class _Windowed(torch.autograd.Function):
         wait()
         totals = [_total([parts[i] for parts in by_region], parameters[i]) if wanted[1 + i] else None for i in (0, 1)]
         if not wanted[0]:
-            return None, *totals, None, None
+            return None, *totals, None, None, None, None
         for_input = empty(x, x.shape[1], x.shape[2:]).zero_() if for_input is None else for_input
         for region, for_block in found:
             if mapping := (region.parts or {}).get(team.place):
                 halos.add_back(for_block, for_input, mapping)
         for place, message in arriving.items():
             halos.add_back(message, for_input, plan.outgoing[place])
-        return for_input, *totals, None, None
+        return for_input, *totals, None, None, None, None

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from voxboost.accelerate import accelerate, restore
-from voxboost.core import torch_tracing
-from voxboost.explain import advice, watching
+from voxboost.core import torch_graphs
+from voxboost.explain import advice, timing
 from voxboost.explain.report import Report
 from voxboost.graph import entrance as graphs
 from voxboost.modules.swap import Accelerated
@@ -28,7 +28,7 @@ def explain(model: nn.Module | torch.export.ExportedProgram, example: Any) -> Re
     running: Any = model if is_ready else accelerate(model)
     try:
         entrance = _entrance(running)
-        steps, seconds = watching.watch(running, example if isinstance(example, tuple) else (example,), entrance)
+        steps, seconds = timing.watch(running, example if isinstance(example, tuple) else (example,))
         name = type(getattr(running, "_orig_mod", graphs.leave(running))).__name__
         return Report(name, entrance, seconds, steps, advice.advise(running, entrance, steps, seconds))
     finally:
@@ -37,10 +37,10 @@ def explain(model: nn.Module | torch.export.ExportedProgram, example: Any) -> Re
 
 
 def _is_entered(module: nn.Module) -> bool:
-    return isinstance(module, (Accelerated, graphs.OptimisedModule)) or torch_tracing.is_compiled(module)
+    return isinstance(module, (Accelerated, graphs.OptimisedModule)) or torch_graphs.is_compiled(module)
 
 
 def _entrance(model: nn.Module) -> str:
-    if any(map(torch_tracing.is_compiled, model.modules())):
+    if any(map(torch_graphs.is_compiled, model.modules())):
         return "compiled"
     return "graph" if isinstance(model, graphs.OptimisedModule) else "modules"

@@ -1,10 +1,13 @@
 """A report as one HTML file, with no scripts and nothing to fetch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
+Rows = Sequence[Sequence[str]]
+
 HEADINGS = ["layer", "operator", "kernel", "ms", "notes"]
+TOTAL_HEADINGS = ["operator", "runs on", "calls", "ms", "share"]
 NO_ADVICE = "Nothing: no avoidable step takes 1% of the time."
 _KINDS = {"kernel": "voxboost kernel", "stock": "PyTorch", "conversion": "layout conversion", "fallback": "fallback"}
 _STYLE = """
@@ -28,7 +31,7 @@ tr:target { background: #e69f0044; }
 """
 
 
-def render(data: dict[str, Any], summary: str, rows: Sequence[Sequence[str]], advice: Sequence[str]) -> str:
+def render(data: dict[str, Any], summary: str, totals: Rows, rows: Rows, advice: Sequence[str]) -> str:
     total, bars, lines = data["seconds"], [], []
     for number, (step, row) in enumerate(zip(data["steps"], rows, strict=True)):
         kind, label = _kind(step), escape(f"{row[0]}: {row[1]}, {row[3]} ms")
@@ -42,6 +45,7 @@ def render(data: dict[str, Any], summary: str, rows: Sequence[Sequence[str]], ad
 <body><h1>{escape(data["model"])}</h1><p>{escape(summary)}</p>
 <h2>Timeline</h2><div id="timeline">{"".join(bars)}</div>
 <div id="axis"><span>0</span><span>{total * 1e3:,.1f} ms</span></div><p id="legend">{legend}</p>
+<h2>Totals</h2><ul id="totals">{_cells("li", map(_sentence, totals))}</ul>
 <h2>Steps</h2><div id="steps"><table><thead><tr>{_cells("th", HEADINGS)}</tr></thead>
 <tbody>{"".join(lines)}</tbody></table></div>
 <h2>What would help most</h2>{f"<ol>{_cells('li', advice)}</ol>" if advice else f"<p>{NO_ADVICE}</p>"}
@@ -49,7 +53,12 @@ def render(data: dict[str, Any], summary: str, rows: Sequence[Sequence[str]], ad
 """
 
 
-def _cells(tag: str, texts: Sequence[str]) -> str:
+def _sentence(total: Sequence[str]) -> str:
+    operator, runs_on, calls, milliseconds, share = total
+    return f"{operator} ({runs_on}): {share} of the time, {milliseconds} ms; calls: {calls}"
+
+
+def _cells(tag: str, texts: Iterable[str]) -> str:
     return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
 
 

@@ -1,16 +1,17 @@
 """The result of `explain`, as data and as a table."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from voxboost.core.messages import printable
-from voxboost.core.timeline import Step
+from voxboost.core.recorder import Step
 from voxboost.explain import page
 from voxboost.explain.advice import Advice
 
-_ENTRANCES = {"modules": "swapped modules", "graph": "an optimised graph", "compiled": "torch.compile"}
+_ENTRANCES = {"modules": "watched calls", "graph": "an optimised graph", "compiled": "torch.compile"}
 _LAYER_WIDTH = 44
 
 
@@ -24,6 +25,9 @@ class Report:
             "entrance": entrance,
             "seconds": seconds,
             "convolution_seconds": convolving,
+            "uncovered_seconds": sum(step.seconds for step in steps if step.is_uncovered),
+            "fallback_seconds": sum(step.seconds for step in steps if step.fallback),
+            "totals": _totals(steps),
             "steps": list(map(_describe, steps)),
             "advice": [each._asdict() for each in advice],
         }
@@ -32,23 +36,26 @@ class Report:
         return json.dumps(self._data, indent=2, ensure_ascii=False)
 
     def html(self) -> str:
-        return page.render(self._data, self._summary(), self._rows(), self._advice())
+        return page.render(self._data, self._summary(), self._total_rows(), self._rows(), self._advice())
 
     def __repr__(self) -> str:
-        rows = [[_shorten(layer), *cells] for layer, *cells in [page.HEADINGS, *self._rows()]]
-        rows = [[printable(cell) for cell in row] for row in rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join(
-                cell.rjust(width) if heading == "ms" else cell.ljust(width)
-                for cell, width, heading in zip(row, widths, page.HEADINGS, strict=True)
-            ).rstrip()
-            for row in rows
-        ]
+        steps = _table(page.HEADINGS, [[_shorten(layer), *cells] for layer, *cells in self._rows()])
         advice = [f"{number}. {printable(text)}" for number, text in enumerate(self._advice(), 1)]
-        return "\n".join(
-            [*lines, "", printable(self._summary()), "", "What would help most:", *(advice or [page.NO_ADVICE])]
-        )
+        totals, summary = _table(page.TOTAL_HEADINGS, self._total_rows()), printable(self._summary())
+        return "\n".join([*steps, "", *totals, "", summary, "", "What would help most:", *(advice or [page.NO_ADVICE])])
+
+    def _total_rows(self) -> list[list[str]]:
+        whole = self._data["seconds"]
+        return [
+            [
+                each["operator"],
+                each["runs_on"],
+                str(each["calls"]),
+                f"{each['seconds'] * 1e3:,.2f}",
+                f"{each['seconds'] / whole:.0%}",
+            ]
+            for each in self._data["totals"]
+        ]
 
     def _summary(self) -> str:
         data = self._data
@@ -56,7 +63,9 @@ class Report:
         fallbacks = sum(step["fallback"] is not None for step in data["steps"])
         return (
             f"{data['model']} through {_ENTRANCES[data['entrance']]}: {data['seconds'] * 1e3:,.1f} ms, "
-            f"{data['convolution_seconds'] / data['seconds']:.0%} in convolution kernels. "
+            f"{data['convolution_seconds'] / data['seconds']:.0%} in convolution kernels, "
+            f"{data['fallback_seconds'] / data['seconds']:.0%} left to PyTorch, "
+            f"{data['uncovered_seconds'] / data['seconds']:.0%} in operators that voxboost does not cover. "
             f"Layout conversions: {conversions}. Fallbacks: {fallbacks}."
         )
 
@@ -77,13 +86,32 @@ class Report:
         return [f"{each['text']} Saves up to {each['seconds'] / total:.0%}." for each in self._data["advice"]]
 
 
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    rows = [list(map(printable, row)) for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligned = [str.rjust if heading in ("ms", "calls", "share") else str.ljust for heading in headings]
+    return ["  ".join(pad(*pair) for pad, *pair in zip(aligned, row, widths, strict=True)).rstrip() for row in rows]
+
+
+def _totals(steps: Sequence[Step]) -> list[dict[str, Any]]:
+    """For each operator and who ran it, the longest first."""
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for step in steps:
+        runs_on = "PyTorch, not covered" if step.is_uncovered else "PyTorch" if step.fallback else "voxboost"
+        times[step.operator, runs_on].append(step.seconds)
+    return [
+        {"operator": operator, "runs_on": runs_on, "calls": len(seconds), "seconds": sum(seconds)}
+        for (operator, runs_on), seconds in sorted(times.items(), key=lambda item: -sum(item[1]))
+    ]
+
+
 def _describe(step: Step) -> dict[str, Any]:
-    main = max(step.kernels, key=lambda launch: launch[1], default=("", 0))[0]
-    kernel = step.method or main.replace("._", ".")
+    kernel = step.method or max(step.kernels, key=lambda launch: launch[1], default=("", 0))[0]
+    is_in_reader = step.operator.endswith("_norm") and not (step.fallback or step.is_uncovered)
     return {
         **step.origin._asdict(),
         "operator": step.operator,
-        "kernel": kernel or ("PyTorch" if step.is_stock or step.fallback or step.conversions else "in its reader"),
+        "kernel": "PyTorch" if step.fallback else kernel or ("in its reader" if is_in_reader else "PyTorch"),
         "start": step.start,
         "seconds": step.seconds,
         "fused": step.fused,

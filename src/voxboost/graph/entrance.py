@@ -1,24 +1,25 @@
 """The module that `accelerate` returns for TorchScript and for exported programs."""
 
-import contextlib
 import copy
 import operator
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from voxboost.core import timeline, torch_tracing, torch_versions, trace
+from voxboost.core import operator_names, recorder, torch_graphs, torch_versions
+from voxboost.core.settings import Settings
 from voxboost.core.stand_in import StandIn
-from voxboost.graph.optimiser import Optimised, Settings
-from voxboost.graph.tracing import Traces, Untraceable
-from voxboost.ops import dispatch
+from voxboost.eager import watching
+from voxboost.graph.program import Program
+from voxboost.graph.traces import Traces, Untraceable
 
 
 def accepts(model: object) -> bool:
     kinds = (torch.jit.ScriptModule, torch.export.ExportedProgram, OptimisedModule)
-    return isinstance(model, kinds) or torch_tracing.is_exported(model)
+    return isinstance(model, kinds) or torch_graphs.is_exported(model)
 
 
 def enter(model: Any, settings: Settings) -> nn.Module:
@@ -33,34 +34,56 @@ def leave(model: nn.Module) -> nn.Module:
     return model.original if isinstance(model, OptimisedModule) else model
 
 
+def _is_training(node: torch.fx.Node) -> bool:
+    name = operator_names.of_function(node.target) or ""
+    if "dropout" in name and len(node.args) == 3:  # the input, the share to drop, and whether it trains
+        return all(node.args[1:])
+    return name == "batch_norm" and len(node.args) > 5 and node.args[3] is not None and node.args[5] is True
+
+
 class OptimisedModule(StandIn):
     settings: Settings
 
     def __init__(self, original: nn.Module, settings: Settings) -> None:
         super().__init__(original)
         vars(self)["settings"] = settings
-        self._traces = Traces(original, settings)
-        self._exported = Optimised(original, settings) if isinstance(original, torch.fx.GraphModule) else None
+        is_exported = isinstance(original, torch.fx.GraphModule)
+        self._exported: Any = Program(original, settings) if is_exported else None  # type: ignore[arg-type]
+        self._traces: Any = None if is_exported else Traces(original, settings)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch_versions.is_intercepted() or (self._exported and torch_tracing.has_users_hooks(self.original)):
+        if torch.compiler.is_compiling():
             return self.original(*args, **kwargs)
-        # An export's recorded dtypes do not hold under autocast, so it is then traced like the rest.
-        if self._exported and not any(dispatch.autocasts()):
-            inputs = torch_tracing.exported_inputs(self.original, args, kwargs)
-            return self.original.graph.process_outputs(self._exported(*inputs))
+        with watching.unwatched():
+            run = self._prepared(args, kwargs)
+        return run()
+
+    def _prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        if torch_versions.is_intercepted() or (self._exported and torch_graphs.has_users_hooks(self.original)):
+            return lambda: self.original(*args, **kwargs)
+        if self._exported:
+            inputs = torch_graphs.exported_inputs(self.original, args, kwargs)
+            return lambda: self.original.graph.process_outputs(self._exported(*inputs))
         try:
-            call = self._traces(args, kwargs)
+            trace, tensors = self._traces(args, kwargs)
         except Untraceable as reason:
-            watcher = timeline.watched.timeline
-            with watcher.step("whole model") if watcher else contextlib.nullcontext():
+            with recorder.step("whole model"):
                 result = self.original(*args, **kwargs)  # first, since its error would say more than our warning
-                trace.note("graph", str(reason))
+                recorder.note_fallback(str(reason))
             warnings.warn(
                 f"voxboost runs this model on PyTorch's own operators: {reason}", RuntimeWarning, stacklevel=2
             )
-            return result
-        return call()
+            return lambda: result
+        return lambda: trace(*tensors)
+
+    def was_saved_in_training(self, example: torch.Tensor) -> bool:
+        """An export or a trace fixes its mode, whatever `eval` says later."""
+        try:
+            program = self._exported or self._traces((example,), {})[0].program
+        except Untraceable:
+            return False
+        graphs = [each.graph for each in program.module.modules() if isinstance(each, torch.fx.GraphModule)]
+        return any(_is_training(node) for graph in graphs for node in graph.nodes)
 
     def train(self, mode: bool = True) -> Any:
         return self if self._exported else super().train(mode)  # an export's mode is fixed, and it raises if asked

@@ -1,56 +1,112 @@
-"""Runs a graph. It reads attributes on every call, and drops each value after its last use."""
+"""Runs a graph in a session, where its calls are fused like any model's."""
 
 import functools
 import operator
+import threading
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-from torch.fx import Graph, Node
+import torch
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils.checkpoint import checkpoint
 
-from voxboost.core import timeline
-from voxboost.graph import calls, facts, steps
+from voxboost.core import operator_names, torch_graphs
+from voxboost.core.settings import Settings
+from voxboost.eager import watching
+
+_CALL_THEIR_SUBGRAPH = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "tag_activation_checkpoint")
+
+
+class _Running(threading.local):
+    node: Node | None = None  # for `explain`
+
+
+running = _Running()
 
 
 class Program:
-    def __init__(self, graph: Graph) -> None:
-        last_use = {source: node for node in graph.nodes for source in (node, *node.all_input_nodes)}
-        self._dead: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
-        for source, node in last_use.items():
-            self._dead[node].append(source)
+    """Stands in for a graph module that takes its inputs as a flat list. It reads attributes on every call."""
 
-    def __call__(self, root: nn.Module, *inputs: Any) -> Any:
+    def __init__(self, module: GraphModule, settings: Settings) -> None:
+        nodes = list(module.graph.nodes)
+        # Winograd's rounding breaks ties between equal values, which moves the indices of a max pooling.
+        self._settings = settings._replace(winograd=settings.winograd and not any(map(_gives_pooling_indices, nodes)))
+        self.module = module
+        self._dead: dict[Node, list[Node]] = {node: [] for node in nodes}  # what each node is the last to use
+        last_users = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
+        for source, user in last_users.items():
+            self._dead[user].append(source)
+        self._functions = {node: self._function(node) for node in nodes if node.op == "call_function"}
+        self._unhelped: watching.Unhelped = {}
+
+    def _function(self, node: Node) -> Any:
+        """A subgraph becomes a program too."""
+        target: Any = node.target
+        if not (torch_graphs.is_higher_order(target) and target.__name__ in _CALL_THEIR_SUBGRAPH):
+            return target
+        holder = next(each for each in node.all_input_nodes if each.op == "get_attr")
+        inner = operator.attrgetter(holder.target)(self.module)
+        if "_checkpoint_context_fn" in inner.meta:  # the user's policy is written for stock operators
+            return target
+        if target.__name__ == "tag_activation_checkpoint":  # its own way installs a mode, which kernels avoid
+            target = _checkpoint
+        return functools.partial(_with_program, target, node.args.index(holder), Program(inner, self._settings))
+
+    def __call__(self, *inputs: Any) -> Any:
+        if watching.is_covered(self._settings):
+            return self._run(*inputs)
+        return watching.call(self._run, inputs, {}, self._settings, minds_ties=False, unhelped=self._unhelped)
+
+    def _run(self, *inputs: Any) -> Any:
         values: dict[Node, Any] = {}
-        pending, watcher = iter(inputs), timeline.watched.timeline
-        for node, dead in self._dead.items():
-            if node.op == "output":
-                return _plain(map_arg(node.args[0], values.__getitem__))
-            if node.op == "placeholder":
-                values[node] = next(pending)
-            elif node.op == "get_attr":
-                values[node] = node.meta.get("optimised") or operator.attrgetter(str(node.target))(root)
-            else:
-                values[node] = _call(root, node, values, watcher)
-            for source in dead:
-                del values[source]
+        remaining, outer = iter(inputs), running.node
+        try:
+            for node, dead in self._dead.items():
+                if node.op == "output":
+                    return _plain(map_arg(node.args[0], values.__getitem__))
+                running.node = node
+                values[node] = next(remaining) if node.op == "placeholder" else self._value(node, values)
+                for source in dead:  # which tells the session that nothing else will read it
+                    del values[source]
+        finally:
+            running.node = outer
+
+    def _value(self, node: Node, values: dict[Node, Any]) -> Any:
+        target: Any = node.target
+        if node.op == "get_attr":
+            return operator.attrgetter(target)(self.module)
+        args, kwargs = _plain(map_arg((node.args, node.kwargs), values.__getitem__))
+        if node.op == "call_method":
+            return getattr(args[0], target)(*args[1:], **kwargs)
+        function = operator.attrgetter(target)(self.module) if node.op == "call_module" else self._functions[node]
+        return function(*args, **kwargs)
 
 
-def _call(root: nn.Module, node: Node, values: dict[Node, Any], watcher: timeline.Timeline | None) -> Any:
-    target: Any = node.target
-    args, kwargs = _plain(map_arg((node.args, node.kwargs), values.__getitem__))
-    if node.op == "call_method":
-        call = functools.partial(getattr(args[0], target), *args[1:], **kwargs)
-    else:
-        function = operator.attrgetter(target)(root) if node.op == "call_module" else target
-        call = functools.partial(function, *args, **kwargs)
-    if watcher is None or not facts.is_tensor(node):
-        return call()
-    name = calls.name_of(node) or getattr(target, "__name__", str(target))
-    if not (steps.is_step(node) or target in steps.HELPERS):
-        return watcher.run_stock(name, facts.origin(node), call, args[0] if args else None)
-    kind = node.kwargs.get("kind")
-    with watcher.step(f"{kind}_norm" if target is steps.norm else str(kind or name), facts.origin(node)):
-        return call()
+def _with_program(target: Callable[..., Any], position: int, program: Program, *args: Any, **kwargs: Any) -> Any:
+    return target(*args[:position], program, *args[position + 1 :], **kwargs)
+
+
+def _checkpoint(program: Program, *inputs: Any, **options: Any) -> Any:
+    """Dynamo makes inputs of a norm's buffers. Both runs update those, so the checkpoint must not save them."""
+    buffers = {
+        place: x
+        for place, x in enumerate(inputs)
+        if isinstance(x, torch.Tensor) and x.dim() < 2 and not x.requires_grad
+    }
+
+    def run(*saved: Any) -> Any:
+        return program(*(buffers.get(place, x) for place, x in enumerate(saved)))
+
+    others = [None if place in buffers else x for place, x in enumerate(inputs)]
+    return checkpoint(run, *others, **{**options, "use_reentrant": False})
+
+
+def _gives_pooling_indices(node: Node) -> bool:
+    name = operator_names.of_function(node.target) or ""
+    if "max_pool3d" in name and isinstance(node.meta.get("example_value", node.meta.get("val")), (tuple, list)):
+        return any(user.target is not operator.getitem or (user.args[1] != 0 and user.users) for user in node.users)
+    return name == "max_unpool3d"
 
 
 def _plain(tree: Any) -> Any:

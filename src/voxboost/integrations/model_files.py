@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from voxboost.core import torch_tracing
+from voxboost.core import torch_graphs
 from voxboost.core.messages import cause
 from voxboost.integrations import checkpoints
 
@@ -65,7 +65,7 @@ def _load_file(path: Path) -> nn.Module:
 
 def input_shape(model: nn.Module, name: str) -> list[int | None]:
     """Of [N, C, D, H, W], the sizes that an export fixed."""
-    if not isinstance(model, torch.fx.GraphModule) or not torch_tracing.is_exported(model):
+    if not isinstance(model, torch.fx.GraphModule) or not torch_graphs.is_exported(model):
         return [None] * 5
     shapes = [getattr(node.meta.get("val"), "shape", ()) for node in model.graph.find_nodes(op="placeholder")]
     sizes = [size if isinstance(size, int) else None for shape in shapes for size in shape]

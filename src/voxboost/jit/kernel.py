@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from voxboost.core import disk_cache, timeline
+from voxboost.core import disk_cache, recorder, torch_versions
 from voxboost.core.arithmetic import round_up
 from voxboost.jit import buffers, compiler, frame, machine, threads
 from voxboost.jit.builder import Builder
@@ -47,6 +47,7 @@ class Kernel:
     def __init__(self, describe: Callable[..., None]) -> None:
         self._describe = describe
         self.name = f"{describe.__module__}.{describe.__name__}"
+        self.short_name = self.name.removeprefix("voxboost.cpu.").replace("._", ".")
         parameters = list(inspect.signature(describe, eval_str=True).parameters.values())[2:]
         self._kinds = {parameter.name: parameter.annotation.__name__ for parameter in parameters}
         codes = "".join("d" if kind == "Real" else "q" for kind in self._kinds.values())
@@ -64,9 +65,13 @@ class Kernel:
         header = (0, count, tasks, self._frame.size // 8 + frame.COUNTER_STRIDE, scratch.data_ptr(), scratch_bytes)
         words = array("q", self._frame.pack(*header, *values) + bytes(8 * frame.COUNTER_STRIDE * (count + 1)))
         start = time.perf_counter()
-        threads.run(function, words.buffer_info()[0], count)
-        if step := timeline.open_step():
-            step.kernels.append((self.name.removeprefix("voxboost.cpu."), time.perf_counter() - start))
+        if torch_versions.is_profiling():
+            with torch.profiler.record_function(f"voxboost::{self.short_name}"):
+                threads.run(function, words.buffer_info()[0], count)
+        else:
+            threads.run(function, words.buffer_info()[0], count)
+        if step := recorder.open_step():
+            step.kernels.append((self.short_name, time.perf_counter() - start))
 
     def compile(self, spec: Hashable, target: Machine) -> bytes:
         builder = Builder(target.isa)

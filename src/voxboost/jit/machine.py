@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from dataclasses import dataclass, replace
 
 CACHE_LINE = 64
@@ -72,3 +73,9 @@ def host() -> Machine:
     if forced == widest.isa.name:
         return widest
     return replace(widest, isa=usable[forced], cpu=usable[forced].baseline_cpu, features="")
+
+
+@functools.cache
+def warn_once(reason: str) -> None:
+    """Of a `KernelUnavailable`."""
+    warnings.warn(f"voxboost is using PyTorch's own operators: {reason}", RuntimeWarning, stacklevel=2)

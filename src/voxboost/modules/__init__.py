@@ -1,1 +1,1 @@
-"""The entrance that swaps a model's module classes in place."""
+"""Gives a model's modules their way into a session."""

@@ -1,68 +1,57 @@
-"""Plain and transposed convolution.
-
-Each of its two large gradients is a convolution again, so every order of derivative runs on kernels.
-"""
+"""Plain and transposed convolution."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from voxboost.core import torch_versions
-from voxboost.core.fusion import Epilogue, Fused, Source
-from voxboost.core.geometry import Axis, Convolution, has_adjacent_channels, is_channels_last
+from voxboost.core.fusion import DEFERRED_ACTIVATIONS, Epilogue, Source
+from voxboost.core.geometry import Axis, Convolution, is_channels_last
 from voxboost.cpu import convolution as kernels
 from voxboost.jit import machine
-from voxboost.ops import (
-    combination,
-    convolution_times,
-    dispatch,
-    handover,
-    layout,
-    normalization,
-    recompute,
-    registry,
-    sums,
-)
-from voxboost.ops.dispatch import Declined, require, triple
+from voxboost.ops import autocast, checks, convolution_times, handover
+from voxboost.ops.checks import Declined, Sizes, require, triple
+from voxboost.ops.convolution_gradients import Gradients, convolve_as
+from voxboost.ops.operator import Call, How, aten, binds, operator
+from voxboost.pending import fusion, history, placeholders
+from voxboost.pending.values import Convolve, Pad, Value, snapshot
 
 _MOST_TAPS = 4096  # a tile's scratch grows with them
-_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+# A convolution that waits needs a copy of its weights, so it waits only if that is cheap beside its result.
+_FEW_WEIGHTS, _RESULT_TO_WEIGHTS = 1 << 15, 4
 
 
-def _stock_is_faster(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    *window: Any,
-    transposed: bool = False,
-    output_padding: Any = 0,
-    padding_mode: str = "zeros",
-    winograd: bool = True,
-    sources: Sequence[Source] = (),
-    leaves: bool = False,
-    **_: Any,
-) -> bool:
-    extra = output_padding if transposed else None
-    return not sources and hands_over(x, weight, winograd, leaves, (*window, extra, padding_mode))
+def _window(call: Call) -> tuple[Any, ...]:
+    """The stride, padding, dilation and groups, and a transposed convolution's output padding or else None."""
+    is_transposed = call.operator is conv_transpose3d
+    require(not is_transposed or call.output_padding is not None)
+    return call.stride, call.padding, call.dilation, call.groups, call.output_padding if is_transposed else None
 
 
-def hands_over(x: torch.Tensor, weight: Any, winograd: bool, leaves: bool, window: tuple[Any, ...]) -> bool:
-    """`window` is what `_geometry` takes after the shapes."""
-    if type(weight) not in dispatch.PLAIN:
+def geometry_for(call: Call) -> Convolution:
+    return _geometry(
+        (*call.input.shape,) if call.input.dim() == 5 else (1, *call.input.shape), call.weight.shape, *_window(call)
+    )
+
+
+def _stock_is_faster(call: Call, how: How) -> bool:
+    if not isinstance(call.weight, torch.Tensor):
         return False
-    trains = weight.requires_grad and torch.is_grad_enabled()
-    return handover.applies("convolution", _compare, x, trains, winograd, leaves, weight.shape, *window)
+    records = torch.is_grad_enabled()
+    trains = records and call.weight.requires_grad
+    return handover.applies(_compare, call.input, trains, records, how, call.weight.shape, *_window(call))
 
 
-def _compare(x: torch.Tensor, trains: bool, weight_trains: bool, winograd: bool, leaves: bool, *layer: Any) -> bool:
-    geometry, channels_first = _geometry(dispatch.batched(x).shape, *layer), not is_channels_last(x)
-    if weight_trains and breaks_stock(geometry.axes[0].stride, geometry.axes[0].padding):
+def _compare(x: torch.Tensor, trains: bool, weight_trains: bool, records: bool, how: How, *layer: Any) -> bool:
+    geometry, channels_first = _geometry(checks.batched(x).shape, *layer), not is_channels_last(x)
+    if records and breaks_stock(geometry.axes[0].stride, geometry.axes[0].padding):
         return False
-    return convolution_times.stock_is_faster(geometry, winograd, trains or weight_trains, channels_first, leaves)
+    trains = trains or weight_trains
+    return convolution_times.stock_is_faster(geometry, how.winograd, trains, channels_first, how.leaves)
 
 
 def breaks_stock(depth_stride: int, depth_padding: int) -> bool:
@@ -70,76 +59,145 @@ def breaks_stock(depth_stride: int, depth_padding: int) -> bool:
     return 1 < depth_stride < depth_padding
 
 
-@dispatch.operator_unless(_stock_is_faster)
-def convolution(
-    x: torch.Tensor,
+def _gives_channels_last(call: Call) -> bool:
+    x, weight = call.input, call.weight
+    if not (torch_versions.suggests_channels_last(x) or torch_versions.suggests_channels_last(weight)):
+        return False
+    stride, padding, dilation, groups, extra = _window(call)
+    padding = [axis.padding for axis in geometry_for(call).axes] if isinstance(padding, str) else padding
+    window = triple(stride, 1), triple(padding, 0), triple(dilation, 1), extra is not None, triple(extra or 0, 0)
+    return torch_versions.convolves_to_channels_last(x, weight, *window, int(groups))
+
+
+def _products(call: Call, result: torch.Tensor) -> int:
+    volume = call.input if call.operator is conv_transpose3d else result
+    return volume.numel() // max(volume.shape[-4], 1) * call.weight.numel()
+
+
+_RULES: dict[str, Any] = {
+    "layout": _gives_channels_last,
+    "cost": _stock_is_faster,
+    "products": _products,
+    "ranks": (4, 5),
+    "prefers_channels_last": True,
+}
+
+
+@operator("convolution", F.conv3d, aten.conv3d.default, aten.conv3d.padding, **_RULES)
+def conv3d(
+    input: torch.Tensor,
     weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: int,
-    *,
-    transposed: bool = False,
-    output_padding: Any = 0,
-    padding_mode: str = "zeros",
-    winograd: bool = True,
-    epilogue: Fused | None = None,
-    sources: Sequence[Source] = (),
-    spent: bool = False,
-    leaves: bool = False,
+    bias: torch.Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
 ) -> torch.Tensor:
-    """A channels-last result. `sources`, of which `x` is the first's volume, are read in its place.
-
-    They and an epilogue have no gradient. With `spent`, the input may be destroyed.
-    `leaves` warns that the caller will give the result the layout of `x`.
-    """
-    volume = dispatch.batched(x)
-    shape = combination.joined_shape(sources) if sources else volume.shape
-    dispatch.check_tensor(weight)
-    require(output_padding is not None)
-    extra = output_padding if transposed else None
-    geometry = _geometry(shape, weight.shape, stride, padding, dilation, groups, extra, padding_mode)
-    dispatch.check_per_channel(geometry.groups * geometry.outputs, bias)
-    dtype = _result_dtype(x, weight, bias, geometry)
-    if not dispatch.needs_gradient(x, weight, bias):
-        require(groups == 1 or not sources)
-        finish = _epilogue(epilogue or Fused(), bias, geometry, dtype)
-        y = kernels.convolve(sources or [Source(volume)], weight, geometry, finish, dtype, winograd, spent)
-        if epilogue and epilogue.moments:
-            epilogue.moments.sums = finish.moments
-        return dispatch.batched_like(y, x)
-    require(epilogue is None and not sources)
-    if padding_mode != "zeros":
-        volume, geometry = _padded(volume, geometry)
-    return dispatch.batched_like(_run(volume, weight, bias, geometry, dtype, winograd), x)
+    return F.conv3d(input, weight, bias, stride, padding, dilation, groups)  # type: ignore[arg-type]
 
 
-def _epilogue(fused: Fused, bias: torch.Tensor | None, geometry: Convolution, dtype: torch.dtype) -> Epilogue:
-    shape, moments = geometry.output_shape, None
-    if (residual := fused.residual) is not None:
-        dispatch.check_tensor(residual)
-        if (residual.shape, residual.dtype, geometry.groups) != (shape, dtype, 1):
-            raise Declined("a residual of another shape or dtype")
-    if fused.moments and dtype == torch.float32 and geometry.groups == 1:  # half precision rounds after the sums
-        moments = torch.zeros(shape[0], 2, shape[1], dtype=torch.float64)
-    return normalization.as_epilogue(fused, bias, shape[1], dtype)._replace(residual=residual, moments=moments)
+@operator("convolution", F.conv_transpose3d, aten.conv_transpose3d.input, **_RULES)
+def conv_transpose3d(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> torch.Tensor:
+    return F.conv_transpose3d(input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+@binds(torch.convolution, aten.convolution.default, aten._convolution.default, aten._convolution.deprecated)
+def _of_any_rank(
+    x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any
+) -> Call | None:
+    if weight.dim() != 5 or len(rest) < 3:
+        return None
+    transposed, output_padding, groups = rest[:3]
+    if transposed:
+        return conv_transpose3d.bind(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return conv3d.bind(x, weight, bias, stride, padding, dilation, groups)
+
+
+def _checked(call: Call) -> tuple[Convolution, torch.dtype]:
+    checks.check_tensor(call.weight)
+    geometry = geometry_for(call)
+    checks.check_per_channel(geometry.groups * geometry.outputs, call.bias)
+    return geometry, _result_dtype(call.input, call.weight, call.bias, geometry)
+
+
+@conv3d.kernel("cpu")
+@conv_transpose3d.kernel("cpu")
+def _convolve(call: Call, how: How) -> torch.Tensor:
+    (geometry, dtype), (x, weight, bias) = _checked(call), call[:3]
+    if history.needs_gradient(x, weight, bias):
+        y = convolve_as(checks.batched(x), weight, bias, geometry, dtype, how.winograd)
+    else:
+        y = kernels.convolve([Source(checks.batched(x))], weight, geometry, Epilogue(shift=bias), dtype, how.winograd)
+    return checks.batched_like(y, x)
+
+
+@conv3d.role("cpu")
+@conv_transpose3d.role("cpu")
+def _convolve_later(call: Call, how: How) -> torch.Tensor:
+    require(call.input.dim() == 5)
+    (geometry, dtype), (x, weight, bias) = _checked(call), call[:3]
+    channels_first, trains = not _gives_channels_last(call), history.needs_gradient(x, weight, bias)
+    source = placeholders.value_of(x)
+    if not trains:
+        source, geometry = _with_its_padding(source, geometry)
+    can_wait = weight.numel() <= max(_FEW_WEIGHTS, math.prod(geometry.output_shape) // _RESULT_TO_WEIGHTS)
+    recipe = Convolve(snapshot(weight) if can_wait else weight.detach(), snapshot(bias), geometry, how.winograd)
+    value = Value(geometry.output_shape, dtype, x.device, recipe, [source])
+    if trains:
+        link = history.link(x)
+        kept = history.Kept.of(x, link, fusion.convolution_readings(source, geometry.groups, any_activation=True))
+        gradients = Gradients(geometry, how.winograd, x.dtype, None if bias is None else bias.dtype)
+        backward = functools.partial(_differentiate, gradients, kept)
+        y = history.record(
+            value, channels_first, None, (link, weight, bias), backward, lambda _: [weight, *kept.tensors()]
+        )
+    else:
+        y = history.record(value, channels_first)
+    if not can_wait:
+        fusion.compute(value)
+    return y
+
+
+def _differentiate(
+    gradients: Gradients, kept: history.Kept, gradient: torch.Tensor, saved: Sequence[Any], wanted: Sequence[bool]
+) -> list[torch.Tensor | None]:
+    def read(takes_sources: bool) -> Any:
+        sources = kept.sources(saved[1:])
+        is_cheap = all(source.activation.kind in DEFERRED_ACTIVATIONS for source in sources)
+        return sources if takes_sources and is_cheap else kept.tensor(saved[1:])
+
+    return gradients(gradient, saved[0], read, wanted)
+
+
+def _with_its_padding(x: Value, geometry: Convolution) -> tuple[Value, Convolution]:
+    """A convolution that does not pad takes over a padding of its input."""
+    if not (isinstance(x.recipe, Pad) and geometry.is_unpadded):
+        return x, geometry
+    (source,), mode = x.inputs, "zeros" if x.recipe.mode == "constant" else x.recipe.mode
+    return source, geometry.padded(source.shape[2:], x.recipe.amounts[4::-2], mode)
 
 
 def _geometry(
-    shape: Any, weight_shape: Any, stride: Any, padding: Any, dilation: Any, groups: int, extra: Any, padding_mode: str
+    shape: Any, weight_shape: Any, stride: Any, padding: Any, dilation: Any, groups: int, extra: Any
 ) -> Convolution:
-    """`geometry_of`, from arguments as a user gives them. `extra` is a transposed convolution's output padding."""
-    require(type(groups) is int)
+    """From arguments as a user gives them."""
     padding = padding if isinstance(padding, str) else triple(padding, 0)
     extra = None if extra is None else triple(extra, 0)
-    return geometry_of(
-        shape, weight_shape, triple(stride, 1), padding, triple(dilation, 1), groups, extra, padding_mode
-    )
+    window = triple(stride, 1), padding, triple(dilation, 1), checks.whole(groups, 1), extra
+    return _geometry_of(tuple(shape), tuple(weight_shape), *window)
 
 
 @functools.lru_cache(1024)
-def geometry_of(
+def _geometry_of(
     shape: tuple[int, ...],
     weight_shape: tuple[int, ...],
     stride: tuple[int, ...],
@@ -147,10 +205,9 @@ def geometry_of(
     dilation: tuple[int, ...],
     groups: int,
     output_padding: tuple[int, ...] | None,
-    padding_mode: str,
 ) -> Convolution:
-    require(len(weight_shape) == 5 and min(weight_shape) > 0 and padding_mode in _PADDING_MODES)
-    require(groups > 0 and weight_shape[0] % groups == 0)
+    require(len(weight_shape) == 5 and min(weight_shape) > 0)
+    require(weight_shape[0] % groups == 0)
     outputs, inputs, *kernel = weight_shape[0] // groups, *weight_shape[1:]
     if output_padding is not None:
         inputs, outputs = outputs, inputs
@@ -172,9 +229,8 @@ def geometry_of(
             require(output_padding[i] < stride[i])
             output = (size - 1) * stride[i] - both + reach + 1 + output_padding[i]
         require(0 < output < 2**31)
-        require(both - both // 2 <= {"reflect": size - 1, "circular": size}.get(padding_mode, both))
         axes.append(Axis(size, output, kernel[i], stride[i], both // 2, dilation[i]))
-    return Convolution(shape[0], groups, inputs, outputs, tuple(axes), output_padding is not None, padding_mode)
+    return Convolution(shape[0], groups, inputs, outputs, tuple(axes), output_padding is not None)
 
 
 def _stock_plain(x: torch.Tensor) -> torch.Tensor:
@@ -190,119 +246,8 @@ def _result_dtype(
 ) -> torch.dtype:
     """Under autocast the operands are read as they are, which is faster and more accurate than casting."""
     stock = _stock_transposed if geometry.transposed else _stock_plain
-    dtype, *others = (dispatch.output_dtype(stock, each) for each in (x, weight, bias) if each is not None)
+    dtype, *others = (autocast.output_dtype(stock, each) for each in (x, weight, bias) if each is not None)
     require(all(other == dtype for other in others))
     if dtype == torch.bfloat16 and machine.host().has_matrix_unit and not geometry.is_depthwise:
         raise Declined("stock bfloat16 convolution uses this processor's matrix unit")
     return dtype
-
-
-def _padded(x: torch.Tensor, geometry: Convolution) -> tuple[torch.Tensor, Convolution]:
-    """Pads outright, so that autograd folds the margin's gradient back into the volume."""
-    amounts: list[int] = []
-    axes = []
-    for axis in geometry.axes:
-        needed = (axis.output - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
-        after = max(needed - axis.padding - axis.input, 0)
-        amounts = [axis.padding, after, *amounts]
-        axes.append(axis._replace(input=axis.padding + axis.input + after, padding=0))
-    return F.pad(x, amounts, geometry.padding_mode), geometry._replace(axes=tuple(axes), padding_mode="zeros")
-
-
-def _flatten(geometry: Convolution) -> list[int]:
-    return [*geometry[:4], int(geometry.transposed), *registry.flatten_axes(geometry.axes)]
-
-
-def _unflatten(numbers: list[int]) -> Convolution:
-    batch, groups, inputs, outputs, transposed, *axes = numbers
-    return Convolution(batch, groups, inputs, outputs, registry.unflatten_axes(axes), bool(transposed))
-
-
-def _run(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    geometry: Convolution,
-    dtype: torch.dtype,
-    winograd: bool,
-) -> torch.Tensor:
-    return convolve(x, weight, bias, _flatten(geometry), dtype, winograd)
-
-
-def _convolve(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    geometry: list[int],
-    dtype: torch.dtype,
-    winograd: bool,
-) -> torch.Tensor:
-    return kernels.convolve([Source(x)], weight, _unflatten(geometry), Epilogue(shift=bias), dtype, winograd)
-
-
-def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    x, weight, bias, geometry, _, ctx.winograd = inputs
-    ctx.geometry, ctx.dtype, ctx.channels_first = _unflatten(geometry), x.dtype, not has_adjacent_channels(x)
-    ctx.bias_dtype = None if bias is None else bias.dtype
-    recompute.save(ctx, weight, x)
-
-
-def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    weight, restore_input = recompute.restore(ctx)
-    gradient = layout.gradient_as(gradient, channels_first=False)
-    wanted, for_input, for_weight, for_bias = torch_versions.wanted_gradients(ctx), None, None, None
-    if wanted[1]:  # first, so that a recomputed input is gone before the input's gradient is allocated
-        for_weight = _gradient_of_weight(ctx, restore_input, gradient, weight.dtype)
-    if ctx.bias_dtype is not None and wanted[2]:
-        for_bias = sums.voxel_sums(gradient).sum(0).to(ctx.bias_dtype)
-    if wanted[0]:
-        for_input = _run(gradient, weight, None, ctx.geometry.adjoint(), ctx.dtype, ctx.winograd)
-        for_input = layout.gradient_as(for_input, ctx.channels_first)
-    return for_input, for_weight, for_bias, None, None, None
-
-
-def _gradient_of_weight(
-    ctx: Any, restore_input: Callable[[bool], Any], gradient: torch.Tensor, dtype: torch.dtype
-) -> torch.Tensor:
-    geometry, is_watched = ctx.geometry, torch.is_grad_enabled() or torch_versions.is_intercepted()
-    x = restore_input(geometry.groups == 1 and not (geometry.transposed or is_watched) and dispatch.is_plain(gradient))
-    if isinstance(x, Source):
-        return kernels.weight_gradient(x, gradient, geometry, dtype, ctx.winograd)
-    return weight_gradient(x, gradient, _flatten(geometry), dtype, ctx.winograd)
-
-
-convolve = registry.register(
-    _convolve,
-    lambda x, weight, bias, geometry, dtype, winograd: registry.fake_volume(
-        x, _unflatten(geometry).output_shape, dtype
-    ),
-    _differentiate,
-    _save_operands,
-)
-
-
-def _weight_gradient(
-    x: torch.Tensor, gradient: torch.Tensor, geometry: list[int], dtype: torch.dtype, winograd: bool
-) -> torch.Tensor:
-    return kernels.weight_gradient(Source(x), gradient, _unflatten(geometry), dtype, winograd)
-
-
-def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    x, gradient, geometry, _, ctx.winograd = inputs
-    ctx.geometry = _unflatten(geometry)
-    ctx.save_for_backward(x, gradient)
-
-
-def _differentiate_weight_gradient(ctx: Any, weight: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    (x, gradient), wanted = ctx.saved_tensors, torch_versions.wanted_gradients(ctx)
-    for_input = _run(gradient, weight, None, ctx.geometry.adjoint(), x.dtype, ctx.winograd) if wanted[0] else None
-    for_gradient = _run(x, weight, None, ctx.geometry, gradient.dtype, ctx.winograd) if wanted[1] else None
-    return for_input, for_gradient, None, None, None
-
-
-weight_gradient = registry.register(
-    _weight_gradient,
-    lambda x, gradient, geometry, dtype, winograd: x.new_empty(_unflatten(geometry).weight_shape, dtype=dtype),
-    _differentiate_weight_gradient,
-    _save_factors,
-)

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from voxboost.core import devices, timeline, torch_versions, trace
+from voxboost.core import devices
 from voxboost.core.geometry import Windows, has_adjacent_channels
 from voxboost.jit.machine import KernelUnavailable
-from voxboost.ops.dispatch import Declined
+from voxboost.ops.checks import Declined
+from voxboost.pending import placeholders
 
 ENABLED = True  # tests turn it off, so that their small tensors reach the kernels
 REASON = "stock is faster for this size and layout"
@@ -29,16 +30,14 @@ Rule = Callable[..., bool]
 _answers: dict[Hashable, bool] = {}
 
 
-def applies(operator: str, rule: Rule, x: torch.Tensor, *options: Any) -> bool:
+def applies(rule: Rule, x: torch.Tensor, *options: Any) -> bool:
     """Whether stock is to take this call. It comes before any check, since those alone outlast a small call.
 
     `rule(x, trains, *options)` is remembered, so it may look only at the shape and the strides of `x`.
-    Dynamo must not be tracing the caller.
     """
-    if not ENABLED or type(x) is not torch.Tensor or torch_versions.is_tracing():
+    if not ENABLED:
         return False
-    if (watcher := timeline.watched.timeline) and watcher.open is None:
-        return False  # the operator will ask again, once it has opened its step
+    x = placeholders.likeness(x)
     trains = x.requires_grad and torch.is_grad_enabled()
     try:
         key: Hashable = rule, x.shape, x.stride(), x.dtype, x.is_cpu, trains, torch.is_autocast_enabled("cpu"), options
@@ -48,13 +47,9 @@ def applies(operator: str, rule: Rule, x: torch.Tensor, *options: Any) -> bool:
     except RuntimeError:  # a nested or sparse tensor
         return False
     if answer is None:
-        if torch_versions.is_intercepted():
-            return False
         if len(_answers) >= _REMEMBERED:
             _answers.clear()
         answer = _answers[key] = _decide(rule, x, trains, options)
-    if answer:
-        trace.note(operator, REASON)
     return answer
 
 

@@ -6,7 +6,7 @@ import torch
 
 from voxboost.core.geometry import Samples
 from voxboost.cpu import labels as kernels
-from voxboost.ops import dispatch
+from voxboost.ops.operator import Call, How, operator
 
 
 def resample(logits: torch.Tensor, samples: Sequence[Samples]) -> torch.Tensor:
@@ -16,7 +16,8 @@ def resample(logits: torch.Tensor, samples: Sequence[Samples]) -> torch.Tensor:
     return logits
 
 
-def stock(logits: torch.Tensor, samples: Sequence[Samples], regions: bool) -> torch.Tensor:
+@operator("resampled_argmax", ranks=(4,), is_public=False)
+def label(logits: torch.Tensor, samples: Sequence[Samples], regions: bool) -> torch.Tensor:
     """The first largest class. For regions, the last that is positive, counting from 1; or 0."""
     planes = []
     for plane in range(len(samples[0].share)):  # one at a time, to bound the memory
@@ -26,11 +27,11 @@ def stock(logits: torch.Tensor, samples: Sequence[Samples], regions: bool) -> to
     return torch.cat(planes).int()
 
 
-@dispatch.operator
-def resampled_argmax(logits: torch.Tensor, samples: Sequence[Samples], regions: bool) -> torch.Tensor:
-    return kernels.label(logits.contiguous(), samples, regions)
+@label.kernel("cpu")
+def _label(call: Call, how: How) -> torch.Tensor:
+    return kernels.label(call.logits.contiguous(), call.samples, call.regions)
 
 
-def label(logits: torch.Tensor, samples: Sequence[Samples], regions: bool) -> torch.Tensor:
-    labels = resampled_argmax(logits, samples, regions)
-    return stock(logits, samples, regions) if labels is None else labels
+def choose(logits: torch.Tensor, samples: Sequence[Samples], regions: bool) -> torch.Tensor:
+    """`label`, whose input is no volume and so has no layout to keep."""
+    return label.run(label.bind(logits, samples, regions), How()).result

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from voxboost.core import devices, torch_versions
-from voxboost.core.geometry import has_adjacent_channels, is_channels_last, is_dense
-from voxboost.cpu import layout
-from voxboost.ops import dispatch, registry
+from voxboost.core import devices, recorder, torch_versions
+from voxboost.core.geometry import dense_strides, has_adjacent_channels, is_channels_last, is_dense
+from voxboost.cpu import layout, self_test
+from voxboost.ops import checks, library
 
 _LEAST_KERNEL_COPY = 1 << 16  # elements
 
@@ -22,39 +22,49 @@ def _remember_layout(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) ->
 
 def gradient_as(gradient: torch.Tensor, channels_first: bool) -> torch.Tensor:
     """For backward passes, whose tensors need no further checks."""
-    return gradient if has_adjacent_channels(gradient) != channels_first else relayout(gradient, channels_first)
+    if has_adjacent_channels(gradient) != channels_first:
+        return gradient
+    if self_test.has_kernels_for(gradient):
+        return relayout(gradient, channels_first)
+    return gradient.contiguous(memory_format=torch.contiguous_format if channels_first else torch.channels_last_3d)
 
 
-relayout = registry.register(
+relayout = library.register(
     _relayout,
-    lambda x, channels_first: registry.fake_volume(x, x.shape, x.dtype, channels_first),
+    lambda x, channels_first: library.fake_volume(x, x.shape, x.dtype, channels_first),
     lambda ctx, gradient: (gradient_as(gradient, ctx.channels_first), None),
     _remember_layout,
 )
 
 
-@dispatch.operator
-def convert(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
-    return dispatch.batched_like(relayout(dispatch.batched(x), channels_first), x)
+def _convert(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
+    with recorder.step("convert"):
+        if _has_kernel(x):
+            return checks.batched_like(relayout(checks.batched(x), channels_first), x)
+        recorder.note_conversion(channels_first, x.nbytes)
+        return x.contiguous() if channels_first else x.contiguous(memory_format=torch.channels_last_3d)
 
 
 def _has_kernel(x: torch.Tensor) -> bool:
-    return x.dtype in dispatch.DTYPES and devices.back_end(x) == "cpu"
+    is_plain = x.dim() in (4, 5) and x.numel() > 0 and checks.is_plain(x)
+    return is_plain and not torch_versions.is_intercepted() and self_test.has_kernels_for(x)
 
 
 def contiguous(x: torch.Tensor) -> torch.Tensor:
-    if x.is_contiguous():
-        return x
-    converted = convert(x, True) if x.dim() in (4, 5) and _has_kernel(x) else None
-    return x.contiguous() if converted is None else converted
+    return x if x.is_contiguous() else _convert(x, True)
 
 
 def channels_last(x: torch.Tensor) -> torch.Tensor:
     """Of a batched volume."""
-    if is_dense(x, channels_first=False):
-        return x
-    converted = convert(x, False) if _has_kernel(x) else None
-    return x.contiguous(memory_format=torch.channels_last_3d) if converted is None else converted
+    return x if is_dense(x, channels_first=False) else _convert(x, False)
+
+
+def exactly(y: torch.Tensor, channels_first: bool) -> torch.Tensor:
+    """A new batched volume with a dense layout's own strides, on axes of size 1 too: stock reads those as a wish."""
+    y, strides = quickly_as(y, channels_first), dense_strides(y.shape, channels_first)
+    if y.stride() != strides:
+        y.data = y.detach().as_strided(y.shape, strides)
+    return y
 
 
 def quickly_as(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
@@ -67,26 +77,14 @@ def quickly_as(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
 
 
 def like_input(y: Any, x: torch.Tensor, single_channel: bool = False) -> Any:
-    """What stock gave for `x`, made channels-last if `x` is, as a kernel's result would be.
-
-    With `single_channel`, an input of one channel counts as channels-last.
-    """
-    if torch.compiler.is_compiling() or not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
-        return y
-    if (x.is_contiguous() and not single_channel) or (type(y) is torch.Tensor and is_dense(y, channels_first=False)):
-        return y
-    if torch_versions.is_intercepted() or not x.is_cpu or x.dim() not in (4, 5):
+    """Results for the volume `x`, in its layout. With `single_channel`, one channel counts as channels-last."""
+    if isinstance(y, tuple):
+        return tuple(like_input(each, x, single_channel) for each in y)
+    if not devices.uses_channels_last(x):
         return y
     if not (is_channels_last(x) or (single_channel and x.shape[-4] == 1)):
-        return y
-    if isinstance(y, tuple):
-        return tuple(like_input(each, x) for each in y)
+        return y if y.is_contiguous() else quickly_as(y, True)
     return quickly_as(y, False) if y.dim() == 5 else quickly_as(y[None], False)[0]
-
-
-def matching(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """A channels-last result `y`, made channels-first unless `x` could be called channels-last."""
-    return y if x.shape[-4] == 1 or is_channels_last(x) else contiguous(y)
 
 
 def keep_gradient_channels_first(y: torch.Tensor) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from voxboost.cpu import layout, normalization
-from voxboost.ops import registry
+from voxboost.ops import library
 from voxboost.ops.layout import relayout
 
 
@@ -24,6 +24,6 @@ def _differentiate(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
     return relayout(gradient.to(ctx.dtype)[..., None, None, None].expand(ctx.shape), False)
 
 
-voxel_sums = registry.register(
+voxel_sums = library.register(
     _voxel_sums, lambda x: x.new_empty(x.shape[:2], dtype=torch.float64), _differentiate, _remember_input
 )

@@ -7,7 +7,7 @@ import torch
 
 from voxboost.core.arithmetic import ceil_div
 from voxboost.core.geometry import Axis, Windows
-from voxboost.ops.dispatch import require, triple
+from voxboost.ops.checks import require, triple
 
 
 def sliding(x: torch.Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Windows:

@@ -83,7 +83,7 @@ class Batch:
         tiling = Tiling.even(volume.shape[1:], recipe.patch, self.overlap)
         self.progress(case, 0, tiling.windows)
         if len(volume) not in self._ensembles:
-            self._ensembles[len(volume)] = Ensemble(recipe.models, (len(volume), *recipe.patch), traced=True)
+            self._ensembles[len(volume)] = Ensemble(recipe.models, (len(volume), *recipe.patch))
         sweep = Sweep(
             self._ensembles[len(volume)], tiling, recipe.mirror, functools.partial(self.progress, case), self.crew
         )

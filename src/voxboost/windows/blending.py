@@ -41,15 +41,17 @@ def finished_planes(sweep: Sweep, volume: torch.Tensor, axis: int) -> Iterator[t
             if visited % crew.size == crew.rank:
                 patch = volume.new_full((len(volume), *tiling.weights.shape), tiling.fill, dtype=torch.float32)
                 _moved(patch, order)[(slice(None), *inside)] = _moved(volume, order)[(slice(None), *target)]
-                with ensemble.running():
-                    for first, share, features in ensemble.features(patch, sweep.mirror):
-                        slab.make_room(ensemble.feature_count(features.shape[-1]))
-                        slab.add(target, first, features.permute(*order, 3)[inside], weights[inside], share)
-                        del features
+                for first, share, features in ensemble.features(patch, sweep.mirror):
+                    slab.make_room(ensemble.feature_count)
+                    slab.add(target, first, features.permute(*order, 3)[inside], weights[inside], share)
+                    del features
             visited += 1
             if sweep.progress:
                 sweep.progress(visited, tiling.windows)
-        slab.make_room(max(crew.meet(slab.sums.shape[-1])))  # for a rank that has had no window yet
+        counts, heads = zip(*crew.meet((slab.sums.shape[-1], ensemble.heads_summary)), strict=True)
+        if len(set(heads) - {None}) > 1:
+            raise ValueError("the model's last layer differs from window to window, so ranks cannot share a scan")
+        slab.make_room(max(counts))  # for a rank that has had no window yet
         for sums, total_weight in slab.take(max(row, 0), next_row):
             sums = crew.total(sums)
             if crew.rank == 0:
@@ -74,12 +76,11 @@ class _OpenSlab:
         self.sums = self._weights.new_zeros(*size, 0)
 
     def make_room(self, features: int) -> None:
-        if not (known := self.sums.shape[-1]):
-            count = self._weights.numel() * features
-            memory = buffers.flat(count) if self.sums.is_cpu else self.sums.new_empty(count)
+        if features > (known := self.sums.shape[-1]):
+            count, before = self._weights.numel() * features, self.sums
+            memory = buffers.flat(count) if before.is_cpu else before.new_empty(count)
             self.sums = memory.zero_().view(*self._weights.shape, features)
-        elif known != features:
-            raise ValueError(f"the models give different numbers of classes: {known} and {features}")
+            self.sums[..., :known] = before
 
     def _runs(self, start: int, stop: int, longest: int) -> Iterator[tuple[slice, slice]]:
         """Neighbouring planes, counted in the ring and from `start`."""

@@ -1,139 +1,146 @@
-"""Networks whose logits are averaged, each made ready for patches of one shape."""
+"""Networks whose logits are averaged."""
 
-import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.fx import GraphModule, Node
 
-from voxboost.core import torch_tracing, torch_versions
-from voxboost.graph import calls
+from voxboost.core import torch_graphs
+from voxboost.core.settings import Settings
+from voxboost.eager import watching
 from voxboost.graph import entrance as graphs
-from voxboost.graph import head as heads
-from voxboost.graph.optimiser import Settings
-from voxboost.graph.tracing import Traces, Untraceable
 from voxboost.modules import entrance as modules
-from voxboost.modules import swap
+from voxboost.pending import fusion, placeholders
+from voxboost.pending.values import Convolve, Value
 
-LEAST_TRACED_VOXELS = 1 << 22  # with less work than this, tracing costs more than it saves
+
+class NotSegmentation(ValueError):
+    """The model's result is not a value for each voxel."""
+
+
+class _Head(NamedTuple):
+    weight: torch.Tensor  # [classes, features]
+    bias: torch.Tensor
 
 
 class Ensemble:
     """Gives features to blend, from which `logits` makes logits.
 
-    A final 1×1×1 convolution is linear, so its inputs are blended where they are fewer than the classes.
+    A final 1×1×1 convolution is linear, so its inputs are blended where they are fewer than the classes. It is still
+    pending when the model returns, and then never runs.
     """
 
-    def __init__(
-        self, models: Sequence[nn.Module], shape: Sequence[int], traced: bool, only_logits: bool = False
-    ) -> None:
+    def __init__(self, models: Sequence[nn.Module], shape: Sequence[int], only_logits: bool = False) -> None:
         """The models are in evaluation mode. With `only_logits`, a model must give nothing else."""
-        self._only_logits = only_logits
-        first = next((each for each in models[0].parameters() if each.is_floating_point()), torch.empty(0))
-        self.device, self._dtype, self._models = first.device, first.dtype, models
-        self._head: heads.Head | None = None
-        self._members: list[Callable[[torch.Tensor], Any]] = list(models)
+        self._only_logits, self._shape = only_logits, tuple(shape)
+        self._members = [(ready(model), settings_of(model)) for model in models]
+        first = next((each for each in _weights(graphs.leave(models[0])) if each.is_floating_point()), torch.empty(0))
+        self.device, self._dtype = first.device, first.dtype
+        self.feature_count = self._classes = self._head_width = 0
+        self._heads: dict[int, _Head] = {}
         example = torch.empty(1, *shape, dtype=self._dtype, device=self.device)
-        with torch.no_grad(), contextlib.suppress(Untraceable):
-            if traced and self.device.type == "cpu":
-                self._optimise([_trace(model, example, only_logits) for model in models])
-
-    def _optimise(self, traces: Sequence[GraphModule]) -> None:
-        found = [head for head in map(heads.find, traces) if head]
-        has_heads = len(found) == len(traces) and len({len(head.bias) for head in found}) == 1
-        if has_heads and sum(head.weight.shape[1] for head in found) < len(found[0].bias):
-            weight, bias = torch.cat([head.weight for head in found], 1), torch.stack([head.bias for head in found])
-            self._head = heads.Head(weight / len(found), bias.mean(0))
-        self._members = [
-            heads.first_result(graph, _settings(model), headless=self._head is not None)
-            for graph, model in zip(traces, self._models, strict=True)
-        ]
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Untraced models are accelerated for this long."""
-        borrowed = [member for member in self._members if isinstance(member, nn.Module) and not _is_entered(member)]
-        try:
-            for model in borrowed:
-                modules.enter(model, winograd=True, channels_last=True)
-            with torch.no_grad():
-                yield
-        finally:
-            for model in borrowed:
-                modules.leave(model)
+        with torch.no_grad():
+            if any(graphs.accepts(each) and each.was_saved_in_training(example) for each, _ in self._members):
+                raise ValueError(
+                    "the model was saved in training mode, so its labels would be unreliable: call .eval() first"
+                )
 
     def features(self, patch: torch.Tensor, mirror: Sequence[int]) -> Iterator[tuple[int, float, torch.Tensor]]:
         """For each member and reflection of the patch: its first feature, its share, and [D, H, W, features]."""
         reflections = [axes for count in range(len(mirror) + 1) for axes in itertools.combinations(mirror, count)]
-        share, first = 1 / (len(reflections) * (1 if self._head else len(self._members))), 0
-        for member in self._members:
-            for axes in reflections:
-                # A copy even when nothing is reflected, since a model may overwrite its input.
-                x = patch.flip([axis + 1 for axis in axes]).to(self.device, self._dtype).contiguous()
-                y = _first_volume(member(x[None]), x.shape, self._only_logits)[0].permute(1, 2, 3, 0)
-                count = y.shape[-1]
-                yield first, share, y.flip(axes) if axes else y
-                del y  # before the next pass needs the memory
-            first += count if self._head else 0
+        for member, axes in itertools.product(range(len(self._members)), reflections):
+            # A copy even when nothing is reflected, since a model may overwrite its input.
+            x = patch.flip([axis + 1 for axis in axes]).to(self.device, self._dtype).contiguous()
+            first, y = self._run(member, x[None])
+            y = y[0].permute(1, 2, 3, 0)
+            yield first, 1 / (len(reflections) * len(self._members)), y.flip(axes) if axes else y
+            del y  # before the next pass needs the memory
 
-    def feature_count(self, first_count: int) -> int:
-        return self._head.weight.shape[1] if self._head else first_count
+    @torch.no_grad()
+    def _run(self, member: int, x: torch.Tensor) -> tuple[int, torch.Tensor]:
+        model, settings = self._members[member]
+        value, is_headless = watching.call(model, (x,), {}, settings, functools.partial(self._to_blend, member))
+        y, width = fusion.compute(value), self._head_width
+        if is_headless:
+            self.feature_count = max(self.feature_count, len(self._members) * width)
+            return member * width, y
+        self.feature_count = len(self._members) * width + y.shape[1]
+        # Where a model has not ended in its usual head, its logits are blended beside the features, less that bias.
+        return len(self._members) * width, y - self._heads[member].bias[:, None, None, None] if width else y
+
+    def _to_blend(self, member: int, result: Any) -> tuple[Value, bool]:
+        """And whether it is the head's input. Deep supervision's other results die here, before they are computed."""
+        y = _first_volume(result, self._shape, self._only_logits)
+        cell = placeholders.cell_of(y)
+        if not (cell and cell.is_whole(y)):
+            placeholders.reveal([y])
+        value = cell.value if cell and placeholders.cell_of(y) else Value.of(y.as_subclass(torch.Tensor))
+        is_headless = self._has_its_head(member, _head_of(value), y.shape[1])
+        value = value.inputs[0] if is_headless else value
+        value.is_pinned = True  # against whatever the model has kept
+        return value, is_headless
+
+    def _has_its_head(self, member: int, head: _Head | None, classes: int) -> bool:
+        if not self._classes:  # the first result decides
+            pays = head is not None and len(self._members) * head.weight.shape[1] < classes
+            self._classes, self._head_width = classes, head.weight.shape[1] if head and pays else 0
+        if classes != self._classes:
+            raise ValueError(f"the models give different numbers of classes: {self._classes} and {classes}")
+        if head is None or head.weight.shape[1] != self._head_width:
+            zeros = torch.zeros(classes, self._head_width + 1, device=self.device)
+            self._heads.setdefault(member, _Head(zeros[:, 1:], zeros[:, 0]))
+            return False
+        return all(map(torch.equal, head, self._heads.setdefault(member, head)))
+
+    @property
+    def heads_summary(self) -> tuple[float, ...] | None:
+        """Processes that add up their features must agree on it. None before the first window."""
+        return tuple(float(part.double().sum()) for head in self._heads.values() for part in head) or None
 
     def logits(self, features: torch.Tensor) -> torch.Tensor:
-        if self._head is None:
+        if not (width := len(self._members) * self._head_width):
             return features
+        weights, biases = zip(*self._heads.values(), strict=True)
         with torch.autocast(self.device.type, enabled=False):
-            return nn.functional.linear(features, *self._head)
+            logits = nn.functional.linear(features[..., :width], torch.cat(weights, 1), torch.stack(biases).mean(0))
+        return logits + features[..., width:] if features.shape[-1] > width else logits
 
 
-def _trace(model: nn.Module, example: torch.Tensor, only_logits: bool) -> GraphModule:
-    model = graphs.leave(model)
-    if any(torch_tracing.is_compiled(each) for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)):
-        raise Untraceable("it is compiled")
-    if not graphs.accepts(model) and any(map(torch_versions.has_hooks, model.modules())):
-        raise Untraceable("its hooks must run for every patch")
-    if not graphs.accepts(model) and not all(map(_keeps_no_state, model.modules())):
-        raise Untraceable("its code may keep what it is given")
-    traced, structure = Traces(model, Settings()).record((example,), {})
-    if not structure.num_leaves or (only_logits and not structure.is_leaf()):
-        raise Untraceable("its result is not logits")
-    if graphs.accepts(model) and any(map(_is_training, traced.graph.nodes)):
-        raise ValueError("the model was saved in training mode, so its labels would be unreliable: call .eval() first")
-    return traced
+def ready(model: Any) -> Any:
+    """What to call in a session in the model's place."""
+    is_raw = graphs.accepts(model) and not isinstance(model, graphs.OptimisedModule)
+    return graphs.enter(model, Settings()) if is_raw else model
 
 
-def _keeps_no_state(module: nn.Module) -> bool:
-    is_known = type(module).__module__.startswith(("torch.nn.modules.", "dynamic_network_architectures."))
-    return is_known and "forward" not in vars(module) and not isinstance(module, nn.modules.lazy.LazyModuleMixin)
+def settings_of(model: nn.Module) -> Settings:
+    return model.settings if isinstance(model, graphs.OptimisedModule) else modules.settings_of(model)
 
 
-def _is_training(node: Node) -> bool:
-    name = calls.name_of(node) or ""
-    given = (calls.arguments_of(node) if "dropout" in name or name == "batch_norm" else None) or {}
-    return bool(given.get("train") and given["p"]) or bool(given.get("training") and given.get("running_mean"))
+def _weights(model: nn.Module) -> Iterator[torch.Tensor]:
+    yield from model.parameters()
+    if isinstance(model, torch.jit.ScriptModule):  # freezing makes constants of them
+        graph: Any = model.inlined_graph
+        constants = graph.findAllNodes("prim::Constant")
+        values = (node.output().toIValue() for node in constants if node.output().type().kind() == "TensorType")
+        yield from (each for each in values if each is not None and each.dim() > 1)
 
 
-def _settings(model: nn.Module) -> Settings:
-    return model.settings if isinstance(model, graphs.OptimisedModule) else Settings(modules.uses_winograd(model))
-
-
-def _is_entered(model: nn.Module) -> bool:
-    if graphs.accepts(model):
-        return True
-    return any(isinstance(each, swap.Accelerated) or torch_tracing.is_compiled(each) for each in model.modules())
+def _head_of(value: Value) -> _Head | None:
+    if not isinstance(recipe := value.recipe, Convolve) or recipe.geometry.transposed or recipe.geometry.groups != 1:
+        return None
+    if any((axis.kernel, axis.stride, axis.output) != (1, 1, axis.input) for axis in recipe.geometry.axes):
+        return None
+    weight = recipe.weight.flatten(1).float()
+    return _Head(weight, weight.new_zeros(len(weight)) if recipe.bias is None else recipe.bias.float())
 
 
 def _first_volume(result: Any, shape: Sequence[int], alone: bool) -> torch.Tensor:
     """Deep supervision puts the finest result first."""
-    y = result if alone else next(iter(torch_tracing.flatten(result)[0]), None)
+    y = result if alone else next(iter(torch_graphs.flatten(result)[0]), None)
     if not isinstance(y, torch.Tensor) or y.dim() != 5 or y.shape[2:] != shape[1:] or len(y) != 1:
         found = list(y.shape) if isinstance(y, torch.Tensor) else type(y).__name__
         raise NotSegmentation(f"the model must give logits [1, classes, {str(list(shape[1:]))[1:]}, but gave {found}")
-    return y.as_subclass(torch.Tensor)
-
-
-class NotSegmentation(ValueError):
-    """The model's result is not a value for each voxel."""
+    return y

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
-from voxboost.core import torch_tracing
+from voxboost.core import torch_graphs
 
 _lock = threading.RLock()
 _users: Counter[nn.Module] = Counter()
@@ -47,9 +47,13 @@ def _is_training(module: nn.Module) -> bool:
 
 def _set_mode(module: nn.Module, training: bool) -> None:
     """Through the model's own methods, which may do more than set a flag."""
-    if not any(map(torch_tracing.is_exported, module.modules())):
+    exports = list(filter(torch_graphs.is_exported, module.modules()))
+    refusals = [{name: vars(each).get(name) for name in ("train", "eval")} for each in exports]
+    try:
+        for each in exports:  # its mode is fixed, and it raises if asked
+            vars(each).update(train=lambda mode=True, own=each: own, eval=lambda own=each: own)
         module.train() if training else module.eval()
-    elif not torch_tracing.is_exported(module):  # an export's mode is fixed, and it raises if asked
-        module.training = training
-        for child in module.children():
-            _set_mode(child, training)
+    finally:
+        for each, methods in zip(exports, refusals, strict=True):
+            del vars(each)["train"], vars(each)["eval"]
+            vars(each).update({name: method for name, method in methods.items() if method})

@@ -45,7 +45,7 @@ def label(
         largest = max(regions) if regions else classes - 1
         if largest > numpy.iinfo(labels.dtype).max:
             labels = labels.astype(numpy.int16 if largest < 2**15 else numpy.int32)
-        chosen = label_operators.label(logits, own, bool(regions)).cpu().numpy()
+        chosen = label_operators.choose(logits, own, bool(regions)).cpu().numpy()
         placement.view(labels).transpose(order)[planes] = numpy.take([0, *regions], chosen) if regions else chosen
         if probabilities:
             values = label_operators.resample(logits, own)

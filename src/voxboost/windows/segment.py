@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from voxboost.core import files
+from voxboost.core.settings import Settings
 from voxboost.graph import entrance as graphs
-from voxboost.graph.optimiser import Settings
 from voxboost.windows import ensemble, labelling
 from voxboost.windows.blending import Progress, Sweep
 from voxboost.windows.evaluation import evaluating
@@ -59,26 +59,18 @@ def segment(
     tiling = Tiling.even(volume.shape[1:], patch, overlap)
     with contextlib.ExitStack() as stack:
         stack.enter_context(evaluating([graphs.leave(each) for each in models]))
-        sweep = Sweep(prepare(models, len(volume), tiling, len(mirror)), tiling, mirror, progress)
+        sweep = Sweep(ensemble.Ensemble(models, (len(volume), *patch)), tiling, mirror, progress)
         file = None if probabilities is None else OnDisk(stack.enter_context(files.replacing(Path(probabilities))))
         return torch.from_numpy(labelling.label(sweep, volume, placement, regions, file))
-
-
-def prepare(
-    models: Sequence[nn.Module], channels: int, tiling: Tiling, mirrored_axes: int = 0, only_logits: bool = False
-) -> ensemble.Ensemble:
-    work = tiling.windows * tiling.weights.numel() * 2**mirrored_axes
-    return ensemble.Ensemble(
-        models, (channels, *tiling.weights.shape), work >= ensemble.LEAST_TRACED_VOXELS, only_logits
-    )
 
 
 def _models(model: Any) -> list[nn.Module]:
     models = list(model) if isinstance(model, (list, tuple, nn.ModuleList)) else [model]
     if not models or not all(isinstance(each, nn.Module) or graphs.accepts(each) for each in models):
         raise TypeError(f"segment takes a torch.nn.Module or a list of them, not {type(model).__name__}")
-    is_raw = [graphs.accepts(each) and not isinstance(each, graphs.OptimisedModule) for each in models]
-    return [graphs.enter(each, Settings()) if raw else each for each, raw in zip(models, is_raw, strict=True)]
+    return [
+        graphs.enter(each, Settings()) if isinstance(each, torch.export.ExportedProgram) else each for each in models
+    ]
 
 
 def _volume(volume: Any) -> torch.Tensor:

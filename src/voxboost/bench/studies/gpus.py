@@ -17,7 +17,7 @@ from voxboost.accelerate import accelerate
 from voxboost.bench import workloads
 from voxboost.bench.studies.findings import Findings
 from voxboost.bench.workloads import OURS, Workload
-from voxboost.core import devices, trace
+from voxboost.core import devices, recorder
 from voxboost.core.messages import cause
 
 _ROUNDS, _CALLS = 5, 3
@@ -66,7 +66,7 @@ def _measure(suite: str, workload: Workload, device: torch.device, copying: floa
     expected = results["stock"]
     row: dict[str, Any] = {"differs": float((results[OURS] - expected).norm() / expected.norm())}
     del results
-    with trace.recording() as records:
+    with recorder.recording() as records:
         steps[OURS]()
     rounds = [{peer: devices.seconds(step, device, _CALLS) for peer, step in steps.items()} for _ in range(_ROUNDS)]
     row |= {f"{peer} ms": 1e3 * statistics.median(each[peer] for each in rounds) for peer in steps}

@@ -111,7 +111,7 @@ def _compare_exports(found: Findings, model: Path, scan: Path, labels: numpy.nda
     last, samples = logits.permute(1, 2, 3, 0).contiguous(), list(map(Samples.between, logits.shape[1:], size))
     for _ in range(2):  # the first call compiles
         start = time.perf_counter()
-        mine = label_operators.label(last, samples, regions=False).byte().numpy()
+        mine = label_operators.choose(last, samples, regions=False).byte().numpy()
         ours = time.perf_counter() - start
     found.rows["resampling and argmax, nnU-Net's torch option"] = {"seconds": theirs}
     found.rows["resampling and argmax, ours"] = {"seconds": ours, "labels equal": float((mine == expected).mean())}

@@ -7,7 +7,7 @@ import torch
 from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import layout
-from voxboost.cpu.convolution import costs, depthwise, plans, slabs
+from voxboost.cpu.convolution import costs, depthwise, forward_plan, slabs
 from voxboost.cpu.convolution.gradient_plan import WeightGradient
 from voxboost.jit import machine, threads
 
@@ -44,24 +44,24 @@ def convolve(
 
 def _run(job: slabs.Job, choice: costs.Choice, weight: torch.Tensor) -> bool:
     strides = *(source.volume.stride() for source in job.sources), job.y.stride()
-    plan = plans.forward(job.geometry, choice, strides, weight.dtype, threads.count())
+    plan = forward_plan.forward(job.geometry, choice, strides, weight.dtype, threads.count())
     return plan(job.sources, weight, job.y, job.epilogue)
 
 
 def weight_gradient(
-    source: Source, gradient: torch.Tensor, geometry: Convolution, dtype: torch.dtype, winograd: bool
+    sources: Sequence[Source], gradient: torch.Tensor, geometry: Convolution, dtype: torch.dtype, winograd: bool
 ) -> torch.Tensor:
-    """A pending source needs a convolution with one group that is not transposed."""
+    """Several or pending sources need a convolution with one group that is not transposed."""
     if geometry.transposed:
-        source, gradient, geometry = Source(gradient), source.volume, geometry.adjoint()
-    source = source._replace(volume=layout.adjacent_channels(source.volume))
+        sources, gradient, geometry = [Source(gradient)], sources[0].volume, geometry.adjoint()
+    sources = [source._replace(volume=layout.adjacent_channels(source.volume)) for source in sources]
     gradient = layout.adjacent_channels(gradient)
-    strides = source.volume.stride(), gradient.stride()
+    strides = *(source.volume.stride() for source in sources), gradient.stride()
     if geometry.is_depthwise:
-        result = depthwise.weight_gradient(source.volume, gradient, geometry, dtype)
+        result = depthwise.weight_gradient(sources[0].volume, gradient, geometry, dtype)
     else:
-        result = WeightGradient(geometry, strides, dtype, winograd, threads.count())(source, gradient)
+        result = WeightGradient(geometry, strides, dtype, winograd, threads.count())(sources, gradient)
     if result is None:
-        result = WeightGradient(geometry, strides, dtype, False, threads.count())(source, gradient)
+        result = WeightGradient(geometry, strides, dtype, False, threads.count())(sources, gradient)
     assert result is not None  # a direct plan always answers
     return result

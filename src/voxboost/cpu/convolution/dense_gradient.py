@@ -30,7 +30,7 @@ _Shape = tuple[int, int, Value]  # of a product: input channels, output channels
 
 class Spec(NamedTuple):
     blocking: Blocking
-    source: SourceSpec
+    sources: tuple[SourceSpec, ...]
     gradient_dtype: torch.dtype
 
 
@@ -58,7 +58,7 @@ class Workspace:
 def accumulate(
     k: Builder,
     spec: Spec,
-    source: Table,
+    sources: Table,
     gradient: Pointer,
     partials: Pointer,
     writes: Table,
@@ -72,8 +72,9 @@ def accumulate(
     blocking, methods, block = spec.blocking, spec.blocking.methods, spec.blocking.block(k.isa)
     space = Workspace(blocking, k.isa)
     zeros, _ = transforms.margins(k, max(blocking.inputs, block.outputs))
-    reader, gradient = Reader(k, spec.source, source, 0), gradient.cast(spec.gradient_dtype)
-    inputs = Grid(k, reader.table, [method.inputs for method in methods], zeros)
+    readers = [Reader(k, source, sources, index) for index, source in enumerate(spec.sources)]
+    inputs = [Grid(k, reader.table, [method.inputs for method in methods], zeros) for reader in readers]
+    gradient = gradient.cast(spec.gradient_dtype)
     outputs = Grid(k, writes, [method.outputs for method in methods], zeros)
     to_points = [method.to_points for method in methods]
     from_outputs = [identity(1) if blocking.is_direct else transposed(method.to_outputs) for method in methods]
@@ -135,11 +136,15 @@ def accumulate(
             count = (stop - first).minimum(block_tiles)
             if space.keeps_sums:
                 following = (first + count).minimum(tiles - 1), count, methods[2].points
-                later += [inputs.prefetcher(reader.volume, *following), outputs.prefetcher(gradient, *following)]
-            for i, tile in inputs.tiles(reader.volume + group * blocking.inputs, first, count):
-                transforms.gather(
-                    k, tile, to_points, blocking.inputs, space.spectra, spectra.at(i, 0), 0, reader.pending
-                )
+                volumes = *(reader.volume for reader in readers), gradient
+                later += [grid.prefetcher(at, *following) for grid, at in zip([*inputs, outputs], volumes, strict=True)]
+            gathered = 0
+            for reader, grid in zip(readers, inputs, strict=True):
+                channels = min(reader.spec.channels, blocking.inputs)
+                for i, tile in grid.tiles(reader.volume + group * blocking.inputs, first, count):
+                    points = spectra.at(i, 0)
+                    transforms.gather(k, tile, to_points, channels, space.spectra, points, gathered, reader.pending)
+                gathered += channels
             for output, columns in blocking.output_share(k, share, shares):
                 volume = gradient + group * blocking.outputs + output
                 for i, tile in outputs.tiles(volume, first, count):

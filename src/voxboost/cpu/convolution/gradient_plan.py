@@ -2,6 +2,7 @@
 
 import functools
 from array import array
+from collections.abc import Sequence
 
 import torch
 
@@ -10,7 +11,13 @@ from voxboost.core.fusion import Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import layout
 from voxboost.cpu.convolution import costs, dense_gradient, tiling
-from voxboost.cpu.convolution.planning import SHARED_CACHE_SHARES, TASKS_PER_THREAD, Strides, blocking_of, output_shares
+from voxboost.cpu.convolution.partitions import (
+    SHARED_CACHE_SHARES,
+    TASKS_PER_THREAD,
+    Strides,
+    blocking_of,
+    output_shares,
+)
 from voxboost.cpu.sources import Addresses, SourceSpec
 from voxboost.jit import buffers, machine
 
@@ -20,11 +27,11 @@ _TILES_IF_KEPT = 12
 @functools.lru_cache(512)
 class WeightGradient:
     def __init__(
-        self, geometry: Convolution, strides: tuple[Strides, Strides], dtype: torch.dtype, winograd: bool, threads: int
+        self, geometry: Convolution, strides: tuple[Strides, ...], dtype: torch.dtype, winograd: bool, threads: int
     ) -> None:
         isa, groups = machine.host().isa, geometry.groups
         schemes = costs.choose(geometry, isa, winograd, dense_only=True).schemes(geometry)
-        self.tables = tiling.tables(geometry, schemes, strides[:1], strides[1])
+        self.tables = tiling.tables(geometry, schemes, strides[:-1], strides[-1])
         self.blocking = blocking = blocking_of(geometry, schemes, 64, 64 if geometry.inputs < 128 else 32, dtype)
         space = dense_gradient.Workspace(blocking, isa)
         tiles, self.slice_floats = self.tables.tiles, groups * space.group_floats
@@ -39,16 +46,16 @@ class WeightGradient:
         self.scratch = space.floats(self.block_tiles)
         self.shape = geometry.weight_shape
 
-    def __call__(self, source: Source, gradient: torch.Tensor) -> torch.Tensor | None:
+    def __call__(self, sources: Sequence[Source], gradient: torch.Tensor) -> torch.Tensor | None:
         """None if Winograd has spread a NaN or an infinity."""
         blocking, floats = self.blocking, self.slices * self.slice_floats
-        partials, addresses = buffers.scratch("weights", 4 * floats), Addresses([source], self.tables.reads)
+        partials, addresses = buffers.scratch("weights", 4 * floats), Addresses(sources, self.tables.reads)
         dense_gradient.accumulate(
-            dense_gradient.Spec(blocking, SourceSpec.of(source), gradient.dtype),
+            dense_gradient.Spec(blocking, tuple(map(SourceSpec.of, sources)), gradient.dtype),
             self.slices * self.groups * self.shares,
             self.work,
             self.scratch,
-            source=addresses.words,
+            sources=addresses.words,
             gradient=gradient,
             partials=partials,
             block_tiles=self.block_tiles,

@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 from voxboost.core import files
+from voxboost.core.settings import Settings
 from voxboost.integrations.nnunet import plans
 from voxboost.modules import entrance as modules
 from voxboost.windows import blending, labelling
 from voxboost.windows.ensemble import Ensemble
 from voxboost.windows.probabilities import Probabilities
-from voxboost.windows.segment import prepare
 from voxboost.windows.tiling import Tiling
 
 
@@ -26,7 +26,7 @@ def logits(predictor: Any, volume: torch.Tensor) -> torch.Tensor:
     tiling, mirror = _tiling(predictor, volume), _mirror(predictor)
     device = predictor.device if predictor.perform_everything_on_device else torch.device("cpu")
     with _precision(predictor):
-        ensemble = prepare([_network(predictor)], len(volume), tiling, len(mirror))
+        ensemble = Ensemble([_network(predictor)], (len(volume), *tiling.weights.shape))
         return blending.all_logits(blending.Sweep(ensemble, tiling, mirror), volume, torch.float16, device)
 
 
@@ -73,7 +73,7 @@ class Exporter:
         with _precision(predictor), tqdm(total=tiling.windows, disable=not predictor.allow_tqdm) as bar:
             if self._ensemble is None:
                 networks = [_network(predictor, state) for state in predictor.list_of_parameters or [None]]
-                self._ensemble = prepare(networks, len(volume), tiling, len(mirror))
+                self._ensemble = Ensemble(networks, (len(volume), *tiling.weights.shape))
             sweep = blending.Sweep(self._ensemble, tiling, mirror, lambda *_: bar.update())
             return labelling.label(
                 sweep, volume, placement, plans.Labels.of(predictor.dataset_json).regions, probabilities
@@ -98,5 +98,5 @@ def _network(predictor: Any, state: Any = None) -> nn.Module:
     network = copy.deepcopy(getattr(predictor.network, "_orig_mod", predictor.network))
     if state is not None:
         network.load_state_dict(state)
-    modules.enter(network, *predictor._voxboost_options)
+    modules.enter(network, Settings(*predictor._voxboost_options))
     return network.to(predictor.device).eval()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 import torch
 
+from voxboost.core.settings import Settings
 from voxboost.integrations.nnunet import inference, plans
 
 
@@ -20,9 +21,9 @@ def accepts(thing: object) -> bool:
     )
 
 
-def enter(predictor: Any, winograd: bool, channels_last: bool) -> Any:
+def enter(predictor: Any, settings: Settings) -> Any:
     predictor.__class__ = _accelerated_class(leave(predictor).__class__)
-    predictor._voxboost_options = winograd, channels_last
+    predictor._voxboost_options = tuple(settings)  # a pickle keeps it, and must not name our classes
     return predictor
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from voxboost.ops import dispatch
+from voxboost.ops import checks
 from voxboost.ops.gpu import trial
 
 
@@ -47,6 +47,6 @@ def bilinear(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor, in_b
     """It must beat `in_blocks`, the same contraction as matrix products."""
     operands = weight, left, right
     for operand in operands:
-        dispatch.check_tensor(operand, weight)
-    dispatch.require(all(operand.numel() for operand in operands))
+        checks.check_tensor(operand, weight)
+    checks.require(all(operand.numel() for operand in operands))
     return trial.choose("bilinear", weight.shape, trial.triton(_Contract.apply), in_blocks, operands)(*operands)

@@ -1,59 +1,33 @@
-"""Every operator that has a counterpart on CUDA, under its own name."""
+"""Convolution and labelling on CUDA. Importing it enters every CUDA kernel in the table."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from voxboost.core.geometry import Samples, is_channels_last
+from voxboost.core.geometry import is_channels_last
 from voxboost.cuda import cudnn
-from voxboost.ops import dispatch, labels
-from voxboost.ops.dispatch import Declined, require
-from voxboost.ops.gpu import trial
-from voxboost.ops.gpu.norms import batch_norm, group_norm, instance_norm
-from voxboost.ops.gpu.pooling import average_pool, interpolate, max_pool
-
-__all__ = [
-    "average_pool",
-    "batch_norm",
-    "convolution",
-    "group_norm",
-    "instance_norm",
-    "interpolate",
-    "max_pool",
-    "resampled_argmax",
-]
+from voxboost.ops import autocast, checks, convolution, labels
+from voxboost.ops.checks import Declined, require
+from voxboost.ops.gpu import norms, pooling, trial  # noqa: F401
+from voxboost.ops.operator import Call, How
 
 
-def convolution(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: int,
-    *,
-    transposed: bool = False,
-    output_padding: Any = 0,
-    padding_mode: str = "zeros",
-    **for_the_cpu: Any,
-) -> torch.Tensor:
-    if x.dim() != 5 or padding_mode != "zeros" or for_the_cpu.get("epilogue") or for_the_cpu.get("sources"):
-        raise Declined("only batched, zero-padded convolutions are fed to cuDNN")
-    dispatch.check_tensor(weight, x)
+@convolution.conv3d.kernel("cuda")
+@convolution.conv_transpose3d.kernel("cuda")
+def _convolve(call: Call, how: How) -> torch.Tensor:
+    (x, weight, bias), groups, transposed = call[:3], call.groups, call.operator is convolution.conv_transpose3d
+    if x.dim() != 5:
+        raise Declined("only batched convolutions are fed to cuDNN")
+    checks.check_tensor(weight, x)
     require(weight.dim() == 5)
-    dispatch.check_per_channel(weight.shape[1] * groups if transposed else len(weight), bias, like=x)
-    autocast = dispatch.autocast_dtype(x.device.type)
-    require(autocast or {each.dtype for each in (x, weight, bias) if each is not None} == {x.dtype})
-    dtype, operands = autocast or x.dtype, (x, weight, bias)
+    checks.check_per_channel(weight.shape[1] * groups if transposed else len(weight), bias, like=x)
+    cast = autocast.dtype(x.device.type)
+    require(cast or {each.dtype for each in (x, weight, bias) if each is not None} == {x.dtype})
+    dtype, operands = cast or x.dtype, (x, weight, bias)
 
     def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if transposed:
-            return F.conv_transpose3d(x, weight, bias, stride, padding, output_padding, groups, dilation)
-        return F.conv3d(x, weight, bias, stride, padding, dilation, groups)
+        return call.operator.definition(x, weight, bias, *call[3:])
 
     def stock(*operands: Any) -> torch.Tensor:
         """In half precision the next layer will want channels-last, so stock pays for getting there."""
@@ -65,15 +39,18 @@ def convolution(
         candidates["cuDNN padded"] = functools.partial(cudnn.convolve_padded, run, dtype=dtype, transposed=transposed)
     if is_channels_last(x):
         candidates["cuDNN channels-first"] = lambda x, *rest: stock(x.contiguous(), *rest)
-    details = repr((x.shape[1], weight.shape, stride, padding, dilation, groups, transposed, is_channels_last(x)))
+    details = repr((x.shape[1], weight.shape, call[3:], transposed, is_channels_last(x)))
     return trial.choose("convolution", details, candidates, stock, operands)(*operands)
 
 
-def resampled_argmax(logits: torch.Tensor, samples: Sequence[Samples], regions: bool) -> torch.Tensor:
+@labels.label.kernel("cuda")
+def _label(call: Call, how: How) -> torch.Tensor:
+    logits, samples, regions = call
+
     def ours(logits: torch.Tensor) -> torch.Tensor:
         from voxboost.cuda import labels as kernels
 
         return kernels.label(logits.contiguous(), samples, regions)
 
-    stock = functools.partial(labels.stock, samples=samples, regions=regions)
+    stock = functools.partial(labels.label.definition, samples=samples, regions=regions)
     return trial.choose("labelling", (logits.shape[-1], regions), trial.triton(ours), stock, [logits])(logits)

@@ -1,30 +1,36 @@
 """Norms on CUDA."""
 
-import functools
-import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from voxboost.core.fusion import IDENTITY, Activation
-from voxboost.ops import dispatch, layout, normalization
-from voxboost.ops.dispatch import Declined, require
+from voxboost.ops import autocast, layout, norms
+from voxboost.ops.checks import Declined
 from voxboost.ops.gpu import gradients, trial
-from voxboost.ops.normalize import parameter_gradients
-
-Optional = torch.Tensor | None
+from voxboost.ops.norm_gradients import FROZEN, parameter_gradients
+from voxboost.ops.operator import Call, How
+from voxboost.pending import fusion, history
+from voxboost.pending.values import Value, snapshot
 
 
 class _Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: Optional, bias: Optional, slopes: Optional, how: "_How") -> Any:
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        slopes: torch.Tensor | None,
+        how: "_How",
+    ) -> Any:
         from voxboost.cuda import normalization as kernels
 
-        volume = gradients.dense(x)
-        mean, variance = how.frozen or kernels.statistics(volume, how.groups)
-        y = kernels.apply(volume, kernels.Norm(mean, variance, weight, bias, *how.options(slopes)), how.dtype)
+        mean, variance = how.frozen or kernels.statistics(gradients.dense(x), how.groups)
+        y = how.apply(x, weight, bias, slopes, mean, variance)
         ctx.how = how
         ctx.save_for_backward(x, weight, bias, slopes, mean, variance)
         if how.frozen:
@@ -34,16 +40,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor, *_: Any) -> Any:
-        from voxboost.cuda import normalization as kernels
-
-        x, weight, bias, slopes, mean, variance = ctx.saved_tensors
-        if gradients.needs_definition(gradient):
-            return *gradients.through_definition(
-                ctx.how.in_float32, (x, weight, bias, slopes), ctx.needs_input_grad[:4], gradient
-            ), None
-        norm = kernels.Norm(mean, variance, weight, bias, *ctx.how.options(slopes))
-        for_input, rows = kernels.backward(gradients.dense(x), gradients.dense(gradient), norm, bool(ctx.how.frozen))
-        return for_input, *parameter_gradients(rows, (weight, bias, slopes), ctx.needs_input_grad[1:4]), None
+        return *ctx.how.gradients(gradient, ctx.saved_tensors, ctx.needs_input_grad[:4]), None
 
 
 @dataclass
@@ -57,10 +54,34 @@ class _How:
     frozen: Any  # the running mean and variance, if they stand in for the input's own; else empty
     dtype: torch.dtype  # of the result
 
-    def options(self, slopes: Optional) -> tuple[int, float, Activation]:
-        return self.groups, self.eps, self.activation._replace(slopes=slopes)
+    def _for_kernels(self, weight: Any, bias: Any, slopes: Any, mean: torch.Tensor, variance: torch.Tensor) -> Any:
+        from voxboost.cuda import normalization as kernels
 
-    def stock(self, x: torch.Tensor, weight: Optional, bias: Optional, slopes: Optional) -> torch.Tensor:
+        return kernels.Norm(
+            mean, variance, weight, bias, self.groups, self.eps, self.activation._replace(slopes=slopes)
+        )
+
+    def apply(self, x: torch.Tensor, *others: Any) -> torch.Tensor:
+        from voxboost.cuda import normalization as kernels
+
+        return kernels.apply(gradients.dense(x), self._for_kernels(*others), self.dtype)
+
+    def gradients(self, gradient: torch.Tensor, saved: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        from voxboost.cuda import normalization as kernels
+
+        if gradients.needs_definition(gradient):
+            return history.through_definition(self.in_float32, saved[:4], wanted, gradient)
+        x, gradient = gradients.dense(saved[0]), gradients.dense(gradient)
+        for_input, rows = kernels.backward(x, gradient, self._for_kernels(*saved[1:]), bool(self.frozen))
+        return for_input, *parameter_gradients(rows, saved[1:4], wanted[1:])
+
+    def chosen(self, *operands: Any) -> trial.Run:
+        details = operands[0].shape[1], self.groups, self.activation.kind, bool(self.frozen)
+        return trial.choose(f"{self.kind} norm", details, trial.triton(self), self.stock, operands)
+
+    def stock(
+        self, x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, slopes: torch.Tensor | None
+    ) -> torch.Tensor:
         if self.kind == "group":
             y = F.group_norm(x, self.groups, weight, bias, self.eps)
         else:
@@ -69,10 +90,10 @@ class _How:
         layout.keep_gradient_channels_first(y)
         return gradients.dense(self.activation._replace(slopes=slopes).stock(y))
 
-    def in_float32(self, x: torch.Tensor, *parameters: Optional) -> torch.Tensor:
+    def in_float32(self, x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.Tensor:
         return self.stock(x.float().contiguous(), *(None if each is None else each.float() for each in parameters))
 
-    def __call__(self, *operands: Optional) -> Any:
+    def __call__(self, *operands: torch.Tensor | None) -> Any:
         return _Normalize.apply(*operands, self)
 
 
@@ -80,64 +101,61 @@ def _stock_group_norm(x: torch.Tensor) -> torch.Tensor:
     return F.group_norm(x.expand(1, 1, 1, 1, 2), 1)
 
 
-def _normalize(
-    kind: str,
-    x: torch.Tensor,
-    weight: Optional,
-    bias: Optional,
-    groups: int,
-    eps: float,
-    activation: Activation,
-    frozen: Any = (),
-) -> Any:
-    normalization.check_layout(x)
-    normalization.check_arguments(x, eps, activation, weight, bias, *frozen)
-    dtype = dispatch.output_dtype(_stock_group_norm, x) if kind == "group" else x.dtype  # autocast widens only this
-    if activation.slopes is not None and dtype != x.dtype:
-        raise Declined("PReLU would change the dtype")
-    how, operands = _How(kind, groups, eps, activation, frozen, dtype), (x, weight, bias, activation.slopes)
-    details = x.shape[1], groups, activation.kind, bool(frozen)
-    return trial.choose(f"{kind} norm", details, trial.triton(how), how.stock, operands)(*operands)
+def _how(call: Call, request: norms.Request) -> _How:
+    x, kind, is_frozen = request.x, call.operator.name.removesuffix("_norm"), request.groups == FROZEN
+    dtype = autocast.output_dtype(_stock_group_norm, x) if kind == "group" else x.dtype  # autocast widens only this
+    frozen = tuple(map(snapshot, request.running)) if is_frozen else ()
+    return _How(kind, 0 if is_frozen else request.groups, request.eps, IDENTITY, frozen, dtype)
 
 
-def _tracked(
-    kind: str,
-    x: torch.Tensor,
-    running_mean: Optional,
-    running_var: Optional,
-    weight: Optional,
-    bias: Optional,
-    own_statistics: bool,
-    momentum: float,
-    eps: float,
-    activation: Activation = IDENTITY,
-    _shortcuts: object = None,
-    expected_channels: int | None = None,
-) -> torch.Tensor:
-    require(expected_channels in (None, x.shape[1]))
-    normalization.check_running(x, running_mean, running_var, momentum, required=not own_statistics)
-    if not own_statistics:
-        return _normalize(kind, x, weight, bias, 0, eps, activation, (running_mean, running_var))
-    count = math.prod(x.shape[2:]) * (len(x) if kind == "batch" else 1)
-    require(count > 1)
-    y, mean, variance = _normalize(kind, x, weight, bias, 0 if kind == "batch" else x.shape[1], eps, activation)
-    normalization.update_running(
-        (running_mean, running_var), mean.view(-1, x.shape[1]), variance.view(-1, x.shape[1]), count, momentum
-    )
-    return y
+@norms.batch_norm.kernel("cuda")
+@norms.instance_norm.kernel("cuda")
+@norms.group_norm.kernel("cuda")
+def _normalize(call: Call, _: How) -> torch.Tensor:
+    request = norms.checked(call)
+    operands = request.x, request.weight, request.bias, None
+    result = _how(call, request).chosen(*operands)(*operands)
+    if request.updates_running:
+        request.update_running(*(each.view(-1, request.x.shape[1]) for each in result[1:]))
+    return result if request.groups == FROZEN else result[0]
 
 
-batch_norm, instance_norm = functools.partial(_tracked, "batch"), functools.partial(_tracked, "instance")
+@norms.batch_norm.role("cuda")
+@norms.instance_norm.role("cuda")
+@norms.group_norm.role("cuda")
+def _normalize_later(call: Call, _: How) -> torch.Tensor:
+    request = norms.checked(call)
+    how = _how(call, request)
+    how.chosen(history.opened(request.x), request.weight, request.bias, None)
+    weight, bias = snapshot(request.weight), snapshot(request.bias)
+    recipe = _Pending(call.operator.label, weight, bias, request.groups, request.eps, how.frozen, False, how)
+    return norms.later(request, recipe, not call.operator.layout(call), how.dtype)
 
 
-def group_norm(
-    x: torch.Tensor,
-    groups: int,
-    weight: Optional,
-    bias: Optional,
-    eps: float,
-    activation: Activation = IDENTITY,
-    *_: object,
-) -> torch.Tensor:
-    require(type(groups) is int and groups > 0 and x.shape[1] % groups == 0 and x.numel() > groups)
-    return _normalize("group", x, weight, bias, groups, eps, activation)[0]
+@dataclass
+class _Pending(norms.PendingNorm):
+    how: Any = None
+
+    def measure(self, x: Value) -> None:
+        from voxboost.cuda import normalization as kernels
+
+        self.statistics = kernels.statistics(gradients.dense(x.tensor), self.groups)
+
+    def takes(self, x: Value, activation: Activation, trains: bool) -> bool:
+        operands = fusion.compute(x), self.weight, self.bias, activation.slopes
+        try:
+            replace(self.how, activation=activation).chosen(
+                *(None if each is None else each.detach().requires_grad_(trains) for each in operands)
+            )
+        except Declined:
+            return False
+        return activation.slopes is None or self.how.dtype == x.dtype
+
+    def apply(self, x: torch.Tensor, activation: Activation, in_place: bool) -> torch.Tensor:
+        how = replace(self.how, activation=activation)
+        return how.apply(x, self.weight, self.bias, activation.slopes, *self.statistics)
+
+    def gradients(
+        self, gradient: torch.Tensor, operands: Sequence[Any], activation: Activation, wanted: Sequence[bool]
+    ) -> Sequence[torch.Tensor | None]:
+        return replace(self.how, activation=activation).gradients(gradient, [*operands, *self.statistics], wanted)

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from voxboost.core.geometry import Windows, is_channels_last
-from voxboost.ops import dispatch, resampling, resampling_weights, windows
-from voxboost.ops.dispatch import Declined
+from voxboost.ops import autocast, checks, max_pooling, resampling, resampling_weights
+from voxboost.ops.checks import Declined
 from voxboost.ops.gpu import gradients, trial
+from voxboost.ops.operator import Call, How
 from voxboost.ops.resampling import Request
+from voxboost.pending import history
 
 _MOST_TAPS = 2**15 - 1  # what an int16 can number
 
@@ -46,27 +48,30 @@ class _MaxPool(torch.autograd.Function):
             def definition(x: torch.Tensor) -> torch.Tensor:  # rounding up never gives fewer outputs
                 return F.max_pool3d(x, kernel, stride, padding, dilation, True)[..., :depth, :height, :width]
 
-            return *gradients.through_definition(definition, [x], [True], gradient), None, None, None
+            return *history.through_definition(definition, [x], [True], gradient), None, None, None
         return kernels.unpool(gradients.dense(gradient), ctx.passes, taps), None, None, None
 
 
-def max_pool(x: torch.Tensor, *arguments: Any) -> Any:
-    *window, return_indices = arguments
+@max_pooling.max_pool3d.kernel("cuda")
+def _max_pool(call: Call, how: How) -> Any:
+    x, return_indices = call.input, call.return_indices
     _check_layout(x)
-    where = windows.sliding(x, *window)
+    where = max_pooling.sliding_windows(call)
     if math.prod(axis.kernel for axis in where.axes) > _MOST_TAPS or math.prod(where.input_size) >= 2**31:
         raise Declined("the window or one channel is too large")
 
     def ours(x: torch.Tensor) -> Any:
-        y, indices = _MaxPool.apply(dispatch.batched(x), where, dispatch.needs_gradient(x), return_indices)
+        y, indices = _MaxPool.apply(checks.batched(x), where, history.needs_gradient(x), return_indices)
         return (
-            (dispatch.batched_like(y, x), dispatch.batched_like(indices, x))
+            (checks.batched_like(y, x), checks.batched_like(indices, x))
             if return_indices
-            else dispatch.batched_like(y, x)
+            else checks.batched_like(y, x)
         )
 
     details = x.shape[-4], tuple(axis[2:] for axis in where.axes), return_indices
-    return trial.choose("max pooling", details, trial.triton(ours), lambda x: F.max_pool3d(x, *arguments), [x])(x)
+    return trial.choose(
+        "max pooling", details, trial.triton(ours), lambda x: call.operator.definition(x, *call[1:]), [x]
+    )(x)
 
 
 @functools.lru_cache(256)
@@ -94,25 +99,20 @@ class _Resample(torch.autograd.Function):
         return _Resample.apply(gradient, *ctx.arguments), None, None, None
 
 
-def _resample(x: torch.Tensor, request: Request, stock: trial.Run) -> torch.Tensor:
+@resampling.avg_pool3d.kernel("cuda")
+@resampling.interpolate.kernel("cuda")
+def _resample(call: Call, how: How) -> torch.Tensor:
+    x, request = call.input, resampling.request_of(call)
     _check_layout(x)
     if trial.is_capturing(x.device):
         raise Declined("a CUDA graph would outlive this kernel's tables")
-    dtype = dispatch.output_dtype(resampling.STOCK[request.method], x)
+    dtype = autocast.output_dtype(resampling.STOCK[request.method], x)
 
     def ours(x: torch.Tensor) -> torch.Tensor:
-        return dispatch.batched_like(_Resample.apply(dispatch.batched(x), request, False, dtype), x)
+        return checks.batched_like(_Resample.apply(checks.batched(x), request, False, dtype), x)
 
     def theirs(x: torch.Tensor) -> torch.Tensor:
-        return dispatch.batched_like(gradients.dense(dispatch.batched(stock(x))), x)
+        return checks.batched_like(gradients.dense(checks.batched(call.operator.definition(x, *call[1:]))), x)
 
     ratios = tuple((axis.kernel, round(math.log2(axis.output / axis.input))) for axis in request.where.axes)
     return trial.choose(f"{request.method} resampling", (x.shape[-4], ratios), trial.triton(ours), theirs, [x])(x)
-
-
-def average_pool(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    return _resample(x, resampling.average_request(x, *arguments), lambda x: F.avg_pool3d(x, *arguments))
-
-
-def interpolate(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    return _resample(x, resampling.interpolation_request(x, *arguments), lambda x: F.interpolate(x, *arguments))

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from voxboost.core import devices, disk_cache, timeline
+from voxboost.core import devices, disk_cache, recorder
 from voxboost.core.messages import cause
-from voxboost.ops import dispatch
-from voxboost.ops.dispatch import Declined
+from voxboost.ops import autocast
+from voxboost.ops.checks import Declined
+from voxboost.pending import history
 
 Run = Callable[..., Any]  # of the operands. It changes no state, and gives a tensor or a tuple that starts with one.
 Operands = Sequence[torch.Tensor | None]
@@ -42,9 +43,9 @@ def choose(name: str, details: Hashable, candidates: Mapping[str, Run], stock: R
     """The candidate to run. Calls whose operands are within a factor of two in size share a verdict."""
     device = next(each.device for each in operands if each is not None)
     sizes = tuple(
-        each is not None and (each.dtype, each.numel().bit_length(), dispatch.needs_gradient(each)) for each in operands
+        each is not None and (each.dtype, each.numel().bit_length(), history.needs_gradient(each)) for each in operands
     )
-    key = name, details, sizes, dispatch.autocast_dtype(device.type), device
+    key = name, details, sizes, autocast.dtype(device.type), device
     if torch.are_deterministic_algorithms_enabled():
         raise Declined("in deterministic mode, no timing may decide what runs")
     if key not in verdicts:
@@ -58,7 +59,7 @@ def choose(name: str, details: Hashable, candidates: Mapping[str, Run], stock: R
     winner, reason = verdicts[key]
     if winner is None or winner not in candidates:
         raise Declined(reason)
-    if step := timeline.open_step():
+    if step := recorder.open_step():
         step.method = f"{winner} ({reason})"
     return candidates[winner]
 
@@ -158,7 +159,7 @@ def _failure(name: str, label: str, candidate: Run, operands: Operands, expected
 
 def _results(run: Run, operands: Operands) -> _Results:
     """The outputs, and the gradients that this call needs. The caller's graph and checkpoints see none of it."""
-    own = [each if each is None else each.detach().requires_grad_(dispatch.needs_gradient(each)) for each in operands]
+    own = [each if each is None else each.detach().requires_grad_(history.needs_gradient(each)) for each in operands]
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
         result = run(*own)
     outputs = [result] if isinstance(result, torch.Tensor) else list(result)
@@ -186,7 +187,7 @@ def _agrees(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     if not ours.is_floating_point():
         return bool((ours != theirs).sum() <= _UNEQUAL_INTEGERS * ours.numel())
     error, scale = (torch.linalg.vector_norm(each, dtype=torch.float32) for each in (ours - theirs, theirs))
-    return bool(error <= _TOLERANCES[dispatch.autocast_dtype(ours.device.type) or ours.dtype] * scale)
+    return bool(error <= _TOLERANCES[autocast.dtype(ours.device.type) or ours.dtype] * scale)
 
 
 def _time(run: Run, operands: Operands) -> float:

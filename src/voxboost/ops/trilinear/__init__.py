@@ -7,9 +7,10 @@ from typing import Any, overload
 import torch
 import torch.nn.functional as F
 
-from voxboost.core import devices, torch_versions, trace
-from voxboost.ops import dispatch
+from voxboost.core import devices, recorder, torch_versions
+from voxboost.ops import checks
 from voxboost.ops.gpu import contraction
+from voxboost.ops.operator import Call, How, aten, note_fallback, operator
 from voxboost.ops.trilinear import derivatives, notation
 from voxboost.ops.trilinear.stepwise import LARGEST_KEPT_BYTES
 
@@ -81,18 +82,29 @@ def bilinear(
     return y + biases[0] if biases else y
 
 
+@operator("bilinear", F.bilinear, aten.bilinear.default, ranks=(), is_public=False)
+def watched_bilinear(
+    input1: torch.Tensor, input2: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    return F.bilinear(input1, input2, weight, bias)
+
+
+@watched_bilinear.kernel("any")
+def _bilinear(call: Call, how: How) -> torch.Tensor:
+    return bilinear(*call)
+
+
 def _layer(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return _contract(("bi", "oij", "bj", "bo"), (left, weight, right))
 
 
 def _on_cuda(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     if not torch_versions.is_intercepted():
-        try:
-            y = contraction.bilinear(weight, left, right, _layer)
-            trace.note("bilinear")
-            return y
-        except dispatch.Declined as reason:
-            trace.note("bilinear", str(reason))
+        with recorder.step("bilinear"):
+            try:
+                return contraction.bilinear(weight, left, right, _layer)
+            except checks.Declined as reason:
+                note_fallback(reason)
     return _layer(weight, left, right)
 
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from voxboost.core import torch_versions, trace
+from voxboost.core import recorder, torch_versions
 from voxboost.core.contraction import SLOTS, Labels, Slots, sizes_of
 from voxboost.jit.machine import KernelUnavailable
-from voxboost.ops import dispatch, registry
+from voxboost.ops import autocast, checks, library
+from voxboost.ops.operator import note_fallback
 from voxboost.ops.trilinear import blocked, fused, stepwise
 from voxboost.ops.trilinear.notation import LETTERS
 
-Optional = torch.Tensor | None
 _Four = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
 
@@ -30,24 +30,28 @@ def _slots(mask: int) -> list[int]:
     return [slot for slot in SLOTS if mask >> slot & 1]
 
 
-def _replaced(tensors: Slots, slot: int, tensor: Optional) -> list[Optional]:
+def _replaced(tensors: Slots, slot: int, tensor: torch.Tensor | None) -> list[torch.Tensor | None]:
     return [tensor if i == slot else each for i, each in enumerate(tensors)]
 
 
 def _add_derivatives(labels: Labels, tensors: Slots, wanted: Sequence[int], totals: dict[int, torch.Tensor]) -> None:
     """Adds in place, because a weight's gradient may be far larger than the workspace we allow."""
-    with dispatch.without_autocast(next(tensor for tensor in tensors if tensor is not None).device):
+    with recorder.step("trilinear"), autocast.disabled(next(tensor for tensor in tensors if tensor is not None).device):
         try:
             fused.add_derivatives(labels, tensors, wanted, totals)
-            trace.note("trilinear")
-        except (dispatch.Declined, KernelUnavailable) as reason:
-            dispatch.note_fallback("trilinear", reason)
+        except (checks.Declined, KernelUnavailable) as reason:
+            note_fallback(reason)
             for slot in wanted:
                 totals[slot] = blocked.derivative(labels, tensors, slot, totals.get(slot))
 
 
 def _trilinear(
-    a: Optional, b: Optional, c: Optional, d: Optional, labels: str, wanted: int
+    a: torch.Tensor | None,
+    b: torch.Tensor | None,
+    c: torch.Tensor | None,
+    d: torch.Tensor | None,
+    labels: str,
+    wanted: int,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     totals: dict[int, torch.Tensor] = {}
     _add_derivatives(tuple(labels.split(",")), (a, b, c, d), _slots(wanted), totals)
@@ -70,7 +74,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Four) -> None:
     ctx.save_for_backward(*inputs[:4])
 
 
-def _differentiate(ctx: Any, *gradients: Optional) -> tuple[Optional, ...]:
+def _differentiate(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
     """A derivative is linear in the other three slots: put its gradient in its own slot, and derive again."""
     saved, needed = ctx.saved_tensors, torch_versions.wanted_gradients(ctx)
     totals: dict[int, torch.Tensor] = {}
@@ -93,7 +97,7 @@ def _differentiate(ctx: Any, *gradients: Optional) -> tuple[Optional, ...]:
     return (*map(totals.get, SLOTS), None, None)
 
 
-operator = registry.register(_trilinear, _fake, _differentiate, _save, any_device=True)
+operator = library.register(_trilinear, _fake, _differentiate, _save, any_device=True)
 
 
 class _Transformable(torch.autograd.Function):
@@ -109,7 +113,7 @@ class _Transformable(torch.autograd.Function):
         ctx.shapes = [each.shape for each in output]
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Optional) -> tuple[torch.Tensor, ...]:
+    def jvp(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
         like = next(tangent for tangent in tangents if tangent is not None)
         totals = [like.new_zeros(shape) for shape in ctx.shapes]
         for source in SLOTS:

@@ -16,8 +16,8 @@ from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.core.contraction import SLOTS, Labels, Slots, sizes_of
 from voxboost.cpu import bilinear as kernels
 from voxboost.jit import buffers
-from voxboost.ops import dispatch
-from voxboost.ops.dispatch import Declined
+from voxboost.ops import checks
+from voxboost.ops.checks import Declined
 
 _EPILOGUE_STEPS = 8  # what finishing a register tile costs, in steps of its depth
 _PACKING_ROWS = {False: 12, True: 24}  # what copying the core costs, in rows of the batch; by whether it flips
@@ -87,10 +87,10 @@ def add_derivatives(labels: Labels, tensors: Slots, wanted: Sequence[int], total
     """Raises Declined before it changes `totals`."""
     present = [tensor for tensor in tensors if tensor is not None]
     for tensor in present:
-        dispatch.check_tensor(tensor)
+        checks.check_tensor(tensor)
     if (pattern := _pattern(labels)) is None or any(tensor.numel() == 0 for tensor in present):
         raise Declined("not shaped like a bilinear layer")
-    dispatch.check_kernels_work()
+    checks.check_kernels_work()
     form, dtype = _Form(labels, tensors, pattern), present[0].dtype
     found = {}
     if (core := tensors[pattern.core]) is not None and (

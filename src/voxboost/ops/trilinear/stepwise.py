@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from voxboost.core.contraction import SLOTS, Labels, Slots, sizes_of
-from voxboost.ops import dispatch
+from voxboost.ops import autocast
 
 LARGEST_KEPT_BYTES = 12 << 20
 
@@ -29,7 +29,7 @@ def pair_of_derivatives(labels: Labels, tensors: Slots, wanted: Sequence[int]) -
         worth_keeping = volume(middle) <= room and volume(inner) > volume(outer)
         small = (present[i].numel() <= room or _is_matrix(present[i], labels[i], middle) for i in (first, second))
         if worth_keeping and all(small):
-            with dispatch.without_autocast(present[first].device):
+            with autocast.disabled(present[first].device):
                 kept = torch.einsum(f"{labels[first]},{labels[second]}->{middle}", present[first], present[second])
                 return {
                     slot: torch.einsum(f"{middle},{labels[other]}->{labels[slot]}", kept, present[other])

@@ -1,0 +1,113 @@
+"""Records one thread's steps: which reached a kernel, what they fused, and why the others went to PyTorch."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Origin(NamedTuple):
+    """Where in the model a step comes from."""
+
+    layer: str = ""
+    file: str = ""
+    line: int = 0
+
+
+class Conversion(NamedTuple):
+    to: str
+    bytes: int
+
+
+@dataclass
+class Step:
+    operator: str
+    origin: Origin
+    start: float
+    seconds: float = 0.0
+    kernels: list[tuple[str, float]] = field(default_factory=list)  # each launch's name and seconds
+    method: str = ""
+    fused: list[str] = field(default_factory=list)
+    conversions: list[Conversion] = field(default_factory=list)
+    fallback: str | None = None  # why PyTorch ran an operator that we have kernels for
+    is_uncovered: bool = False  # we have no kernel for it
+    products: int = 0  # of a convolution, counted as the direct method's
+
+
+@dataclass
+class _Recorder:
+    locate: Callable[[], Origin] | None  # of the code that is running now
+    wait: Callable[[], None]  # for a GPU to finish
+    steps: list[Step] = field(default_factory=list)
+    open: Step | None = None
+
+    @contextlib.contextmanager
+    def step(self, operator: str, origin: Origin) -> Iterator[Step]:
+        self.open = step = Step(operator, origin, time.perf_counter())
+        try:
+            yield step
+        finally:
+            self.wait()
+            step.seconds, self.open = time.perf_counter() - step.start, None
+            self.steps.append(step)
+
+
+class _Current(threading.local):
+    recorder: _Recorder | None = None
+
+
+_current = _Current()
+_NOTHING = contextlib.nullcontext()
+_NOWHERE = Origin()
+
+
+@contextlib.contextmanager
+def recording(
+    locate: Callable[[], Origin] | None = None, wait: Callable[[], None] = lambda: None
+) -> Iterator[list[Step]]:
+    """With `locate`, steps get their origins, and calls that we have no kernels for are steps too."""
+    before, _current.recorder = _current.recorder, _Recorder(locate, wait)
+    try:
+        yield _current.recorder.steps
+    finally:
+        _current.recorder = before
+
+
+def is_on() -> bool:
+    return _current.recorder is not None
+
+
+def wants_every_call() -> bool:
+    return _current.recorder is not None and _current.recorder.locate is not None
+
+
+def here() -> Origin:
+    recorder = _current.recorder
+    return recorder.locate() if recorder and recorder.locate else _NOWHERE
+
+
+def step(operator: str, origin: Origin | None = None) -> contextlib.AbstractContextManager[Any]:
+    """Gives None if nothing records it. A step inside another counts as part of that one."""
+    recorder = _current.recorder
+    return recorder.step(operator, origin or here()) if recorder and not recorder.open else _NOTHING
+
+
+def open_step() -> Step | None:
+    return _current.recorder.open if _current.recorder else None
+
+
+def note_fallback(reason: str) -> None:
+    if step := open_step():
+        step.fallback = reason
+
+
+def note_conversion(channels_first: bool, size: int) -> None:
+    if step := open_step():
+        step.conversions.append(Conversion("channels-first" if channels_first else "channels-last", size))
+
+
+def note_fused(layer: str) -> None:
+    if (step := open_step()) and layer != "identity" and layer not in step.fused:
+        step.fused.append(layer)

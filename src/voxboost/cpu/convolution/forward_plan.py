@@ -1,0 +1,163 @@
+"""Turns a forward convolution's geometry into cached launches.
+
+A plan's compiled part never depends on the thread count, so neither do a forward pass's results.
+"""
+
+import functools
+import math
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from voxboost.core import recorder
+from voxboost.core.arithmetic import ceil_div, round_up
+from voxboost.core.fusion import Epilogue, Source
+from voxboost.core.geometry import Convolution
+from voxboost.cpu import microkernel
+from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
+from voxboost.cpu.convolution import dense, direct, narrow, packing, tiling
+from voxboost.cpu.convolution.algorithms import Scheme, algorithm
+from voxboost.cpu.convolution.costs import Choice
+from voxboost.cpu.convolution.partitions import SHARED_CACHE_SHARES, Strides, blocking_of, output_shares
+from voxboost.cpu.sources import Addresses, SourceSpec
+from voxboost.jit import machine
+
+_UNPACKED_CACHE_SHARES = 4  # a block of tiles may take this many, when each block transforms the weights
+_NARROW_TASK_VOXELS = 2048
+_PACKED_CHANNELS = 256, 128  # the most inputs and outputs in a block of weights that were transformed ahead
+_UNPACKED_INPUTS = 128  # in a block that each task transforms for itself
+# The most tiles in a block. More tiles reuse the weights more, and fewer stay in a nearer cache.
+_TILES_IF_UNPACKED = 192  # since each block pays for transforming the weights
+_TILES_IF_WEIGHTS_ARE_NEAR = 96
+_TILES_IF_COPIED = 48  # the products need room beside the inputs
+_TILES_IN_PLACE, _TILES_IN_PLACE_IF_WIDE = 12, 18  # two or three register tiles
+_WIDE_WEIGHTS = 1 << 20  # floats, from which reading them again costs more than a larger block does
+
+_Ends = tuple[tuple[SourceSpec, ...], torch.dtype, EpilogueSpec]  # how a kernel reads and writes
+
+
+@functools.lru_cache(512)
+def forward(
+    geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
+) -> "_Forward":
+    """`strides` are those of each source, and then the output's."""
+    if choice.is_narrow:
+        return _Narrow(geometry, choice.narrow_shape(geometry), strides)
+    return _Dense(geometry, choice, strides, dtype, threads)
+
+
+class _Forward:
+    """What the two forward kernels share: tables, sources, the epilogue and the sums of moments."""
+
+    block_tiles: int
+    description: str
+
+    def __init__(self, geometry: Convolution, schemes: tuple[Scheme, ...], strides: tuple[Strides, ...]) -> None:
+        self.tiles, self._reads, self._writes = tiling.tables(geometry, schemes, strides[:-1], strides[-1])
+
+    def __call__(self, sources: Sequence[Source], weight: torch.Tensor, y: torch.Tensor, epilogue: Epilogue) -> bool:
+        """Whether the result stands. Winograd's does not, if it has spread a NaN or an infinity."""
+        addresses, partial_moments = Addresses(sources, self._reads), None
+        if epilogue.moments is not None:
+            rows = ceil_div(self.tiles, self.block_tiles) + len(y) - 1
+            partial_moments = torch.zeros(rows, 2, y.shape[1], dtype=torch.float64)
+        if step := recorder.open_step():
+            step.method = self.description
+        stands = self._launch(
+            (tuple(map(SourceSpec.of, sources)), y.dtype, EpilogueSpec.of(epilogue)),
+            weight,
+            sources=addresses.words,
+            y=y,
+            block_tiles=self.block_tiles,
+            residual=epilogue.residual,
+            moments=partial_moments,
+            writes=self._writes,
+            tiles=self.tiles,
+            **epilogue_arguments(epilogue, y.shape[1]),
+        )
+        if stands and epilogue.moments is not None and partial_moments is not None:
+            tiles = self.tiles // len(y)
+            for sample, total in enumerate(epilogue.moments):
+                first, stop = sample * tiles // self.block_tiles, ceil_div((sample + 1) * tiles, self.block_tiles)
+                total += partial_moments[sample + first : sample + stop].sum(0)
+        return stands
+
+    def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
+        raise NotImplementedError
+
+
+class _Narrow(_Forward):
+    description = "direct, few channels"
+
+    def __init__(self, geometry: Convolution, shape: narrow.Shape, strides: tuple[Strides, ...]) -> None:
+        super().__init__(geometry, shape.schemes, strides)
+        lanes, voxels = machine.host().isa.lanes, math.prod(direct.extents(shape.schemes)[1])
+        self.shape = shape
+        self.block_tiles = ceil_div(_NARROW_TASK_VOXELS, voxels)
+        self.scratch = sum(shape.floats(lanes))
+        self.work = self.tiles * voxels * math.prod(geometry.weight_shape) // lanes
+        self.weight_order = (2, 3, 0, 4, 1) if geometry.transposed else (2, 3, 1, 4, 0)
+
+    def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
+        taps = weight.detach().permute(self.weight_order).float().contiguous()
+        tasks = ceil_div(self.tiles, self.block_tiles)
+        narrow.convolve(narrow.Spec(self.shape, *ends), tasks, self.work, self.scratch, weight=taps, **arguments)
+        return True
+
+
+class _Dense(_Forward):
+    def __init__(
+        self, geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
+    ) -> None:
+        schemes = choice.schemes(geometry)
+        super().__init__(geometry, schemes, strides)
+        isa, groups = machine.host().isa, geometry.groups
+        tiles, points = self.tiles, math.prod(algorithm(scheme).points for scheme in schemes)
+        weight_floats = groups * points * geometry.inputs * round_up(geometry.outputs, isa.lanes)
+        self.work = tiles * weight_floats // isa.lanes
+        # Packing pays when the result stays in cache and several blocks of tiles use it.
+        packed = 4 * weight_floats <= SHARED_CACHE_SHARES * isa.block_bytes and (
+            not choice.has_few_tiles or 4 * weight_floats <= 2 * isa.level2_bytes
+        )
+        panel = microkernel.panel_width(isa)
+        blocking = blocking_of(geometry, schemes, *(_PACKED_CHANNELS if packed else (_UNPACKED_INPUTS, panel)), dtype)
+        space = dense.Workspace(blocking, packed, isa)
+        self.blocking, self.packer = blocking, packing.Packer(blocking, groups) if packed else None
+
+        tall, _ = microkernel.tile_heights(isa, space.block.panel)
+        tile_bytes = 4 * space.per_tile
+        if not packed:
+            limit = min(_UNPACKED_CACHE_SHARES * isa.block_bytes // tile_bytes, _TILES_IF_UNPACKED)
+        elif 4 * weight_floats <= groups * isa.level2_bytes // 2:  # the weights stay near: so should the tiles
+            limit = min(isa.level2_bytes // 4 // tile_bytes, _TILES_IF_WEIGHTS_ARE_NEAR)
+        else:
+            in_place = _TILES_IN_PLACE if weight_floats < _WIDE_WEIGHTS else _TILES_IN_PLACE_IF_WIDE
+            limit = min(isa.block_bytes // tile_bytes, in_place if space.in_place else _TILES_IF_COPIED)
+        blocks = ceil_div(tiles, max(limit // tall, 1 if packed else 3) * tall)
+        if packed:
+            blocks = max(blocks, min(ceil_div(threads, groups), ceil_div(tiles, tall)))
+        self.block_tiles = min(round_up(ceil_div(tiles, blocks), tall // 3), tiles)
+        blocks = ceil_div(tiles, self.block_tiles)
+        self.shares = output_shares(blocks * groups, threads, blocking)
+        self.tasks = blocks * groups * self.shares
+        self.block_rows = microkernel.covered_rows(isa, space.block.panel, self.block_tiles)
+        self.scratch, self.groups = space.floats(self.block_rows), groups
+        self.description = blocking.description
+
+    def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
+        non_finite = array("q", [0])
+        dense.convolve(
+            dense.Spec(self.blocking, self.packer is not None, *ends),
+            self.tasks,
+            self.work,
+            self.scratch,
+            weight=self.packer(weight) if self.packer else weight,
+            block_rows=self.block_rows,
+            groups=self.groups,
+            shares=self.shares,
+            non_finite=non_finite,
+            **arguments,
+        )
+        return not non_finite[0]

@@ -1,0 +1,130 @@
+"""The stock calls that a placeholder survives. This is an allowlist: any other call costs a copy, never a wrong answer."""
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from voxboost.core import operator_names, torch_graphs, torch_versions
+from voxboost.core.geometry import is_channels_last, memory_order
+from voxboost.ops import checks, layout
+from voxboost.ops.checks import Declined, require
+from voxboost.pending import fusion, history, placeholders
+
+Arguments = tuple[Sequence[Any], dict[str, Any]]
+
+_METADATA = {
+    *("dim", "ndim", "ndimension", "size", "shape", "len", "numel", "nelement", "sym_size", "sym_numel", "hash"),
+    *("stride", "sym_stride", "storage_offset", "is_contiguous", "element_size", "itemsize", "nbytes"),
+    *("dtype", "device", "layout", "requires_grad", "is_floating_point", "is_complex", "_assert_tensor_metadata"),
+    *("is_cpu", "is_cuda", "is_mps", "is_meta", "is_nested", "is_sparse", "is_quantized"),
+    *("new_zeros", "new_ones", "new_empty", "zeros_like", "ones_like", "empty_like", "rand_like", "randn_like"),
+}
+_VIEWS = {
+    *("permute", "transpose", "swapaxes", "movedim", "unsqueeze", "squeeze", "unflatten", "view", "expand"),
+    *("slice", "narrow", "select", "chunk", "split", "split_with_sizes", "unbind", "detach", "alias"),
+}
+_VIEWS_IF_CONTIGUOUS = {"contiguous", "reshape", "flatten"}
+_DROPOUTS = {"dropout", "dropout_", "dropout3d", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
+_CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
+_KEEP_ORDER = {"cat", "pad", "constant_pad_nd", "flip", "sum", "mean", "amax", "amin", "dropout3d", "feature_dropout"}
+_ALWAYS_CONTIGUOUS = {"layer_norm", "linear"}
+
+
+class Kind(enum.Enum):
+    METADATA = enum.auto()
+    ELEMENTWISE = enum.auto()
+    OTHER = enum.auto()
+
+
+@functools.lru_cache(4096)
+def classify(function: Any) -> tuple[str | None, Kind]:
+    """With its name, if it is one of torch's."""
+    name = operator_names.of_function(function)
+    if name in _METADATA:
+        return name, Kind.METADATA
+    is_elementwise = name is not None and operator_names.is_elementwise(name.removesuffix("_"))
+    return name, Kind.ELEMENTWISE if is_elementwise else Kind.OTHER
+
+
+def is_metadata(function: Any) -> bool:
+    return classify(function)[1] is Kind.METADATA
+
+
+def reads_no_values(name: str | None, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the call gives a view of its first argument, or that argument itself. Stock can do so on a placeholder."""
+    x, *rest = args
+    if name in _VIEWS:
+        return True
+    if name in _VIEWS_IF_CONTIGUOUS:
+        return not kwargs.keys() & {"memory_format"} and x.is_contiguous()
+    if name == "getitem":
+        return all(map(_is_basic_index, rest[0] if type(rest[0]) is tuple else rest))
+    if name in _DROPOUTS:
+        given = {**dict(zip(("p", "training"), rest, strict=False)), **kwargs}
+        return given.get("training", given.get("train")) is False or given.get("p") == 0
+    if name == "to":
+        return all(
+            isinstance(each, (torch.dtype, torch.device)) and each in (x.dtype, x.device)
+            for each in (*rest, *kwargs.values())
+        )
+    return name in _CASTS and x.dtype == _CASTS[name] and not kwargs
+
+
+def _is_basic_index(index: object) -> bool:
+    return index is None or index is ... or type(index) in (int, slice)
+
+
+def may_run(function: Any) -> bool:
+    name, kind = classify(function)
+    return kind is Kind.ELEMENTWISE or name in _KEEP_ORDER or name in _ALWAYS_CONTIGUOUS
+
+
+def run(function: Callable[..., Any], arguments: Arguments, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """On the values as they lie, if its result cannot depend on their layout. Otherwise it raises `Declined`."""
+    (args, kwargs), (name, kind) = arguments, classify(function)
+    require(args and kwargs.keys().isdisjoint({"out", "memory_format"}) and not torch_versions.is_intercepted())
+    require(all(checks.is_plain(each, each) for each in tensors))
+    if kwargs.get("inplace") or str(name).endswith("_"):
+        return _overwrite(function, arguments, tensors)
+    channels_first = name in _ALWAYS_CONTIGUOUS or all(map(_is_channels_first, tensors))
+    is_decided_by_first = kind is Kind.ELEMENTWISE and tensors[0].dim() == 5 and memory_order(tensors[0]) == "last"
+    require(channels_first or (is_decided_by_first and all(each.numel() <= tensors[0].numel() for each in tensors)))
+    args, kwargs = _opened(arguments)
+    result = function(*args, **kwargs)
+    if not isinstance(result, torch.Tensor) or not (channels_first or result.shape == tensors[0].shape):
+        raise Declined("its layout is not known")
+    return delivered(result, channels_first, is_private=True)
+
+
+def _is_channels_first(x: torch.Tensor) -> bool:
+    return memory_order(x) == "first" and not (
+        x.dim() == 5 and x.shape[1] == 1 and torch_versions.suggests_channels_last(x)
+    )
+
+
+def _opened(arguments: Any) -> Any:
+    leaves, structure = torch_graphs.flatten(arguments)
+    opened = [history.operand(each) if isinstance(each, torch.Tensor) else each for each in leaves]
+    return torch_graphs.unflatten(opened, structure)
+
+
+def _overwrite(function: Callable[..., Any], arguments: Arguments, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    (target, *rest), kwargs = arguments
+    cell: Any = placeholders.cell_of(target)
+    require(cell and history.can_overwrite(target) and not any(placeholders.cell_of(x) is cell for x in tensors[1:]))
+    rest, kwargs = _opened((rest, kwargs))
+    values = fusion.compute(cell.value)
+    own = history.filled(history.link(target), values if cell.value.has_one_reader else values.clone())
+    return history.wrap(function(own, *rest, **kwargs), cell.channels_first, target)
+
+
+def delivered(result: torch.Tensor, channels_first: bool, is_private: bool) -> torch.Tensor:
+    """A new tensor in stock's layout. If that is not the one that it has, and it may, a placeholder for it."""
+    if result.dim() != 5:
+        return result.contiguous()
+    if is_private and channels_first and result.dtype in checks.DTYPES and is_channels_last(result):
+        return history.wrap(result, channels_first)
+    return layout.exactly(result, channels_first)

@@ -1,0 +1,140 @@
+"""What becomes of one watched call: a pending value, a kernel, stock on the values as they lie, or plain stock."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from voxboost.core import devices, recorder, torch_versions
+from voxboost.core.settings import Settings
+from voxboost.core.trees import tensors_in
+from voxboost.eager import blind
+from voxboost.jit.machine import KernelUnavailable
+from voxboost.ops import checks, handover, layout
+from voxboost.ops.checks import Declined
+from voxboost.ops.operator import Call, How
+from voxboost.ops.table import BINDERS, bound
+from voxboost.pending import history, placeholders
+
+_TIES = (
+    "this model asks for pooling indices after a Winograd convolution has run, whose rounding may move them among equal "
+    "values. Pass winograd=False to voxboost."
+)
+
+
+class Calls:
+    """Those of one forward pass."""
+
+    def __init__(self, settings: Settings, is_lone_layer: bool, minds_ties: bool) -> None:
+        """With `minds_ties`, a call for pooling indices is news."""
+        self._how, self._minds_ties = How(settings.winograd, leaves=is_lone_layer), minds_ties
+        self.has_helped = False  # some call did not simply go to stock
+        self._has_convolved = False
+
+    def answer(self, function: Any, types: Sequence[type], arguments: blind.Arguments, is_private: bool) -> Any:
+        """With `is_private`, results may be placeholders."""
+        args, kwargs = arguments
+        tensors = tensors_in(arguments)
+        placeholders.reveal_those_of_other_threads(tensors)
+        with placeholders.current.holdings.lock:
+            held = [each for each in tensors if placeholders.cell_of(each)]
+            name, _ = blind.classify(function)
+            if len(held) == 1 and args and held[0] is args[0] and blind.reads_no_values(name, args, kwargs):
+                return function(*args, **kwargs)
+            subclasses = [kind for kind in types if kind not in checks.PLAIN]
+            if not subclasses:
+                return self._answer(function, arguments, tensors, is_private)
+            kind: Any = subclasses[0]
+            if len(subclasses) > 1 or not checks.only_carries_metadata(kind) or not self._may_help(function, held):
+                return self._on_stock(function, arguments, tensors)
+
+            def as_subclass(*_: Any, **__: Any) -> Any:
+                result = self._answer(function, arguments, tensors, is_private)
+                if placeholders.cell_of(result):
+                    result.__class__ = kind  # or else the subclass would make a view of it
+                return result
+
+            return kind.__torch_function__(as_subclass, types, args, kwargs)
+
+    @staticmethod
+    def _may_help(function: Any, held: Sequence[torch.Tensor]) -> bool:
+        return function in BINDERS or (bool(held) and blind.may_run(function))
+
+    def _answer(self, function: Any, arguments: blind.Arguments, tensors: list[torch.Tensor], is_private: bool) -> Any:
+        call = bound(function, *arguments)
+        if call is not None and not torch_versions.is_intercepted():
+            if getattr(call, "return_indices", False):
+                self._keep_ties()
+            with contextlib.suppress(Declined):
+                return self._operate(call, function, arguments, is_private)
+        if is_private and blind.may_run(function) and any(map(placeholders.cell_of, tensors)):
+            with contextlib.suppress(Declined), _uncovered(function, arguments, tensors):
+                return blind.run(function, arguments, tensors)
+        return self._on_stock(function, arguments, tensors)
+
+    def _operate(self, call: Call, function: Any, arguments: blind.Arguments, is_private: bool) -> Any:
+        """Raises `Declined` for a call that is to be treated like one outside the table."""
+        operator, x, how = call.operator, call[0], self._how
+        checks.require(operator.covers(call))
+        if operator.kernels:
+            placeholders.reveal(call[1:] if operator.ranks else call)
+        is_held = placeholders.cell_of(x) is not None
+        if operator.ranks and not is_held and operator.cost(call, how) and operator.is_stock_safe(call):
+            with recorder.step(operator.label) as step:
+                result = self._on_stock(function, arguments, [x] if getattr(call, "inplace", False) else [])
+                if step:
+                    step.fallback, step.products = handover.REASON, operator.products(call, result)
+            return result
+        if is_private and operator.roles:
+            with contextlib.suppress(Declined, KernelUnavailable):
+                result = operator.chosen(operator.roles, call, how)(call, how)
+                self._note_help(call)
+                return result
+        checks.require(operator.kernels and not getattr(call, "inplace", False))
+        self._note_help(call)
+        result, has_stocks_layout = operator.run(operator.bind(history.opened(x), *call[1:]), how)
+        if (has_stocks_layout and not is_held) or not operator.ranks:
+            return result
+        if how.leaves or x.dim() != 5 or not devices.uses_channels_last(x):
+            return layout.like_input(result, x)
+        channels_first = not operator.layout(call)
+        if isinstance(result, tuple):
+            return tuple(blind.delivered(each, channels_first, is_private) for each in result)
+        return blind.delivered(result, channels_first, is_private)
+
+    def _note_help(self, call: Call) -> None:
+        self.has_helped = True
+        self._has_convolved |= call.operator.label == "convolution"
+
+    def _keep_ties(self) -> None:
+        if self._minds_ties and self._how.winograd:
+            self._how = self._how._replace(winograd=False)
+            if self._has_convolved:
+                warnings.warn(_TIES, RuntimeWarning, stacklevel=2)
+
+    @staticmethod
+    def _on_stock(function: Callable[..., Any], arguments: blind.Arguments, tensors: list[torch.Tensor]) -> Any:
+        """It gets exactly the tensors that it would have had, and may do anything with them."""
+        if blind.classify(function)[0] is None:  # it may reach more than its arguments
+            placeholders.reveal_all()
+            placeholders.stop_borrowing()
+        elif tensors:
+            placeholders.reveal(tensors)
+            placeholders.stop_borrowing(tensors)
+        with _uncovered(function, arguments, []):
+            return function(*arguments[0], **arguments[1])
+
+
+@contextlib.contextmanager
+def _uncovered(function: Any, arguments: blind.Arguments, inputs: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Records a call that we have no kernel for, apart from the work that its inputs still need."""
+    if not recorder.wants_every_call() or not any(each.dim() > 1 for each in tensors_in(arguments)):
+        yield
+        return
+    placeholders.compute(inputs)
+    with recorder.step(blind.classify(function)[0] or getattr(function, "__name__", "call")) as step:
+        if step:
+            step.is_uncovered = True
+        yield

@@ -1,0 +1,70 @@
+"""Notices code that could reach a placeholder without going through torch's Python functions."""
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from voxboost.core import torch_versions
+
+# Of torch's own bindings, those that only ask or switch a mode that we read at each call.
+_HARMLESS = (
+    *("is_", "get_", "has_", "are_", "len_", "top_", "instancecheck", "log_api", "fx_map"),
+    *("set_grad", "autocast_", "set_autocast", "clear_autocast", "pop_torch_function", "push_on_torch_function"),
+)
+_TENSOR_METHODS_WITHOUT_MODE = {"as_subclass", "_make_subclass", "_make_wrapper_subclass", "set_"}
+_WAKE_OTHER_CODE = {"_thread", "_queue", "_asyncio", "_lsprof", "_greenlet", "time.sleep", "sys.setprofile"}
+
+_verdicts: dict[tuple[Any, ...], bool] = {}
+
+
+def is_foreign(function: Any) -> bool:
+    """Of a function written in C that Python is about to call: an extension's, or one that hands work to a thread."""
+    owner = function.__self__
+    key = function.__module__, type(owner), function.__name__
+    if (verdict := _verdicts.get(key)) is None:
+        verdict = _verdicts[key] = _judge(function, owner)
+    return verdict
+
+
+def _judge(function: Any, owner: Any) -> bool:
+    name = function.__name__
+    if isinstance(owner, torch.Tensor) or owner is torch.Tensor:
+        return name in _TENSOR_METHODS_WITHOUT_MODE
+    is_method = not (owner is None or isinstance(owner, types.ModuleType) or function.__module__)
+    module = _defining_module(owner, name) if is_method else function.__module__ or ""
+    package = module.partition(".")[0]
+    if package == "torch":
+        is_native = module in ("torch", *torch_versions.NATIVE_OPERATOR_MODULES)
+        is_operator = (is_native and "pybind" not in type(owner).__name__) or module.startswith("torch._ops.")
+        return not (is_operator or name.lstrip("_").startswith(_HARMLESS))
+    if package in _WAKE_OTHER_CODE or f"{module}.{name}" in _WAKE_OTHER_CODE:
+        return True
+    return not (package in sys.stdlib_module_names or package == "numpy")
+
+
+def _defining_module(owner: Any, name: str) -> str:
+    classes = (*owner.__mro__, *type(owner).__mro__) if isinstance(owner, type) else type(owner).__mro__
+    return next((each.__module__ for each in classes if name in vars(each)), "")
+
+
+class BelowPython(TorchDispatchMode):
+    """Sees operators that TorchScript and C++ call, which no torch function mode does."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, notice: Callable[[], None]) -> None:
+        super().__init__()
+        self._notice = notice
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or else torch would import it
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._notice()
+        with torch_versions.without_function_modes():
+            return function(*args, **kwargs or {})

@@ -1,0 +1,107 @@
+"""The `forward` of an accelerated class, which calls the stock class's own."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from voxboost.core import devices, torch_versions
+from voxboost.core.geometry import is_channels_last, is_dense
+from voxboost.core.settings import Settings
+from voxboost.core.trees import map_tensors, tensors_in
+from voxboost.eager import watching
+from voxboost.ops import combination, layout, trilinear
+from voxboost.pending import placeholders
+
+# Under any torch function mode these would leave their fast path, whose results differ at padded positions.
+TRANSFORMERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+_unhelped: dict[int, watching.Unhelped] = {}  # by each module's id, so that its attributes stay as they were
+
+
+def has_forward(kind: Any) -> bool:
+    return kind.forward is not nn.Module.forward
+
+
+def forget(module: nn.Module) -> None:
+    _unhelped.get(id(module), {}).clear()
+
+
+def _unhelped_calls(module: nn.Module) -> watching.Unhelped:
+    if id(module) not in _unhelped:
+        _unhelped[id(module)] = {}
+        weakref.finalize(module, _unhelped.pop, id(module), None)
+    return _unhelped[id(module)]
+
+
+def watched(stock: Any, settings: Settings) -> Callable[..., Any]:
+    if stock.forward is nn.Bilinear.forward:  # which keeps its kernels under `torch.compile` and `torch.func` too
+        return _bilinear
+    is_torchs_layer = (getattr(stock.forward, "__module__", None) or "").startswith("torch.nn.modules.")
+
+    @functools.wraps(stock.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if watching.is_covered(settings):
+            return stock.forward(self, *args, **kwargs)
+        # A checkpoint's code calls parts of a model outside its session, and must see stock's layouts in both runs.
+        is_promised = settings.channels_last and not torch_versions.may_be_in_checkpoint()
+        finish = functools.partial(_in_inputs_layout, args or tuple(kwargs.values()), is_promised)
+        return watching.call(
+            *(stock.forward, (self, *args), kwargs, settings, finish),
+            is_lone_layer=is_torchs_layer and is_promised and not self._modules,
+            unhelped=_unhelped_calls(self),
+        )
+
+    return forward
+
+
+def _bilinear(self: nn.Bilinear, input1: torch.Tensor, input2: torch.Tensor) -> torch.Tensor:
+    if torch.compiler.is_compiling():
+        return trilinear.bilinear(input1, input2, self.weight, self.bias)
+    with watching.unwatched():
+        return trilinear.bilinear(input1, input2, self.weight, self.bias)
+
+
+def unwatched(stock: Any) -> Callable[..., Any]:
+    """For a part with no volume layers, where watching would cost a few microseconds at each call and gain nothing."""
+    is_always = issubclass(stock, TRANSFORMERS)
+
+    @functools.wraps(stock.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not watching.is_on():
+            return stock.forward(self, *args, **kwargs)
+        if not is_always and (placeholders.unrevealed or any(x.dim() == 5 for x in tensors_in((args, kwargs)))):
+            return stock.forward(self, *args, **kwargs)
+        with watching.unwatched():
+            return stock.forward(self, *args, **kwargs)
+
+    return forward
+
+
+def _in_inputs_layout(arguments: tuple[Any, ...], is_promised: bool, result: Any) -> Any:
+    """A model's results are channels-last if its first volume is, and otherwise channels-first."""
+    if not is_promised or torch_versions.is_intercepted():
+        return result
+    given = tensors_in(arguments[0] if len(arguments) == 1 else arguments)
+    first = next((x for x in given if x.dim() in (4, 5) and _may_be_either(x)), None)
+    channels_first = first is None or not is_channels_last(first) or not (first.dim() == 5 or _is_image(first))
+
+    def convert(y: torch.Tensor) -> torch.Tensor:
+        if y.dim() != 5 or not _may_be_either(y) or is_dense(y, channels_first) or not is_dense(y, not channels_first):
+            return y
+        if any(y is x for x in given):
+            return y
+        return combination.copy(y, channels_first) if placeholders.cell_of(y) else layout.quickly_as(y, channels_first)
+
+    return map_tensors(convert, result)
+
+
+def _may_be_either(x: torch.Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_nested and devices.uses_channels_last(x)
+
+
+def _is_image(x: torch.Tensor) -> bool:
+    return x.is_contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,178 @@
+"""`Operator`, the table of them all, and the only place where a call falls back to stock."""
+
+import collections
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from voxboost.core import devices, recorder, torch_versions
+from voxboost.jit import machine
+from voxboost.jit.machine import KernelUnavailable
+from voxboost.ops import checks, handover, layout
+from voxboost.ops.checks import Declined
+
+aten = torch.ops.aten
+
+Call = Any  # a named tuple of one operator's arguments, defaults included. It knows its `operator`.
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class How(NamedTuple):
+    """What an operator is told beyond its arguments."""
+
+    winograd: bool = True
+    leaves: bool = False  # the result will be given its input's layout at once
+
+
+class Outcome(NamedTuple):
+    result: Any
+    has_stocks_layout: bool  # because stock ran on the arguments as they were given
+
+
+OPERATORS: dict[str, "Operator"] = {}
+# For each stock callable, what turns its arguments into a call. That gives None for a use that no operator covers.
+BINDERS: dict[Any, Callable[..., Call | None]] = {}
+
+
+def follows_input(call: Call) -> bool:
+    return torch_versions.suggests_channels_last(call.input)
+
+
+def always_channels_first(call: Call) -> bool:
+    return False
+
+
+@dataclass(eq=False)
+class Operator:
+    """Use it as a decorator on the plain definition, whose signature becomes the operator's.
+
+    A kernel takes a call and a `How`, and gives a result in any layout or raises `Declined`.
+    """
+
+    label: str  # in reports
+    stock: Sequence[Any] = ()  # the callables of torch that have this signature
+    layout: Callable[[Call], bool] = follows_input  # whether stock's result would be channels-last
+    cost: Callable[[Call, How], bool] = lambda call, how: False  # whether stock would finish first
+    kernels: dict[str, Callable[[Call, How], Any]] = field(default_factory=dict)  # by back end
+    # Its part in fusion, by back end: like a kernel, but it takes and gives placeholders.
+    roles: dict[str, Callable[[Call, How], torch.Tensor]] = field(default_factory=dict)
+    is_stock_safe: Callable[[Call], bool] = lambda call: True  # if not, stock runs channels-first in both directions
+    products: Callable[[Call, Any], int] = lambda call, result: 0  # the multiplications that gave a result
+    is_public: bool = True  # in `voxboost.functional`
+    ranks: Sequence[int] = (5,)  # of its first argument, a volume. With none, its kernels make all their own checks.
+    prefers_channels_last: bool = False  # for an input of one channel, which fits both layouts
+
+    def defined_by(self, definition: Callable[..., Any]) -> "Operator":
+        parameters = inspect.signature(definition).parameters
+        defaults = [each.default for each in parameters.values() if each.default is not each.empty]
+        self.name, self.definition = definition.__name__, definition
+        self.bind: Any = collections.namedtuple(self.name, parameters, defaults=defaults)  # type: ignore[misc]
+        self.bind.operator = OPERATORS[self.name] = self
+        BINDERS.update(dict.fromkeys(self.stock, self.bind))
+        return self
+
+    def kernel(self, back_end: str) -> Callable[[_Function], _Function]:
+        return functools.partial(_enter, self.kernels, [back_end])
+
+    def role(self, back_end: str) -> Callable[[_Function], _Function]:
+        return functools.partial(_enter, self.roles, [back_end])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Stock's result, in the layout of the input."""
+        call = self.bind(*args, **kwargs)
+        x = call[0]
+        if not self.covers(call) or not self.ranks or torch_versions.is_intercepted():
+            return self.run(call, How()).result
+        if has_torch_function_unary(x) and checks.only_carries_metadata(type(x)):
+            return handle_torch_function(self._in_inputs_layout, (x,), *call)
+        return self._in_inputs_layout(*call)
+
+    def _in_inputs_layout(self, *arguments: Any) -> Any:
+        result = self.run(self.bind(*arguments), How(leaves=True)).result
+        return layout.like_input(result, arguments[0], self.prefers_channels_last)
+
+    def covers(self, call: Call) -> bool:
+        x = call[0]
+        is_dense = isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested
+        return not self.ranks or (is_dense and x.dim() in self.ranks and x.numel() > 0)
+
+    def run(self, call: Call, how: How) -> Outcome:
+        """On a kernel if one takes it, and otherwise on stock, which raises its own errors."""
+        with recorder.step(self.label) as step:
+            outcome = self._on_kernel(call, how) or self._on_stock(call)
+            if step:
+                step.products = self.products(call, outcome.result)
+            return outcome
+
+    def _on_kernel(self, call: Call, how: How) -> Outcome | None:
+        try:
+            return Outcome(self.chosen(self.kernels, call, how)(call, how), False)
+        except (Declined, KernelUnavailable) as reason:
+            note_fallback(reason)
+            return None
+
+    def _on_stock(self, call: Call) -> Outcome:
+        x = call[0]
+        is_ours = self.ranks and self.covers(call) and devices.uses_channels_last(x)
+        if not is_ours or torch_versions.is_intercepted() or self.is_stock_safe(call):
+            return Outcome(self.definition(*call), True)
+        y = self.definition(layout.quickly_as(x, channels_first=True), *call[1:])
+        layout.keep_gradient_channels_first(y)
+        return Outcome(y, False)
+
+    def chosen(self, by_back_end: dict[str, _Function], call: Call, how: How) -> _Function:
+        """One of the kernels or of the roles, after the checks that all of them need."""
+        if not self.ranks:
+            return by_back_end["any"]
+        x = call[0]
+        if torch_versions.is_intercepted():
+            raise Declined("a tracer, mode or transform is active")
+        if not self.covers(call):
+            raise Declined("the input is empty or not a volume")
+        if self.cost(call, how):
+            raise Declined(handover.REASON)
+        checks.check_tensor(x, x)
+        back_end = devices.back_end(x)
+        if back_end == "cpu":
+            checks.check_kernels_work()
+        elif back_end:
+            _load_kernels(back_end)
+        if back_end not in by_back_end:
+            raise Declined(f"no kernel for {x.device.type}")
+        return by_back_end[back_end]
+
+
+def operator(label: str, *stock: Any, **rules: Any) -> Callable[[Callable[..., Any]], Operator]:
+    return Operator(label, stock, **rules).defined_by
+
+
+def binds(*stock: Any) -> Callable[[_Function], _Function]:
+    """Marks the function that turns these stock callables' arguments into a call, where their signature differs."""
+    return functools.partial(_enter, BINDERS, stock)
+
+
+def _enter(table: dict[Any, Any], keys: Sequence[Any], function: _Function) -> _Function:
+    table.update(dict.fromkeys(keys, function))
+    return function
+
+
+def cost_rule(rule: handover.Rule) -> Callable[[Call, How], bool]:
+    """From `rule(x, trains, *the other arguments)`, none of which may be a tensor."""
+    return lambda call, how: handover.applies(rule, *call)
+
+
+def note_fallback(reason: Exception) -> None:
+    if isinstance(reason, KernelUnavailable):
+        machine.warn_once(str(reason))
+    recorder.note_fallback(str(reason))
+
+
+@functools.cache
+def _load_kernels(back_end: str) -> None:
+    importlib.import_module(f"voxboost.ops.gpu.{back_end}")

@@ -1,0 +1,22 @@
+"""The table of operators, once every file of `ops/` has entered its own."""
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+from voxboost import ops
+from voxboost.ops.operator import BINDERS, OPERATORS, Call
+
+for _module in pkgutil.iter_modules(ops.__path__):
+    importlib.import_module(f"voxboost.ops.{_module.name}")
+
+__all__ = ["BINDERS", "OPERATORS", "bound"]
+
+
+def bound(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
+    """A stock call as one of an operator, if one covers it."""
+    try:
+        return BINDERS[function](*args, **kwargs) if function in BINDERS else None
+    except TypeError:  # stock will say what is wrong, or it takes a form that we do not
+        return None

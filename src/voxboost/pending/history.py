@@ -1,0 +1,238 @@
+"""Autograd for placeholders. Nodes are made when an operator is called, though its value is computed later."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from voxboost.core import torch_storage, torch_versions
+from voxboost.core.fusion import Source
+from voxboost.core.geometry import has_adjacent_channels
+from voxboost.cpu import layout, self_test
+from voxboost.cpu import sources as combinations
+from voxboost.pending import fusion, placeholders
+from voxboost.pending.fusion import Reading
+from voxboost.pending.placeholders import Exposure
+from voxboost.pending.values import Value
+
+# From the result's gradient, the saved tensors and which gradients are wanted, to those of the operands.
+Backward = Callable[[torch.Tensor, Sequence[Any], Sequence[bool]], Sequence[torch.Tensor | None]]
+
+
+class VoxboostPending(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, target: Any, make: Callable[[], Any], backward: Backward, *operands: Any) -> torch.Tensor:
+        result, saved = make()
+        if target is not None:
+            ctx.mark_dirty(target)
+        ctx.differentiate = backward
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        wanted = torch_versions.wanted_gradients(ctx)[3:]
+        if gradient is None:  # a later node took over this one's work
+            return (None,) * (3 + len(wanted))
+        return None, None, None, *ctx.differentiate(gradient, ctx.saved_tensors, wanted)
+
+
+def needs_gradient(*operands: object) -> bool:
+    return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in operands)
+
+
+def record(
+    value: Value,
+    channels_first: bool,
+    target: torch.Tensor | None = None,
+    operands: Sequence[Any] = (),
+    backward: Backward | None = None,
+    saved: Callable[[torch.Tensor], Sequence[Any]] = lambda result: (),
+) -> torch.Tensor:
+    """A placeholder for an operator's value: a new one, or the `target` that the operator writes to."""
+
+    def place() -> torch.Tensor:
+        if target is None:
+            return placeholders.create(value, channels_first)
+        cell: Any = placeholders.cell_of(target)
+        cell.hold(value)
+        return target
+
+    if backward and needs_gradient(*operands):
+        return VoxboostPending.apply(target, lambda: (result := place(), saved(result)), backward, *operands)
+    if target is not None:
+        torch_versions.count_a_write(target)
+    return place()
+
+
+def can_overwrite(x: torch.Tensor) -> bool:
+    """Whether `record` can take it as a target. Other writes are for stock to judge."""
+    cell = placeholders.cell_of(x)
+    if cell is None or not cell.is_whole(x):
+        return False
+    if torch.is_grad_enabled():
+        return not torch_versions.is_view(x) and not (x.requires_grad and x.is_leaf)
+    return not x.requires_grad
+
+
+def wrap(
+    result: torch.Tensor, channels_first: bool, target: torch.Tensor | None = None, is_saved: bool = True
+) -> torch.Tensor:
+    """A placeholder for a computed volume, which nothing else may hold. Its own node may have saved it."""
+    value = Value.of(result.detach())
+    value.is_pinned = is_saved and result.requires_grad
+    placeholder = record(value, channels_first, target, [result], lambda gradient, saved, wanted: [gradient])
+    if (kept := torch_versions.saved_result(result)) and not torch_versions.saved_tensors_are_hooked():
+        _follow_edits(kept, placeholder)
+    return placeholder
+
+
+def _follow_edits(kept: Any, placeholder: torch.Tensor) -> None:
+    """A stock node that saved its result must see what the user later does to the placeholder."""
+    alias = alias_of(placeholder, placeholders.value_of(placeholder).tensor)
+    version = torch_versions.version_of(alias)
+
+    def unpack(_: object) -> torch.Tensor:
+        if torch_versions.version_of(alias) != version:
+            raise RuntimeError("a variable needed for gradient computation has been modified by an inplace operation")
+        return alias
+
+    kept.register_hooks(lambda _: alias, unpack)
+
+
+def alias_of(x: torch.Tensor, data: torch.Tensor | None) -> torch.Tensor:
+    """It counts writes with `x` but does not keep it alive. It shows `data`, or what `x` does once that is revealed."""
+    alias = x.detach()
+    alias.data = torch_storage.hollow_like(x) if data is None else data
+    if cell := placeholders.cell_of(x):
+        cell.exposure.follow(alias, x)
+    return alias
+
+
+class VoxboostLink(torch.autograd.Function):
+    """Between a tensor and an operator of ours. Only code that cannot tell gets a gradient in our layout."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, data: torch.Tensor | None) -> torch.Tensor:
+        cell = placeholders.cell_of(x)
+        ctx.exposure = cell.exposure if cell else None
+        ctx.channels_first = x.dim() == 5 and not has_adjacent_channels(x)
+        ctx.set_materialize_grads(False)
+        return alias_of(x, data)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        is_private = ctx.exposure is not None and not ctx.exposure.is_revealed
+        if gradient is None or gradient.dim() != 5 or is_private:
+            return gradient, None
+        return in_layout(gradient, ctx.channels_first), None
+
+
+def in_layout(gradient: torch.Tensor, channels_first: bool) -> torch.Tensor:
+    if has_adjacent_channels(gradient) != channels_first:
+        return gradient
+    is_plain = type(gradient) is torch.Tensor and torch_versions.owns_memory(gradient)
+    is_watched = torch.is_grad_enabled() or torch_versions.is_intercepted()
+    if is_plain and not is_watched and self_test.has_kernels_for(gradient):
+        return layout.convert(gradient, channels_first)
+    return gradient.contiguous(memory_format=torch.contiguous_format if channels_first else torch.channels_last_3d)
+
+
+def link(x: torch.Tensor) -> torch.Tensor:
+    """What a node takes as its operand in place of a volume. It has the history of `x`, and no values."""
+    return VoxboostLink.apply(x, None) if needs_gradient(x) else alias_of(x, None)
+
+
+def opened(x: torch.Tensor) -> torch.Tensor:
+    """The real tensor behind a placeholder, in our layout and with its history, for an operator that only reads it."""
+    cell = placeholders.cell_of(x)
+    data = cell and (fusion.compute(cell.value) if cell.is_whole(x) else cell.view(x))
+    if cell is None or data is None:
+        if cell:
+            cell.reveal()
+        return x
+    if not torch.is_grad_enabled() or x.is_inference():
+        return data
+    cell.value.is_pinned = True  # the operator's node may save it
+    return VoxboostLink.apply(x, data) if x.requires_grad else alias_of(x, data)
+
+
+def through_definition(
+    definition: Callable[..., torch.Tensor], operands: Sequence[Any], wanted: Sequence[bool], gradient: torch.Tensor
+) -> list[torch.Tensor | None]:
+    """The operands' gradients, from the same function in stock operators."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(gradient.device.type, enabled=False):
+        # Aliases stop the search here, even where one operand was made from another.
+        aliases = [_differentiable(each) if want else each for each, want in zip(operands, wanted, strict=True)]
+        sources, y = [each for each, want in zip(aliases, wanted, strict=True) if want], definition(*aliases)
+        found = iter(torch.autograd.grad(y, sources, gradient.to(y.dtype), create_graph=create_graph))
+    return [next(found) if want else None for want in wanted]
+
+
+def _differentiable(x: torch.Tensor) -> torch.Tensor:
+    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+
+
+def operand(x: torch.Tensor) -> torch.Tensor:
+    """For a stock operator that meets opened tensors, and so may give any operand a gradient in our layout."""
+    if placeholders.cell_of(x):
+        return opened(x)
+    return VoxboostLink.apply(x, x.detach()) if x.dim() == 5 and needs_gradient(x) and not x.is_leaf else x
+
+
+class Kept:
+    """How a node keeps an operand: as sources that are saved anyway, from which one cheap pass gives it again."""
+
+    def __init__(self, link: torch.Tensor, exposure: Exposure, sources: Sequence[Source]) -> None:
+        self.exposure = exposure
+        self._activations = [source.activation._replace(slopes=None) for source in sources]
+        self._link = link if torch_versions.saved_tensors_are_hooked() else None  # hooks would copy it for nothing
+        parts = [part for source in sources for part in (source.volume, source.affine, source.activation.slopes)]
+        self._tensors = [link if self._link is None else None, *parts]
+
+    @classmethod
+    def of(cls, x: torch.Tensor, link: torch.Tensor, read: Sequence[Reading]) -> "Kept":
+        if not (cell := placeholders.cell_of(x)):
+            return cls(link, Exposure(), [Source(x.detach())])
+        if any(each.base.is_borrowed for each in read):  # the user may write to that, where stock would not mind
+            read = [Reading(placeholders.value_of(x), False)]
+        for each in read:
+            fusion.compute(each.base)
+            each.base.is_pinned = True
+        return cls(link, cell.exposure, [each.source() for each in read])
+
+    def tensors(self) -> list[Any]:
+        """For the node to save, once. Autograd then decides how long they live."""
+        tensors, self._tensors = self._tensors, []
+        return tensors
+
+    def sources(self, saved: Sequence[Any]) -> list[Source]:
+        if self.exposure.is_revealed and saved[0] is not None:
+            return [Source(saved[0].detach())]
+        parts = zip(saved[1::3], saved[2::3], saved[3::3], self._activations, strict=True)
+        return [Source(volume, affine, kind._replace(slopes=slopes)) for volume, affine, slopes, kind in parts]
+
+    def tensor(self, saved: Sequence[Any]) -> torch.Tensor:
+        """With its history, if this backward pass is itself differentiated."""
+        sources = self.sources(saved)
+        is_written = len(sources) == 1 and not sources[0].is_pending
+        with torch.no_grad(), torch_versions.without_dispatch_modes():
+            x = sources[0].volume if is_written else combinations.combine(sources, joined=True)
+        link = self._link if saved[0] is None else saved[0]
+        return filled(link, x)
+
+
+def filled(link: Any, values: torch.Tensor) -> torch.Tensor:
+    return _Filled.apply(link, values) if needs_gradient(link) else values
+
+
+class _Filled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, link: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return gradient, None

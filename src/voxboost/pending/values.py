@@ -1,0 +1,126 @@
+"""A volume that may still have to be computed, and the recipes for doing so.
+
+A value never changes. A recipe reads only other values and its own copies of small tensors, so it may run at any time.
+"""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from voxboost.core import recorder
+from voxboost.core.fusion import Activation, Source
+from voxboost.core.geometry import Convolution
+
+_serials = itertools.count()
+
+
+class Value:
+    """Either `tensor` is set, or `recipe` and `inputs` are. The tensor has no history, and usually is channels-last."""
+
+    def __init__(
+        self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, recipe: Any, inputs: Sequence["Value"]
+    ) -> None:
+        self.shape, self.dtype, self.device = tuple(shape), dtype, device
+        self.tensor: Any = None
+        self.recipe, self.inputs = recipe, tuple(inputs)
+        self.sums: torch.Tensor | None = None  # Σx and Σx², if they were gathered while it was written
+        self.readers: weakref.WeakSet[Any] = weakref.WeakSet()  # the values and placeholders that still need it
+        self.is_pinned = False  # something that is not among the readers needs it, so it stays as it is
+        self.is_borrowed = False  # its memory is the user's
+        self.serial, self.origin = next(_serials), recorder.here()
+        self.depth: int = 1 + max((each.depth for each in inputs if each.tensor is None), default=0)
+        for each in inputs:
+            each.is_pinned |= self in each.readers
+            each.readers.add(self)
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Value":
+        value = cls(tensor.shape, tensor.dtype, tensor.device, None, ())
+        value.tensor = tensor
+        return value
+
+    def then(self, recipe: Any, *others: "Value") -> "Value":
+        """A value of this shape, made from this one."""
+        return Value(self.shape, self.dtype, self.device, recipe, (self, *others))
+
+    @property
+    def has_one_reader(self) -> bool:
+        """If so, that reader may fuse it away or overwrite it."""
+        return len(self.readers) == 1 and not self.is_pinned
+
+    def forget_recipe(self) -> None:
+        for each in self.inputs:
+            each.readers.discard(self)
+        self.recipe, self.inputs = None, ()
+
+
+@dataclass
+class Convolve:
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    geometry: Convolution
+    winograd: bool
+
+
+@dataclass
+class Activate:
+    activation: Activation
+
+
+@dataclass
+class Pad:
+    amounts: Sequence[int]  # before and after each axis, from the width back to the depth
+    mode: str
+
+
+class Add:
+    pass
+
+
+class Cat:
+    """Along the channels."""
+
+
+class Normalize:
+    """`ops/norms.py` has the CPU's. GPUs and shards have their own."""
+
+    label: str
+    statistics: Sequence[torch.Tensor]  # the mean and the variance, once they are known
+    is_frozen: bool  # they were given
+    is_readable: bool  # a CPU kernel can apply it while reading
+
+    def measure(self, x: Value) -> None:
+        """Takes the statistics of the computed `x`."""
+        raise NotImplementedError
+
+    def source(self, x: torch.Tensor, activation: Activation) -> Source:
+        raise NotImplementedError
+
+    def apply(self, x: torch.Tensor, activation: Activation, in_place: bool) -> torch.Tensor:
+        raise NotImplementedError
+
+    def definition(self, x: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def takes(self, x: Value, activation: Activation, trains: bool) -> bool:
+        """Whether `apply` can add this activation."""
+        return True
+
+    def gradients(
+        self, gradient: torch.Tensor, operands: Sequence[Any], activation: Activation, wanted: Sequence[bool]
+    ) -> Sequence[torch.Tensor | None]:
+        """Of the operands, which are the input, the weight, the bias and PReLU's slopes."""
+        raise NotImplementedError
+
+    def folded(self, bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        """The scale and the shift that do a convolution's bias and then this frozen norm."""
+        raise NotImplementedError
+
+
+def snapshot(tensor: Any) -> Any:
+    """A copy for a recipe, since the original may change before that runs."""
+    return None if tensor is None else tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,70 @@
+"""Whatever layout a model's input and weights have, its code sees the strides that stock would give."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import VIEWS, as_view, distance
+from torch import nn
+
+import voxboost
+
+STEPS = {
+    "convolution": lambda: nn.Conv3d(4, 6, 3, padding=1),
+    "pointwise": lambda: nn.Conv3d(4, 6, 1),
+    "to one channel": lambda: nn.Sequential(nn.Conv3d(4, 1, 3), nn.Conv3d(1, 4, 3)),
+    "depthwise": lambda: nn.Conv3d(4, 4, 3, groups=4),
+    "same": lambda: nn.Conv3d(4, 4, 2, padding="same"),
+    "reflecting": lambda: nn.Conv3d(4, 4, 3, padding=1, padding_mode="reflect"),
+    "transposed": lambda: nn.ConvTranspose3d(4, 4, 2, 2),
+    "batch": lambda: nn.BatchNorm3d(4),
+    "frozen": lambda: nn.BatchNorm3d(4).eval(),
+    "instance": lambda: nn.InstanceNorm3d(4),
+    "group": lambda: nn.GroupNorm(2, 4),
+    "max": lambda: nn.MaxPool3d(2),
+    "adaptive max": lambda: nn.AdaptiveMaxPool3d(3),
+    "average": lambda: nn.AvgPool3d(2),
+    "adaptive average": lambda: nn.AdaptiveAvgPool3d(3),
+    "nearest": lambda: nn.Upsample(scale_factor=2),
+    "fractional": lambda: nn.Upsample(scale_factor=(1.1, 2.1, 1.5)),
+    "trilinear": lambda: nn.Upsample(scale_factor=2, mode="trilinear"),
+    "area": lambda: nn.Upsample(3, mode="area"),
+    "activation": nn.GELU,
+    "prelu": nn.PReLU,
+    "padding": lambda: nn.ConstantPad3d(1, 0.5),
+    "dropout": nn.Dropout3d,
+    "sum": lambda: lambda y: y + y.contiguous(),
+    "gate": lambda: lambda y: F.adaptive_avg_pool3d(y, 1).sigmoid() * y,
+    "cat": lambda: lambda y: torch.cat([y, y * 2], 1),
+    "cat in depth": lambda: lambda y: torch.cat([y[:, :, :1], y], 2),
+    "permuted": lambda: lambda y: y.permute(0, 2, 1, 4, 3).relu() + 1,
+    "reduced": lambda: lambda y: y.amax(2),
+    "copy": lambda: lambda y: y[..., ::2].clone(),
+}
+
+
+class Looks(nn.Module):
+    def __init__(self, step, is_first):
+        super().__init__()
+        self.first, self.step = nn.Identity() if is_first else nn.Conv3d(4, 4, 1), step
+
+    def forward(self, x):
+        y = self.step(self.first(x))
+        self.strides = [stride for stride, size in zip(y.stride(), y.shape, strict=True) if size > 1]
+        return y
+
+
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_strides_inside_a_model(name):
+    for number, view in enumerate([*VIEWS, "last", "first", "last", "first"] * 2):
+        stock = Looks(STEPS[name](), is_first=number >= 10)
+        stock = stock.to(memory_format=torch.channels_last_3d) if number % 10 >= 8 else stock
+        ours = voxboost.accelerate(copy.deepcopy(stock))
+        x = as_view(torch.randn(1 if number % 10 in (6, 7) else 2, 4, 6, 7, 8), view)
+        torch.manual_seed(1)
+        y = ours(x)
+        torch.manual_seed(1)
+        assert distance(y, stock(x)) < 1e-4 and ours.strides == stock.strides, (number, view)
