@@ -11,6 +11,7 @@ from typing import Any
 
 import nibabel
 import numpy
+from nibabel.arrayproxy import ArrayProxy
 from nibabel.spatialimages import HeaderDataError
 
 from voxboost.scans.formats import streams
@@ -23,6 +24,7 @@ _PLACEMENT = (
     *("srow_x", "srow_y", "srow_z"),
 )
 _LONGEST_NIFTI1_AXIS = 2**15 - 1
+_EXTENSION_FLAG = 4  # bytes
 _USUAL_COMPRESSION = 16  # a file that claims more is measured before memory is taken for it
 _ROUNDING = 1e-4  # by which the lengths of a rotation's axes may differ from pixdim
 
@@ -124,22 +126,41 @@ def read(path: Path, most_voxels: int) -> Scan:
             raise BadScan(path, f"it is not a 3D scan: its size is {by(image.shape)}")
         if image.get_data_dtype().kind not in "iuf":
             raise BadScan(path, f"its voxels are {image.header.get_value_label('datatype')}, not real numbers")
-        _check_length(path, image, isinstance(file, gzip.GzipFile))
+        stored, notes = image.dataobj, []
+        if stored.offset == 0:
+            stored = _after_header(file, image)
+            notes.append(f"its vox_offset is 0, so its voxels were read from byte {stored.offset}, after the header")
+        _check_length(path, stored, isinstance(file, gzip.GzipFile))
         with numpy.errstate(over="ignore"):  # which the check for infinities reports
-            voxels = numpy.require(image.get_fdata(dtype=numpy.float32).T, numpy.float32, ["C", "W"])
+            voxels = numpy.require(numpy.asarray(stored, numpy.float32).T, numpy.float32, ["C", "W"])
         while file.read(1 << 20):  # gzip verifies its checksum at the end
             pass
-        return Scan(voxels.reshape(-1, *image.shape[2::-1]), grid)
+        return Scan(voxels.reshape(-1, *image.shape[2::-1]), grid, tuple(notes))
 
 
-def _check_length(path: Path, image: Any, is_compressed: bool) -> None:
-    needed, length = math.prod(map(int, image.shape)) * image.get_data_dtype().itemsize, path.stat().st_size
+def _after_header(file: Any, image: Any) -> Any:
+    """The voxels, which nibabel would read from the header itself.
+
+    ITK starts right after the header, which shifts them if the file has the standard's four bytes in between.
+    """
+    stored, offset = image.dataobj, int(image.header.sizeof_hdr)
+    if file.seek(0, io.SEEK_END) >= offset + _EXTENSION_FLAG + _bytes_in(stored):
+        offset += _EXTENSION_FLAG
+    return ArrayProxy(file, (stored.shape, stored.dtype, offset, stored.slope, stored.inter), mmap=False)
+
+
+def _bytes_in(stored: Any) -> int:
+    return math.prod(map(int, stored.shape)) * stored.dtype.itemsize
+
+
+def _check_length(path: Path, stored: Any, is_compressed: bool) -> None:
+    needed, length = _bytes_in(stored), path.stat().st_size
     if is_compressed:
         if needed <= length * _USUAL_COMPRESSION:
             return
         with open(path, "rb") as file:
             length = streams.gzip_length(file)
-    check_length(path, needed, max(length - image.dataobj.offset, 0))
+    check_length(path, needed, max(length - stored.offset, 0))
 
 
 def header_for(grid: Grid, shape: Sequence[int], dtype: Any) -> bytes:
