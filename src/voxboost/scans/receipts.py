@@ -4,16 +4,22 @@ Version 2 is JSON with the fields of `Receipt`.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
+import sys
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy
+
 from voxboost.core import files
+from voxboost.scans import formats, summaries
 from voxboost.scans.cases import Case
-from voxboost.scans.formats import names
+from voxboost.scans.formats import names, text_headers
 
 _VERSION = 2
 _CHUNK = 1 << 20
@@ -40,7 +46,7 @@ def scan_of(case: Case) -> str:
 
 
 def state_of(case: Case, settings: object) -> str:
-    return digest((describe([*case.files, *filter(None, map(names.detached_voxels, case.files))]), settings))
+    return digest((describe([*case.files, *text_headers.data_files_among(case.files)]), settings))
 
 
 def outputs_of(case: Case) -> dict[str, Path]:
@@ -63,7 +69,7 @@ def mark(role: str, path: Path) -> str:
 
 
 def path_of(case: Case) -> Path:
-    return case.labels.with_name(f".{digest(case.labels.name)[:16]}.receipt")
+    return names.receipt_of(case.labels)
 
 
 def read(case: Case) -> Receipt | None:
@@ -84,7 +90,26 @@ def _from_version_1(case: Case, scan: str, state: str) -> Receipt:
     own = [role for role, time in times.items() if time <= written]
     if "preview" in own and "labels" in own and times["labels"] < times["preview"]:  # an older file was moved here
         own.remove("labels")
-    return Receipt(scan, state, {role: [mark(role, outputs_of(case)[role])] for role in own})
+    marks = {role: [mark(role, outputs_of(case)[role])] for role in own}
+    # Copying a folder resets its times, but the table still says what we wrote.
+    if "labels" in own and "volumes" in times:
+        counts = _voxel_counts(case.labels, marks["labels"][0])
+        if counts is None or counts != summaries.read_voxel_counts(case.volumes):
+            del marks["labels"]
+    return Receipt(scan, state, marks)
+
+
+@functools.lru_cache(maxsize=16)
+def _voxel_counts(labels: Path, mark: str) -> Counter[float] | None:
+    """None if they are no longer labels. The mark is for the cache, since a receipt is read many times."""
+    with contextlib.suppress(ValueError):
+        voxels = formats.read([labels], sys.maxsize).voxels
+        counts: Counter[float] = Counter()
+        for plane in voxels.reshape(-1, *voxels.shape[2:]):
+            values, numbers = numpy.unique(plane[plane != 0], return_counts=True)
+            counts.update(dict(zip(values.tolist(), numbers.tolist(), strict=True)))
+        return counts
+    return None
 
 
 def write(case: Case, receipt: Receipt) -> None:

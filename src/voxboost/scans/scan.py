@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +59,7 @@ class Grid(NamedTuple):
     unit: float = 1.0  # millimetres in the unit that the file states its lengths in
     axis_codes: str | None = None  # another library's name for the orientation, which can differ near 45°
     is_dicom: bool = False
+    unit_names: Mapping[str, str] = {}  # by ITK's name for the file's format, unless the unit is the millimetre
 
     @property
     def orientation(self) -> str:

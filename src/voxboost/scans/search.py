@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from voxboost.scans.formats import names
+from voxboost.scans.formats import names, text_headers
 from voxboost.scans.scan import Source
 
 _MOST_NAMED = 8  # files in one note
@@ -18,6 +18,7 @@ class Search:
     def __init__(self, folder: Path, output: Path) -> None:
         self._folder = folder
         self._left_out: dict[str, list[Path]] = defaultdict(list)
+        self._data_files: set[Path] = set()  # which are read through their headers
         self.found: list[tuple[str, Source]] = []  # each with its name
         for parent in sorted(self._folders(folder), key=str):
             paths = [path for path in sorted(parent.iterdir()) if not os.path.isdir(path)]
@@ -44,18 +45,20 @@ class Search:
                 yield from self._folders(child, (*above, own))
 
     def _take(self, parent: Path, paths: Sequence[Path], holds_results: bool) -> None:
-        data_files = set(map(names.detached_voxels, paths))
+        self._data_files.update(text_headers.data_files_among(paths))
         dicom, strays = [], []
         for path in paths:
-            if path in data_files or (holds_results and names.ending(path)):
+            if path in self._data_files or (holds_results and _is_result(path)):
                 continue
             if path.name.startswith("."):
-                if names.ending(path) and not path.name.startswith(("._", ".partial-")):
+                if not path.name.startswith(("._", ".partial-")) and _may_be_scan(path):
                     self._left_out["hidden"].append(path)
             elif names.ending(path) and parent == self._folder:
                 self.found.append((names.stem(path), path))
             elif names.ending(path):
                 self._left_out["in a subfolder, which is searched only for DICOM"].append(path)
+            elif not os.path.exists(path):
+                self._left_out["a link that leads nowhere"].append(path)
             elif _may_be_dicom(path):
                 dicom.append(path)
             elif path.name.lower().endswith(names.OTHER_SCANS):
@@ -78,6 +81,17 @@ class Search:
         name = "_".join(parent.relative_to(self._folder).parts) or self._folder.resolve().name
         for identifier, files in series.items():
             self.found.append((name if len(series) == 1 else f"{name}_{re.sub(r'[^0-9.]', '', identifier)}", files))
+
+
+def _is_result(path: Path) -> bool:
+    """Whether it is labels with a receipt, or their probabilities."""
+    stem = path.name.removesuffix("_probabilities.nii")
+    labels = [path.name, *(stem + each for each in names.WRITABLE if stem != path.name)]
+    return any(os.path.exists(names.receipt_of(path.with_name(each))) for each in labels)
+
+
+def _may_be_scan(path: Path) -> bool:
+    return path.name.lower().endswith((*names.WRITTEN_AS, *names.OTHER_SCANS)) or _may_be_dicom(path)
 
 
 def _may_be_dicom(path: Path) -> bool:

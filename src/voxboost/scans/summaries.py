@@ -44,6 +44,15 @@ def write_volumes(path: Path, rows: list[Volume]) -> None:
     path.write_text(text.getvalue(), encoding, errors="backslashreplace", newline="")
 
 
+def read_voxel_counts(path: Path) -> dict[int, int] | None:
+    """Of the labels that a table lists as present. None if it is no longer such a table."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace", newline="") as file:
+            return {int(row["label"]): int(row["voxels"]) for row in csv.DictReader(file) if int(row["voxels"])}
+    except (OSError, ValueError, TypeError, KeyError, csv.Error):
+        return None
+
+
 def write_preview(path: Path, scan: Scan, labels: numpy.ndarray) -> None:
     """Axial, coronal and sagittal slices through the most labelled voxels, with the patient's left on the left."""
     turn, spacing = scan.grid.turning("RAS"), scan.grid.turned("RAS").spacing[::-1]

@@ -1,7 +1,6 @@
 """NRRD and MetaImage, and what ITK makes of a NIfTI header."""
 
 import math
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 import numpy
 import SimpleITK
 
-from voxboost.scans.formats import names, nifti, streams
+from voxboost.scans.formats import nifti, streams, text_headers, units
+from voxboost.scans.formats.text_headers import field
 from voxboost.scans.scan import LPS_TO_RAS, BadScan, Grid, Scan, by, check_length, check_size
 
 sitk: Any = SimpleITK
@@ -20,14 +20,6 @@ _READERS = {
     **dict.fromkeys((".mha", ".mhd"), "MetaImageIO"),
     ".nii": "NiftiImageIO",
 }
-_MILLIMETRES = {
-    **dict.fromkeys(("m", "meter", "metre"), 1000.0),
-    **dict.fromkeys(("cm", "centimeter", "centimetre"), 10.0),
-    **dict.fromkeys(("um", "micron", "micrometer", "micrometre"), 1e-3),
-    **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-6),
-}
-_UNIT_NAMES = {1000.0: "m", 10.0: "cm", 1e-3: "um", 1e-6: "nm"}
-_END_OF_HEADER = {"NrrdImageIO": rb"\n\r?\n", "MetaImageIO": rb"(?im)^ElementDataFile *=.*\n"}
 
 
 def _name(path: Path) -> str:
@@ -50,18 +42,6 @@ def _information(path: Path) -> Any:
     return reader
 
 
-def _header(path: Path) -> bytes:
-    with open(path, "rb") as file:
-        start = file.read(1 << 20)
-    end = re.search(_END_OF_HEADER[_kind(path)], start)
-    return start[: end.end()] if end else start
-
-
-def _field(header: bytes, name: str) -> str:
-    found = re.search(rf"^{name} *[:=] *(.*)", header.decode("utf-8", "replace"), re.MULTILINE | re.IGNORECASE)
-    return found[1].strip().lower() if found else ""
-
-
 def _grid(reader: Any) -> Grid:
     rank, affine = reader.GetDimension(), numpy.eye(4)
     affine[:3, :3] = numpy.reshape(reader.GetDirection(), (rank, rank))[:3, :3] * reader.GetSpacing()[:3]
@@ -70,16 +50,14 @@ def _grid(reader: Any) -> Grid:
 
 
 def _as_stated(path: Path, grid: Grid) -> Grid:
-    """ITK ignores a NRRD file's units, and makes up an orientation for one that has none."""
-    if _kind(path) != "NrrdImageIO":
-        return grid
-    header = _header(path)
-    stated = re.search(r'"([^"\s]+)"', _field(header, "space units") or _field(header, "units"))
-    name = re.sub("[µμ\ufffd]", "u", stated[1]).removesuffix("s") if stated else "mm"  # Latin-1's µ is not UTF-8
-    unit = _MILLIMETRES.get(name, 1.0)
-    is_oriented = _field(header, "space").startswith(("left", "right", "ras", "las", "lps"))
+    """ITK ignores units, and makes up an orientation for a NRRD file that has none."""
+    name, is_nrrd = units.stated(path), text_headers.is_nrrd(path)
+    unit = units.millimetres_in(name) or 1.0
+    space = field(text_headers.read(path), "space")
+    is_oriented = not is_nrrd or space.startswith(("left", "right", "ras", "las", "lps"))
     spacing, affine = tuple(unit * each for each in grid.spacing), numpy.diag([unit] * 3 + [1]) @ grid.affine
-    return Grid(grid.size, spacing, affine, is_oriented, unit=unit)
+    unit_names = {} if units.millimetres_in(name) == 1 else {_kind(path): name}
+    return Grid(grid.size, spacing, affine, is_oriented, unit=unit, unit_names=unit_names)
 
 
 def read_grid(path: Path) -> Grid:
@@ -95,32 +73,40 @@ def read(path: Path, most_voxels: int) -> Scan:
     if reader.GetDimension() < 3 or one_voxel.dtype.kind not in "iuf":
         raise BadScan(path, f"it is not a 3D scan of real numbers: it has {by(reader.GetSize())} voxels")
     _check_voxels(path, math.prod(reader.GetSize()), one_voxel.nbytes)
-    image, grid = reader.Execute(), _as_stated(path, _grid(reader))
+    grid, image = _as_stated(path, _grid(reader)), reader.Execute()
+    unknown = [name for name in grid.unit_names.values() if not units.millimetres_in(name)]
+    notes = tuple(f'its unit "{name}" is unknown, so its lengths and volumes are taken as in mm' for name in unknown)
     voxels = sitk.GetArrayViewFromImage(image)
     voxels = numpy.moveaxis(voxels, -1, 0) if components > 1 else voxels
     with numpy.errstate(over="ignore"):
-        return Scan(voxels.astype(numpy.float32, order="C").reshape(-1, *grid.size[::-1]), grid)
+        return Scan(voxels.astype(numpy.float32, order="C").reshape(-1, *grid.size[::-1]), grid, notes)
 
 
 def _check_voxels(path: Path, count: int, bytes_each: int) -> None:
     """ITK takes the memory first, and reads a damaged compressed stream without complaint."""
-    header, detached = _header(path), names.detached_voxels(path)
-    if detached and re.match(r"LIST\b|.*%\d*d", detached.name):  # a file for each slice, which ITK checks as it goes
-        return
-    encoding = _field(header, "encoding")
-    with open(detached or path, "rb") as file:
-        start = file.seek(0 if detached else len(header))
-        if encoding in ("gzip", "gz"):
-            for _ in range(int(_field(header, "line ?skip") or 0)):
+    header, detached = text_headers.read(path), text_headers.data_files(path)
+    is_text = field(header, "encoding") in ("ascii", "txt", "text") or field(header, "BinaryData")[:1] in ("f", "0")
+    needed = count * (1 if is_text else bytes_each)
+    if not detached:
+        check_length(path, needed, _held(path, header, len(header)))
+    for each in detached:
+        source = f"{path} ({each.name})" if len(detached) > 1 else path
+        check_length(source, needed // len(detached), _held(each, header, 0))
+
+
+def _held(path: Path, header: bytes, start: int) -> int:
+    """The bytes of voxels in one file, once unpacked."""
+    # For a data file that is absent, MetaImage takes one with a further ending, as compressed.
+    was_packed = path.suffix in (".gz", ".Z") and Path(field(header, "ElementDataFile")).name == path.stem.lower()
+    with open(path, "rb") as file:
+        start = file.seek(max(int(field(header, "HeaderSize") or 0), start))
+        if field(header, "encoding") in ("gzip", "gz"):
+            for _ in range(int(field(header, "line ?skip") or 0)):
                 file.readline()
-            held = streams.gzip_length(file)
-        elif _field(header, "CompressedData").startswith(("t", "1")):
-            file.seek(max(int(_field(header, "HeaderSize") or 0), start))
-            held = streams.zlib_length(file)
-        else:
-            held = file.seek(0, 2) - start
-    is_text = encoding in ("ascii", "txt", "text") or _field(header, "BinaryData").startswith(("f", "0"))
-    check_length(path, count * (1 if is_text else bytes_each), held)
+            return streams.gzip_length(file)
+        if was_packed or field(header, "CompressedData")[:1] in ("t", "1"):
+            return streams.zlib_length(file, int(field(header, "CompressedDataSize") or 0))
+        return max(file.seek(0, 2) - start, 0)
 
 
 def reading_of(grid: Grid) -> Grid:
@@ -147,25 +133,20 @@ def axis_codes(grid: Grid) -> str:
 
 
 def write(path: Path, labels: numpy.ndarray, grid: Grid) -> None:
-    """In millimetres, except that NRRD keeps the unit of a NRRD scan."""
+    """In millimetres, except that the scan's own format keeps its unit."""
     image, grid = sitk.GetImageFromArray(labels), reading_of(grid)
-    unit = grid.unit if grid.header is None and _kind(path) == "NrrdImageIO" else 1.0
+    unit_name = grid.unit_names.get(_kind(path))
+    unit = grid.unit if unit_name else 1.0
     affine = (LPS_TO_RAS @ grid.affine)[:3] / unit
     image.SetSpacing(numpy.linalg.norm(affine[:, :3], axis=0).tolist())
     image.SetDirection(_directions(grid))
     image.SetOrigin(affine[:, 3].tolist())
     try:
         sitk.WriteImage(image, _name(path), True)
-        if unit != 1:
-            _state_unit(path, _UNIT_NAMES[unit])
+        if unit_name:
+            units.state(path, unit_name)
         is_whole = numpy.array_equal(sitk.GetArrayFromImage(sitk.ReadImage(str(path))), labels)
     except RuntimeError:
         is_whole = False
     if not is_whole:  # ITK does not report every failed write
         raise OSError("it did not read back; the disk may be full")
-
-
-def _state_unit(path: Path, name: str) -> None:
-    """ITK has no way to write it."""
-    header, _, voxels = path.read_bytes().partition(b"\n\n")
-    path.write_bytes(header + f'\nspace units: "{name}" "{name}" "{name}"\n\n'.encode() + voxels)

@@ -1,6 +1,7 @@
 """What a file is, going by its name or its first bytes."""
 
-import os
+import difflib
+import hashlib
 import re
 from pathlib import Path
 
@@ -18,11 +19,20 @@ WRITABLE = (*NIFTI, ".nrrd", ".mha")
 OTHER_SCANS = (
     *(".mgz", ".mgh", ".hdr", ".img", ".mnc", ".gipl", ".vtk", ".vti", ".par", ".rec", ".head", ".brik", ".mif"),
     *(".tif", ".tiff", ".h5", ".hdf5", ".npy", ".npz", ".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"),
+    *(".mrc", ".czi", ".lsm", ".lif", ".nd2", ".ims", ".oib", ".v", ".nifti", ".nia", ".mnc2", ".mih", ".hv", ".aim"),
+    *(".isq", ".am", ".zarr", ".n5", ".b2nd", ".rar"),
+)
+_OTHER_FILES = (
+    *(".dcm", ".dicom", ".ima", ".seg", ".raw", ".zraw", ".mat", ".pt", ".pth", ".pkl"),
+    *(".png", ".jpg", ".jpeg", ".bmp", ".gif", ".svg", ".pdf", ".csv", ".tsv", ".json", ".txt", ".xml", ".xlsx"),
+    *(".stl", ".obj", ".ply", ".vtp", ".gii", ".glb", ".gltf"),
 )
 
-_DATA_FILE = re.compile(rb"^(?:data ?file:|ElementDataFile *=)(.+)", re.MULTILINE | re.IGNORECASE)
+_MISTYPED_NII_GZ = re.compile(r"\.nii\W?[gz]\w{0,3}$")
+_ONE_LETTER_OFF = 0.75  # the likeness of two short endings
 _FIRST_DICOM_GROUPS = (b"\x02\x00", b"\x08\x00")  # of a file saved without the preamble
 _FIRST_DICOM_ELEMENTS = (b"\x00\x00", b"\x01\x00", b"\x05\x00", b"\x08\x00", b"\x12\x00", b"\x16\x00")
+_FIRST_DICOM_TYPES = (b"UL", b"OB", b"CS", b"DA", b"UI")  # of those elements
 
 
 def ending(path: Path) -> str | None:
@@ -33,16 +43,25 @@ def stem(path: Path) -> str:
     return path.name[: -len(ending(path) or path.suffix) or None]
 
 
+def looks_like_a_file(path: Path) -> bool:
+    """Whether its ending is a well-known one, or nearly one of ours."""
+    name, letters, ours = path.name.lower(), path.suffix.lower()[1:], [each[1:] for each in WRITTEN_AS]
+    if name.endswith((*WRITTEN_AS, *OTHER_SCANS, *_OTHER_FILES)) or _MISTYPED_NII_GZ.search(name):
+        return True
+    return sorted(letters) in map(sorted, ours) or bool(difflib.get_close_matches(letters, ours, 1, _ONE_LETTER_OFF))
+
+
+def receipt_of(labels: Path) -> Path:
+    return labels.with_name(f".{hashlib.sha256(ascii(labels.name).encode()).hexdigest()[:16]}.receipt")
+
+
 def is_dicom(path: Path) -> bool:
     with open(path, "rb") as file:
-        start = file.read(132)
-    return start[128:] == b"DICM" or (start[:2] in _FIRST_DICOM_GROUPS and start[2:4] in _FIRST_DICOM_ELEMENTS)
-
-
-def detached_voxels(path: Path) -> Path | None:
-    """The data file that a `.nhdr` or `.mhd` header names."""
-    if path.suffix.lower() not in (".nhdr", ".mhd") or not os.access(path, os.R_OK) or not os.path.isfile(path):
-        return None
-    with open(path, "rb") as file:
-        named = _DATA_FILE.search(file.read(1 << 20))
-    return path.parent / os.fsdecode(named[1].strip()) if named and named[1].strip() != b"LOCAL" else None
+        start = file.read(512)
+    if start[128:132] == b"DICM":
+        return True
+    if start[:2] not in _FIRST_DICOM_GROUPS or start[2:4] not in _FIRST_DICOM_ELEMENTS:
+        return False
+    # Any file of small integers may begin so. In DICOM the type comes next, or a length that leads to a later tag.
+    following = start[8 + int.from_bytes(start[4:8], "little") :]
+    return start[4:6] in _FIRST_DICOM_TYPES or (following[:2] == start[:2] and following[2:4] > start[2:4])

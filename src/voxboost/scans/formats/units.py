@@ -1,0 +1,47 @@
+"""The unit of length in a NRRD or MetaImage header, which ITK neither reads nor writes."""
+
+import re
+from pathlib import Path
+
+from voxboost.scans.formats import text_headers
+from voxboost.scans.scan import BadScan
+
+_MILLIMETRES = {
+    **dict.fromkeys(("m", "meter", "metre"), 1000.0),
+    **dict.fromkeys(("in", "inch", "inche"), 25.4),
+    **dict.fromkeys(("cm", "centimeter", "centimetre"), 10.0),
+    **dict.fromkeys(("mm", "millimeter", "millimetre"), 1.0),
+    **dict.fromkeys(("um", "micron", "micrometer", "micrometre"), 1e-3),
+    **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-6),
+    **dict.fromkeys(("å", "angstrom", "ångström"), 1e-7),
+}
+_GRID_KINDS = ("domain", "space", "time", "none", "???")  # ITK takes an axis of any other kind for a voxel's values
+
+
+def millimetres_in(name: str) -> float | None:
+    return _MILLIMETRES.get(name.removesuffix("s"))
+
+
+def stated(path: Path) -> str:
+    """Its name, which is mm if the header gives none."""
+    header = text_headers.read(path)
+    given = _of_nrrd_axes(header) if text_headers.is_nrrd(path) else [text_headers.field(header, "DistanceUnits")]
+    found = [re.sub("[µμ\ufffd]", "u", each.strip("? ")) or "mm" for each in given]  # Latin-1's µ is not UTF-8
+    if len({millimetres_in(each) or each for each in found}) > 1:
+        raise BadScan(path, f"its axes have different units ({', '.join(found)}): save it with one unit for all three")
+    return found[0] if found else "mm"
+
+
+def _of_nrrd_axes(header: bytes) -> list[str]:
+    of_space, of_axes = (re.findall('"([^"]*)"', text_headers.field(header, name)) for name in ("space units", "units"))
+    kinds = text_headers.field(header, "kinds").split() or ["domain"] * len(of_axes)
+    return (of_space or [unit for unit, kind in zip(of_axes, kinds, strict=False) if kind in _GRID_KINDS])[:3]
+
+
+def state(path: Path, name: str) -> None:
+    """Adds it to a file that ITK wrote."""
+    if text_headers.is_nrrd(path):
+        before, line = b"\n\n", f'\nspace units: "{name}" "{name}" "{name}"'
+    else:
+        before, line = b"\nElementDataFile", f"\nDistanceUnits = {name}"
+    path.write_bytes(path.read_bytes().replace(before, line.encode() + before, 1))
