@@ -11,11 +11,12 @@ import numpy
 import pydicom
 import pytest
 import SimpleITK as sitk
-from pydicom import Dataset, uid
+from pydicom import Dataset, encaps, uid
 from scipy.spatial.transform import Rotation
 from support import REAL_DATA
 
 from voxboost.scans import cases, formats
+from voxboost.scans.formats.dicom import listing
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -189,8 +190,8 @@ def test_files_without_a_preamble(segment):
     assert_in_place("labels.nii.gz", stack(), 0.01)
 
 
-def test_lossless_jpeg(segment):
-    for path in Path(classic(stack())).iterdir():
+def as_lossless_jpeg(folder):
+    for path in Path(folder).iterdir():
         reader, writer = sitk.ImageFileReader(), sitk.ImageFileWriter()
         reader.SetFileName(str(path))
         writer.KeepOriginalImageUIDOn()
@@ -199,8 +200,75 @@ def test_lossless_jpeg(segment):
         writer.SetCompressor("JPEG")
         writer.Execute(reader.Execute())
         assert "JPEG Lossless" in pydicom.dcmread(path).file_meta.TransferSyntaxUID.name
-    assert segment("scan", "-o", "labels.nii.gz")[0] == 0
+    return folder
+
+
+def test_lossless_jpeg(segment):
+    assert segment(as_lossless_jpeg(classic(stack())), "-o", "labels.nii.gz")[0] == 0
     assert_in_place("labels.nii.gz", stack(), 0.01)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda frame: frame.replace(b"\xff\xc4", b"\x00\xc4", 1),
+        lambda frame: frame[:4] + bytes(26) + frame[30:],
+        lambda frame: frame[:-30] + b"\xff\xd9",
+    ],
+    ids=["the decoder crashes", "it fails", "it only complains"],
+)
+def test_a_damaged_jpeg_costs_one_line(damage, segment):
+    dataset = pydicom.dcmread(as_lossless_jpeg(classic(stack()[:4], "bad")) + "/02.dcm")
+    dataset.PixelData = encaps.encapsulate([damage(next(encaps.generate_frames(dataset.PixelData)))])
+    dataset.save_as("bad/02.dcm")
+    status, said = segment("bad", classic(stack()), "-o", "out")
+    (line,) = (line for line in said.splitlines() if "damaged" in line)
+    assert status == 1 and "02.dcm" in line and [path.name for path in Path("out").glob("*.gz")] == ["scan.nii.gz"]
+
+
+def test_rle_that_claims_more_than_it_can_hold(segment):
+    for path in Path(classic(stack()[:2], syntax=uid.RLELossless)).iterdir():
+        dataset = pydicom.dcmread(path)
+        dataset.Rows = dataset.Columns = 10000
+        dataset.save_as(path)
+    status, said = segment("scan", "-o", "out")
+    assert status == 1 and "claims 200,000,000 bytes" in said
+
+
+def test_a_cut_slice_stays_in_its_series_wherever_it_is_cut(tmp_path):
+    classic(stack()[:3], tmp_path)
+    for k, one in enumerate(stack()[:2]):
+        save(tmp_path / f"other{k}.dcm", [one], SeriesInstanceUID="2.25.2")
+    last = tmp_path / "02.dcm"
+    whole = last.read_bytes()
+    for kept in range(132, len(whole) - PHANTOM[0].size * 2):
+        last.write_bytes(whole[:kept])
+        series = listing.sort_into_series(sorted(tmp_path.iterdir())).series
+        assert last in series["2.25.1"].files, kept
+    last.write_bytes(whole[: whole.index(b"\x28\x00\x10\x00")])  # where Rows begins
+    assert last not in listing.sort_into_series(sorted(tmp_path.iterdir())).series["2.25.2"].files
+
+
+def test_dose_screens_and_binary_strays_are_left_out(segment):
+    slices, unplaced = stack(), {"ImagePositionPatient": None, "ImageOrientationPatient": None}
+    classic(slices)
+    save("scan/capture.dcm", slices[:1], SOPClassUID=uid.SecondaryCaptureImageStorage, **unplaced)
+    for k in range(2):
+        kind = ["DERIVED", "SECONDARY", "SCREEN SAVE"]
+        save(f"scan/screen{k}.dcm", slices[:1], SeriesInstanceUID="2.25.2", ImageType=kind, **unplaced)
+    numpy.array([2, 5, 7, 9], "<i4").tofile("scan/two.bin")
+    numpy.array([8, 4, 1, 2, 3], "<i4").tofile("scan/eight.bin")
+    status, said = segment("scan", "-o", "labels.nii.gz")
+    assert status == 0 and all(name in said for name in ("capture", "screen0", "screen1", "two.bin", "eight.bin"))
+    assert_in_place("labels.nii.gz", slices, 0.01)
+
+
+def test_absurd_cosines_fail_only_their_series(segment):
+    classic(stack())
+    for k, cosines in enumerate([["1e200", 0, 0, 0, "1e200", 0], [1, 0, 0, 0, 1, 0]]):
+        save(f"scan/b{k}.dcm", [stack()[k]], SeriesInstanceUID="2.25.2", ImageOrientationPatient=cosines)
+    status, said = segment("scan", "-o", "out")
+    assert status == 1 and "b0.dcm, or is invalid" in said and os.path.exists("out/scan_2.25.1.nii.gz")
 
 
 @pytest.mark.parametrize("kept", [140, 300, 500, -100])

@@ -64,7 +64,7 @@ def _check_complete(source: object, frames: Sequence[Frame]) -> None:
     }
     for field, need in needs.items():
         if lacking := next((frame for frame in frames if getattr(frame, field) is None), None):
-            raise BadScan(source, f"the {need} is missing from {lacking.file.name}")
+            raise BadScan(source, f"the {need} is missing from {lacking.file.name}, or is invalid")
     if odd := next((frame for frame in frames if not (frame.slope and numpy.isfinite(frame.slope))), None):
         raise BadScan(source, f"the rescale slope of {odd.file.name} is {odd.slope:g}")
     if len(shapes := sorted({frame.shape for frame in frames})) > 1:

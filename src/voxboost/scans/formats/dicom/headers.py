@@ -11,6 +11,8 @@ from pydicom.uid import UID, ExplicitVRLittleEndian, ImplicitVRLittleEndian
 from voxboost.scans.scan import BadScan
 
 _IMAGE_GROUP = 0x0028
+_CLASS_TAG = 0x00080016
+_ABSURD = 1e9  # no length in millimetres is this large, and arithmetic on larger numbers may overflow
 # What may differ between frames in one place: the cause, then attributes with their functional groups.
 _DIMENSIONS = {
     "echoes": [("EffectiveEchoTime", "MREchoSequence"), ("EchoTime", ""), ("EchoNumbers", "")],
@@ -56,7 +58,13 @@ def load(path: Path, with_pixels: bool = False) -> Any:
 
 
 def class_of(dataset: Any) -> UID:
-    return UID(str(dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID") or ""))
+    """A file that is cut within an identifier would seem to be of another class, so only a whole one counts."""
+    own = dataset.get("SOPClassUID") if goes_past(dataset, _CLASS_TAG) else None
+    return UID(str(own or (len(dataset) and dataset.file_meta.get("MediaStorageSOPClassUID")) or ""))
+
+
+def goes_past(dataset: Any, tag: int) -> bool:
+    return max(dataset.keys(), default=0) > tag
 
 
 def other_object(dataset: Any) -> str | None:
@@ -66,7 +74,10 @@ def other_object(dataset: Any) -> str | None:
         return None if "Rows" in dataset or not kind or kind.startswith("1.2.840.10008.") else "DICOM without an image"
     if not ("Image Storage" in kind.name or "Parametric Map" in kind.name) or kind.name.startswith("RT "):
         return kind.name.replace(" Storage", "")
-    return "localiser" if "LOCALIZER" in str(dataset.get("ImageType", "")).upper() else None
+    image_type = str(dataset.get("ImageType", "")).upper()
+    if "SCREEN SAVE" in image_type:
+        return "saved screen, such as a dose report"
+    return "localiser" if "LOCALIZER" in image_type else None
 
 
 def frames_of(path: Path, dataset: Any) -> list[Frame]:
@@ -129,4 +140,4 @@ def _numbers(value: Any, count: int) -> numpy.ndarray | None:
         numbers = numpy.array(value, float).reshape(count)
     except (TypeError, ValueError):
         return None
-    return numbers if numpy.isfinite(numbers).all() else None
+    return numbers if (numpy.abs(numbers) < _ABSURD).all() else None

@@ -14,6 +14,7 @@ from voxboost.scans.scan import Series
 _SECTIONAL = re.compile(r"\b(CT|MR|PET|Positron)\b")  # classes whose images should say where they are
 _SURVEY = re.compile(r"locali[sz]er|scout|survey|topogram|surview", re.IGNORECASE)
 _MOST_SURVEY_SLICES = 9
+_SERIES_TAG = 0x0020000E
 
 
 class Listing(NamedTuple):
@@ -30,8 +31,9 @@ class _Image(NamedTuple):
 
 
 def sort_into_series(paths: Sequence[Path]) -> Listing:
-    """An unreadable slice stays in its series, so that reading fails rather than giving a shorter scan."""
-    images: dict[str | None, list[_Image]] = defaultdict(list)
+    """An unreadable slice stays in any series that it may be from, which then fails rather than being shorter."""
+    images: dict[str, list[_Image]] = defaultdict(list)
+    orphans: list[Path] = []  # they end before saying which series they are from
     left_out: dict[str, list[Path]] = defaultdict(list)
     for path in paths:
         identifier = None
@@ -40,7 +42,9 @@ def sort_into_series(paths: Sequence[Path]) -> Listing:
             if other := headers.other_object(dataset):
                 left_out[other].append(path)
                 continue
-            identifier = str(dataset.get("SeriesInstanceUID") or "") if "Rows" in dataset else None
+            identifier = (
+                str(dataset.get("SeriesInstanceUID") or "") if headers.goes_past(dataset, _SERIES_TAG) else None
+            )
             image = _Image(
                 path,
                 headers.frames_of(path, dataset),
@@ -50,19 +54,20 @@ def sort_into_series(paths: Sequence[Path]) -> Listing:
             )
         except Exception:  # reading it will say why
             image = _Image(path, [])
-        images[identifier].append(image)
-    orphans = tuple(image.path for image in images.pop(None, []))
-    chosen = {name or "": _volume_among(members, left_out) for name, members in images.items()}
-    series = {name: Series(files) for name, files in sorted(chosen.items()) if files}
-    if orphans:
-        owner = next(iter(series)) if len(series) == 1 else ""
-        series[owner] = Series((*orphans, *series.get(owner, Series(())).files))
+        if identifier is None:
+            orphans.append(path)
+        else:
+            images[identifier].append(image)
+    chosen = {name: _volume_among(members, left_out) for name, members in images.items()}
+    series = {name: Series((*orphans, *files)) for name, files in sorted(chosen.items()) if files}
+    if orphans and not series:
+        series[""] = Series(tuple(orphans))
     return Listing(series, left_out)
 
 
 def _volume_among(images: Sequence[_Image], left_out: dict[str, list[Path]]) -> tuple[Path, ...]:
     """Those files of one series that make its scan, in order if they have one."""
-    images = _without_copies(images, left_out)
+    images = _without_pictures(_without_copies(images, left_out), left_out)
     paths, frames = tuple(image.path for image in images), [frame for image in images for frame in image.frames]
     if not all(image.frames for image in images):
         return paths
@@ -82,6 +87,19 @@ def _volume_among(images: Sequence[_Image], left_out: dict[str, list[Path]]) -> 
         path for path in paths if path not in kept
     ]
     return tuple(kept)
+
+
+def _without_pictures(images: Sequence[_Image], left_out: dict[str, list[Path]]) -> list[_Image]:
+    """Some scanners file a dose screen, as a secondary capture, in the series that it is about."""
+    shapes = {frame.shape for image in images if image.is_sectional for frame in image.frames}
+    kept = []
+    for image in images:
+        fits = all(geometry.is_placed(frame) and frame.shape in shapes for frame in image.frames)
+        if shapes and not image.is_sectional and not fits:
+            left_out["picture among a scan's slices, such as a dose report"].append(image.path)
+        else:
+            kept.append(image)
+    return kept
 
 
 def _without_copies(images: Sequence[_Image], left_out: dict[str, list[Path]]) -> list[_Image]:
