@@ -348,6 +348,12 @@ def test_how_files_become_channels(run, tmp_path):
     assert [len(cases.plan(names[2:], tmp_path / "out", channels).cases) for channels in (1, 2)] == [2, 1]
 
 
+def test_a_frozen_model_tells_its_channels(run):
+    model = nn.Sequential(nn.Conv3d(2, 4, 1), nn.ReLU(), nn.Conv3d(4, 3, 1))
+    torch.jit.freeze(torch.jit.script(model.eval())).save("frozen.pt")
+    assert run(nifti("t1.nii"), nifti("t2.nii"), "-o", "labels.nii", model="frozen.pt") == 0
+
+
 def test_links_are_followed_but_not_round_a_loop(run, tmp_path):
     os.mkdir("in")
     for name, target in {"in/series": dicom(), "in/again": "in", "série 1/back": "in"}.items():

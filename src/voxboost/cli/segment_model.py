@@ -2,7 +2,10 @@
 
 import argparse
 import functools
+from collections.abc import Iterator
 from pathlib import Path
+
+import torch
 
 from voxboost.integrations import model_files
 from voxboost.integrations.nnunet import folder
@@ -16,7 +19,16 @@ _FOR_OTHERS = ("patch", "weights", "spacing", "normalise", "regions")
 
 def likely_channels(recipe: Recipe) -> int | None:
     """It decides only how files are grouped. If it is wrong, the model will say so."""
-    return next((each.shape[1] for each in recipe.models[0].parameters() if each.dim() == 5), None)
+    return next((each.shape[1] for each in _weights(recipe.models[0]) if each.dim() == 5), None)
+
+
+def _weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """Frozen TorchScript has no parameters: its convolutions take constants of its graph."""
+    yield from model.parameters()
+    if isinstance(model, torch.jit.ScriptModule):
+        for node in model.inlined_graph.nodes():
+            constants = (each.toIValue() for each in node.inputs() if "conv" in node.kind())
+            yield from (each for each in constants if isinstance(each, torch.Tensor))
 
 
 def recipe_of(options: argparse.Namespace) -> Recipe:
