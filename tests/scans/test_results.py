@@ -129,3 +129,60 @@ def test_nothing_is_ignored_in_silence(segment):
         status, said = segment("in", "-o", "in/out", "--overlap", "0.1", "--overlap", "0")
         assert status == 0 and all(name in said for name in ("b.nii.gz", ".c.nii", "d.mgz", "e.hdr", "--overlap is"))
         assert said.count("left out") == 3 and not any(name in said for name in ("._a", "a.json", "f.raw"))
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_copied_version_1_result_is_judged_by_its_table(is_edited, segment):
+    segment(save("a.nii"), "-o", "out")
+    as_version_1("out/a.nii.gz", "a.nii")
+    if is_edited:
+        correct_by_hand("out/a.nii.gz")
+    for path in Path("out").iterdir():
+        os.utime(path, (1e9, 1e9))
+    assert segment("a.nii", "-o", "out", "--overlap", "0")[0] == is_edited == is_corrected("out/a.nii.gz")
+
+
+def test_a_result_is_finished_only_with_its_own_table_and_preview(segment):
+    segment(save("a.nii"), "-o", "out")
+    table = Path("out/a.csv")
+    right = table.read_text()
+    for lose in (
+        table.unlink,
+        Path("out/a.png").unlink,
+        lambda: segment("a.nii", "-o", "out/a.nrrd", "--normalise", "zscore"),
+    ):
+        lose()
+        assert "Wrote" in segment("a.nii", "-o", "out")[1] and table.read_text() == right
+    table.write_text("checked")
+    assert "skipping 1" in segment("a.nii", "-o", "out")[1] and table.read_text() == "checked"
+
+
+@pytest.mark.parametrize("ending", ["mrc", "nifti", "nrd", "seg", "jpeg", "obj", "nii.gx", "niigz", "MAH"])
+def test_an_output_that_looks_like_a_file_is_not_made_a_folder(ending, segment):
+    status, said = segment(save("a.nii"), "-o", f"x.{ending}")
+    assert status == 1 and "labels can be" in said and not os.path.exists(f"x.{ending}")
+
+
+def test_other_dotted_outputs_are_folders(segment):
+    for name, is_noted in (("results.v2", False), ("results.final", True), ("results.final", False)):
+        status, said = segment(save("a.nii"), "-o", name)
+        assert status == 0 and os.path.isdir(name) and ("new folder" in said) == is_noted
+
+
+def test_a_search_names_all_that_may_be_a_scan(segment):
+    save("in/a.nii")
+    save("in/out/own.nii.gz")
+    os.symlink("unmounted", "in/patient")
+    others = ("b.mrc", "c.czi", "d.lsm", "e.v", "f.nifti")
+    for name in others:
+        Path("in", name).write_bytes(b"other")
+    Path("in/.slice").write_bytes(bytes(128) + b"DICM")
+    for _ in range(2):
+        status, said = segment("in", "-o", "in/out", "--probabilities")
+        assert status == 0 and all(name in said for name in (*others, "patient", ".slice", "left out out/own.nii.gz ("))
+
+
+def test_options_without_effect_get_a_note(segment):
+    nibabel.Nifti1Image(VOXELS, None).to_filename("a.nii")
+    said = segment("a.nii", "-o", "out", "--orientation", "LPS", "--mirror", "--no-mirror")[1]
+    assert "not turned to LPS" in said and "--no-mirror is given more than once" in said

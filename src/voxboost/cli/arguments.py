@@ -14,10 +14,22 @@ class KeepLast(argparse.Action):
     """As argparse's own, but lists in `overridden` each option that was given different values."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
-        given = vars(namespace).setdefault("given", {})
-        if given.setdefault(self.dest, value) != value:
-            namespace.overridden = {*namespace.overridden, self.option_strings[-1]}
         setattr(namespace, self.dest, value)
+        _record(namespace, self.dest, "".join(self.option_strings[-1:]))
+
+
+class KeepLastSwitch(argparse.BooleanOptionalAction):
+    """The same for `--flag` and `--no-flag`."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        super().__call__(parser, namespace, value, flag)
+        _record(namespace, self.dest, " or ".join(self.option_strings))
+
+
+def _record(namespace: argparse.Namespace, name: str, flag: str) -> None:
+    value = getattr(namespace, name)
+    if vars(namespace).setdefault("given", {}).setdefault(name, value) != value:
+        namespace.overridden = {*namespace.overridden, flag}
 
 
 def positive(text: str) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from voxboost.cli.arguments import KeepLast, device, model_name, positive, sizes
+from voxboost.cli.arguments import KeepLast, KeepLastSwitch, device, model_name, positive, sizes
 from voxboost.cli.printing import note
 from voxboost.core import files
 from voxboost.windows.crew import ALONE, Crew
@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, metavar="OUT", help="a folder or, for one scan, a file")
     add(
         "--mirror",
-        action=argparse.BooleanOptionalAction,
+        action=KeepLastSwitch,
         help="average reflections, up to 8 times the work (default: as nnU-Net's trainer allowed)",
     )
     add("--overlap", type=_overlap, default=0.5, help="of neighbouring patches (default: 0.5)")

@@ -111,6 +111,8 @@ class Batch:
         if self.recipe.is_orientation_unknown and grid.is_oriented and grid.orientation != target:
             advice = "If the model was trained otherwise, pass --orientation."
             yield f"turned {case.name} from {grid.orientation} to {target}. {advice}"
+        if self.recipe.orientation and not self.recipe.is_orientation_unknown and not grid.is_oriented:
+            yield f"{case.sources[0]}: its header does not say which way it lies, so it was not turned to {target}"
         if grid.tilt and grid.header is None and names.ending(case.labels) in names.NIFTI:
             yield (
                 f"{case.sources[0]}: its slices are tilted by {grid.tilt:.2g}°, as by a gantry. NIfTI holds that only "

@@ -12,7 +12,6 @@ from voxboost.scans.scan import Series, Source
 from voxboost.scans.search import Search, identity
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's way to name a scan's channels
-_NOT_FOLDERS = (*names.WRITTEN_AS, *names.OTHER_SCANS, ".dcm", ".png", ".jpg", ".csv", ".json", ".stl", ".raw", ".mat")
 
 
 class Case(NamedTuple):
@@ -48,7 +47,7 @@ class Plan(NamedTuple):
 
 
 def is_one_file(output: Path) -> bool:
-    return output.name.lower().endswith(_NOT_FOLDERS) and not output.is_dir()
+    return names.looks_like_a_file(output) and not output.is_dir()
 
 
 def plan(inputs: Sequence[Path], output: Path, channels: int | None, protected: Sequence[Path] = ()) -> Plan:
@@ -67,6 +66,8 @@ def plan(inputs: Sequence[Path], output: Path, channels: int | None, protected: 
             failures.append(str(error))
     cases = _grouped(found, channels)
     if not is_one_file(output):
+        if cases and output.suffix[1:].isalpha() and not os.path.exists(output):
+            notes.append(f"{output} is taken as a new folder. For one file, end it in {', '.join(names.WRITABLE)}.")
         cases = [case._replace(labels=output / (case.name + _output_ending(case))) for case in cases]
     elif failures:  # it may have been a channel
         cases = []

@@ -42,9 +42,18 @@ class Results:
         if self._request.probabilities and not self._is_ours("probabilities"):
             return False
         if receipt.state == self._state:
-            return True
+            return not any(self._is_lost(role, receipt) for role in ("volumes", "preview"))
         earlier = self._request.earlier_settings(self.case)
         return earlier is not None and receipt.state == receipts.state_of(self.case, earlier)
+
+    def _is_lost(self, role: str, receipt: Receipt) -> bool:
+        """Whether an output is gone, or now describes labels in another format. One that was edited is neither."""
+        if not os.path.isfile(self._paths[role]):
+            return True
+        others = [each for each in self._all_receipts(role) if each != receipt]
+        if not others or (mark := receipts.mark(role, self._paths[role])) in receipt.outputs.get(role, []):
+            return False
+        return any(mark in each.outputs.get(role, []) for each in others)
 
     def check_replaceable(self) -> None:
         """For use before the work."""
@@ -78,12 +87,16 @@ class Results:
                 f"{path} exists, and was not made from {self.case.sources[0]}: move it, or pass --overwrite"
             )
 
-    def _receipts(self, role: str) -> list[Receipt]:
-        """Those that may vouch for an output. Labels in other formats share the rest with ours."""
+    def _all_receipts(self, role: str) -> list[Receipt]:
+        """Those that may list an output. Labels in other formats share the rest with ours."""
         case = self.case
         holders = [case.labels, *([] if role == "labels" else map(case.beside, names.WRITABLE))]
         found = (receipts.read(case._replace(labels=labels)) for labels in dict.fromkeys(holders))
-        return [each for each in found if each and (each.scan == self._scan or self._request.is_named)]
+        return [each for each in found if each]
+
+    def _receipts(self, role: str) -> list[Receipt]:
+        """Those that may vouch for it."""
+        return [each for each in self._all_receipts(role) if each.scan == self._scan or self._request.is_named]
 
     def _vouching(self, role: str) -> list[Receipt]:
         candidates = [each for each in self._receipts(role) if role in each.outputs]
