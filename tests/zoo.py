@@ -109,7 +109,14 @@ MONAI = {
 }
 
 
-LEAST_SHARES = {}
+# At these sizes the shipped rule rightly leaves many of their layers to stock, or for the last group, all of them.
+SMALL_NETWORKS = {
+    *("AutoEncoder", "AutoencoderKL", "Classifier", "ControlNet", "Critic", "DAF3D", "DenseNet", "DiNTS", "MedNeXt"),
+    *("DiffusionModelUNet", "Discriminator", "EfficientNetBN", "GlobalNet", "MultiScalePatchDiscriminator", "UNet"),
+    *("Regressor", "ResNet", "SPADEAutoencoderKL", "SPADEDiffusionModelUNet", "VQVAE", "VarAutoEncoder"),
+    *("VISTA3D", "VoxelMorphUNet"),
+}
+TINY_NETWORKS = {"ConvNeXt", "MaskedAutoEncoderViT", "PatchDiscriminator", "SPADENet", "ViT", "ViTAutoEnc"}
 
 
 def tensors(result):
@@ -201,11 +208,11 @@ def check_monai(name, monkeypatch, enter=voxboost.accelerate, rule="shipped"):
     monkeypatch.setattr("monai.networks.blocks.backbone_fpn_utils.torchvision_models", helpers)
     # `randn_like` fills in memory order, and stock's own layout after attention varies with its thread count.
     monkeypatch.setattr(torch, "randn_like", lambda like: torch.randn(like.shape))
-    monkeypatch.setattr(handover, "ENABLED", True)
+    monkeypatch.setattr(handover, "ENABLED", name not in TINY_NETWORKS)
     monkeypatch.setattr(handover, "_answers", {})
     if rule == "mixed":
         monkeypatch.setattr(handover, "_decide", lambda _, x, *__: zlib.crc32(bytes(str(x.shape), "ascii")) % 2 == 1)
     build, *arguments = MONAI[name]
-    share = 1e-9 if rule == "mixed" else LEAST_SHARES.get(name, 0.8)
+    share = 1e-9 if rule == "mixed" else 0.999 if name in TINY_NETWORKS else 0.15 if name in SMALL_NETWORKS else 0.8
     # In evaluation mode, VarAutoEncoder overwrites a tensor that its own backward pass needs.
     assert_same_as_stock(build(), arguments[0]() if arguments else [scan()], name != "VarAutoEncoder", enter, share)

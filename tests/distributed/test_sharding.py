@@ -94,7 +94,7 @@ def test_segment_under_torchrun(inputs, ranks, arguments):
 
 @pytest.mark.filterwarnings("ignore")
 def test_segment_leaves_nothing_when_a_rank_is_killed(arguments, tmp_path):
-    command = "-m", "voxboost", *arguments, "--model", "test_sharding:dying", "in/a.nii", "-o", "out"
+    command = "-m", "voxboost", "segment", "--model", "test_sharding:dying", *arguments[3:], "in/a.nii", "-o", "out"
     (status, log), _ = run_ranks(2, tmp_path, *command, TORCHELASTIC_RUN_ID="test")
     assert status == 1 and "lost another rank" in log and "Traceback" not in log
     assert os.listdir("out") == []

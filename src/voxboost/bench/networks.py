@@ -1,10 +1,12 @@
 """The benchmark networks, built from their own packages' classes."""
 
 import importlib.metadata
+import itertools
 import warnings
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 
@@ -27,6 +29,32 @@ def nnunet(classes: int = 25, features: tuple[int, ...] = (32, 64, 128, 256, 320
         nonlin=nn.LeakyReLU,
         nonlin_kwargs={"inplace": True},
     )
+
+
+class FunctionalUNet(nn.Module):
+    """As research code is often written: only the convolutions are modules."""
+
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256), classes: int = 14) -> None:
+        super().__init__()
+
+        def pair(inputs: int, outputs: int) -> nn.ModuleList:
+            return nn.ModuleList(nn.Conv3d(channels, outputs, 3, padding=1) for channels in (inputs, outputs))
+
+        self.down = nn.ModuleList(map(pair, (1, *widths), widths))
+        self.up = nn.ModuleList(pair(deep + skip, skip) for deep, skip in itertools.pairwise(widths[::-1]))
+        self.head = nn.Conv3d(widths[0], classes, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        skips = []
+        for level, (first, second) in enumerate(self.down):  # type: ignore[misc]
+            x = F.relu(F.instance_norm(first(F.max_pool3d(x, 2) if level else x)))  # type: ignore[has-type]
+            skips.append(x := F.relu(x + F.instance_norm(second(x))))  # type: ignore[has-type]
+        skips.pop()
+        for convolutions in self.up:
+            x = torch.cat([skips.pop(), F.interpolate(x, scale_factor=2.0, mode="trilinear")], 1)
+            for convolution in convolutions:  # type: ignore[attr-defined]
+                x = F.relu(F.instance_norm(convolution(x)))
+        return self.head(x)
 
 
 def monai_network(name: str) -> nn.Module:

@@ -72,6 +72,14 @@ def _error_beside(peer: str) -> Target:
     return _at_most(f"error, as a share of {peer}'s", share, 1)
 
 
+def _memory_beside_back_end(r: Result) -> float:
+    return _known(r.timings[OURS].peak_bytes) / _known(r.timings[COMPILED].peak_bytes)
+
+
+_KEEPS_UP = (
+    _least("the back end", [COMPILED], 0.9),
+    _at_most("peak memory, as a share of the back end's", _memory_beside_back_end, 1.25),
+)
 _BEST = "the best stock layout"
 TARGETS: dict[str, list[Target]] = {
     "convolution": [
@@ -108,10 +116,12 @@ TARGETS: dict[str, list[Target]] = {
         _compiled("the fastest peer", RIVALS, 3),
         _compiled("one thread (the goal is for two)", [ONE_THREAD], 1.85),
         _memory(0.5, COMPILED),
+        *_KEEPS_UP,
     ],
-    "monai": [_compiled("the fastest peer", RIVALS, 2)],
+    "monai": [_compiled("the fastest peer", RIVALS, 2), *_KEEPS_UP],
+    "functional": [*_KEEPS_UP],
     "deepbet": [_least("stock", ["stock"], 3), _least("the fastest peer", SCRIPT_RIVALS, 1)],
-    "nnunet-training": [_least("stock", ["stock"], 5), _memory(0.7)],
+    "nnunet-training": [_least("stock", ["stock"], 6.5), _memory(0.55)],
     "nnunet-bfloat16": [
         _least("stock", ["stock"], 1),
         _least("OpenVINO", ["openvino"], 1),

@@ -157,6 +157,7 @@ def suites(real_data: Path) -> dict[str, list[Workload]]:
             nnunet._replace(autocast=True, peers=("stock-float32", "stock", "openvino", OURS, "voxboost-float32"))
         ],
         "monai": [_network(name, partial(networks.monai_network, name), batch, 96) for name, batch in batches.items()],
+        "functional": [_network("U-Net of functions, 96³", networks.FunctionalUNet, 1, 96)],
         "meshnet": [meshnet._replace(scan=partial(networks.head_scan, real_data))],
         # `torch.compile` cannot enter TorchScript, and `accelerate` already optimises its whole graph.
         "deepbet": [

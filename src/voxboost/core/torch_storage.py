@@ -31,7 +31,7 @@ def hollow_like(x: torch.Tensor) -> torch.Tensor:
 def fill(storage: torch.UntypedStorage, donor: torch.Tensor) -> None:
     """Gives a hollow tensor's storage, and so all its views, the memory of a dense tensor that nothing else uses."""
     if _CAN_SWAP and donor.numel():
-        storage._swap_data_ptr_(donor.untyped_storage())
+        storage._swap_data_ptr_(donor.untyped_storage())  # type: ignore[attr-defined]
     else:
         storage.copy_(donor.untyped_storage())
 

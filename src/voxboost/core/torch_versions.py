@@ -28,6 +28,7 @@ push_function_mode, pop_function_mode = torch._C._push_on_torch_function_stack, 
 push_dispatch_mode, _pop_dispatch_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
 function_mode_count, dispatch_mode_count = torch._C._len_torch_function_stack, _dispatch_modes
 TELLS_SAVED_TENSOR_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+OPERATOR_NAMESPACES = "torch._ops."  # how the module of every registered operator begins
 NATIVE_OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
 
 

@@ -1,4 +1,4 @@
-"""The stock calls that a placeholder survives. This is an allowlist: any other call costs a copy, never a wrong answer."""
+"""The stock calls that a placeholder survives. Any other call costs a copy, never a wrong answer."""
 
 import enum
 import functools
@@ -54,7 +54,7 @@ def is_metadata(function: Any) -> bool:
 
 
 def reads_no_values(name: str | None, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether the call gives a view of its first argument, or that argument itself. Stock can do so on a placeholder."""
+    """Whether the call gives a view of its first argument, or that itself. Stock can do so on a placeholder."""
     x, *rest = args
     if name in _VIEWS:
         return True

@@ -19,8 +19,8 @@ from voxboost.ops.table import BINDERS, bound
 from voxboost.pending import history, placeholders
 
 _TIES = (
-    "this model asks for pooling indices after a Winograd convolution has run, whose rounding may move them among equal "
-    "values. Pass winograd=False to voxboost."
+    "this model asks for pooling indices after a Winograd convolution has run, whose rounding may move them among "
+    "equal values. Pass winograd=False to voxboost."
 )
 
 

@@ -39,7 +39,9 @@ def _judge(function: Any, owner: Any) -> bool:
     package = module.partition(".")[0]
     if package == "torch":
         is_native = module in ("torch", *torch_versions.NATIVE_OPERATOR_MODULES)
-        is_operator = (is_native and "pybind" not in type(owner).__name__) or module.startswith("torch._ops.")
+        is_operator = (is_native and "pybind" not in type(owner).__name__) or module.startswith(
+            torch_versions.OPERATOR_NAMESPACES
+        )
         return not (is_operator or name.lstrip("_").startswith(_HARMLESS))
     if package in _WAKE_OTHER_CODE or f"{module}.{name}" in _WAKE_OTHER_CODE:
         return True

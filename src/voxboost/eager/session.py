@@ -27,7 +27,7 @@ state = _State()
 
 
 def context() -> tuple[Any, ...]:
-    """Checkpoints and custom autograd functions change it. They keep or repeat work in ways that a session cannot see."""
+    """Checkpoints and custom autograd functions change it. They keep or repeat work unseen by a session."""
     hooks = torch_versions.saved_tensor_hooks()
     return hooks, torch_versions.is_outside_autograd_function(), torch.is_inference_mode_enabled()
 
@@ -107,7 +107,7 @@ class Session(TorchFunctionMode):
                 return self._answer(function, types, (args, kwargs))
             return function(*args, **kwargs)
         finally:
-            if is_on_top:
+            if is_on_top and self._below_python:
                 torch_versions.push_dispatch_mode(self._below_python)
             state.watcher = outer
 

@@ -37,7 +37,7 @@ def advise(model: nn.Module, entrance: str, steps: Sequence[Step], seconds: floa
 def _remedy(step: Step, module: nn.Module | None, is_last: bool) -> str | None:
     place = f"{step.origin.file}:{step.origin.line}" if step.origin.file else step.origin.layer or "the model"
     if step.fallback == handover.REASON:
-        return f"PyTorch runs {step.operator}, since it is faster at this size and layout. A larger input or batch may gain."
+        return f"PyTorch runs {step.operator}, which is faster at this size and layout. A larger input may gain."
     if step.fallback:
         return f"Get {step.operator} onto a kernel. PyTorch ran it, for this reason: {step.fallback}."
     if step.is_uncovered:

@@ -90,7 +90,10 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     rows = [list(map(printable, row)) for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligned = [str.rjust if heading in ("ms", "calls", "share") else str.ljust for heading in headings]
-    return ["  ".join(pad(*pair) for pad, *pair in zip(aligned, row, widths, strict=True)).rstrip() for row in rows]
+    return [
+        "  ".join(pad(cell, width) for pad, cell, width in zip(aligned, row, widths, strict=True)).rstrip()
+        for row in rows
+    ]
 
 
 def _totals(steps: Sequence[Step]) -> list[dict[str, Any]]:

@@ -46,7 +46,7 @@ class Program:
         if not (torch_graphs.is_higher_order(target) and target.__name__ in _CALL_THEIR_SUBGRAPH):
             return target
         holder = next(each for each in node.all_input_nodes if each.op == "get_attr")
-        inner = operator.attrgetter(holder.target)(self.module)
+        inner = operator.attrgetter(str(holder.target))(self.module)
         if "_checkpoint_context_fn" in inner.meta:  # the user's policy is written for stock operators
             return target
         if target.__name__ == "tag_activation_checkpoint":  # its own way installs a mode, which kernels avoid

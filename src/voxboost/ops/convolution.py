@@ -93,7 +93,7 @@ def conv3d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> torch.Tensor:
-    return F.conv3d(input, weight, bias, stride, padding, dilation, groups)  # type: ignore[arg-type]
+    return F.conv3d(input, weight, bias, stride, padding, dilation, groups)
 
 
 @operator("convolution", F.conv_transpose3d, aten.conv_transpose3d.input, **_RULES)

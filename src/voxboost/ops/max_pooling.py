@@ -51,7 +51,7 @@ def max_pool3d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Pooled:
-    return F.max_pool3d(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    return F.max_pool3d(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)  # type: ignore[call-overload, misc]
 
 
 def _stock_adapts_faster(x: torch.Tensor, trains: bool, output_size: Any, return_indices: bool) -> bool:
@@ -66,7 +66,7 @@ def _stock_adapts_faster(x: torch.Tensor, trains: bool, output_size: Any, return
     ranks=(4, 5),
 )
 def adaptive_max_pool3d(input: torch.Tensor, output_size: Any, return_indices: bool = False) -> Pooled:
-    return F.adaptive_max_pool3d(input, output_size, return_indices)
+    return F.adaptive_max_pool3d(input, output_size, return_indices)  # type: ignore[call-overload]
 
 
 @binds(F.max_pool3d_with_indices, aten.max_pool3d_with_indices.default)

@@ -159,8 +159,8 @@ def checked(call: Call) -> Request:
 @group_norm.kernel("cpu")
 def _normalize(call: Call, how: How) -> torch.Tensor:
     x, weight, bias, groups, eps, running, _ = request = checked(call)
-    given = running if groups == FROZEN else (None, None)
-    y, mean, variance = norm_gradients.normalize(x, weight, bias, *given, groups, eps, IDENTITY)
+    mean, variance = running if groups == FROZEN else (None, None)
+    y, mean, variance = norm_gradients.normalize(x, weight, bias, mean, variance, groups, eps, IDENTITY)
     if request.updates_running:
         request.update_running(mean, variance)
     return y

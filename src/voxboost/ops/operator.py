@@ -73,7 +73,7 @@ class Operator:
         defaults = [each.default for each in parameters.values() if each.default is not each.empty]
         self.name, self.definition = definition.__name__, definition
         self.bind: Any = collections.namedtuple(self.name, parameters, defaults=defaults)  # type: ignore[misc]
-        self.bind.operator = OPERATORS[self.name] = self
+        self.bind.operator = OPERATORS[self.name] = self  # type: ignore[attr-defined]
         BINDERS.update(dict.fromkeys(self.stock, self.bind))
         return self
 

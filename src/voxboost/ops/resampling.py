@@ -16,7 +16,7 @@ from voxboost.core.geometry import Windows, has_adjacent_channels
 from voxboost.cpu import resampling as kernels
 from voxboost.ops import autocast, checks, handover, layout, library, resampling_weights, sums, windows
 from voxboost.ops.checks import Declined, Sizes, require, triple
-from voxboost.ops.operator import Call, How, always_channels_first, aten, binds, follows_input, operator, follows_input
+from voxboost.ops.operator import Call, How, always_channels_first, aten, binds, follows_input, operator
 
 STOCK: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "average": lambda x: F.avg_pool3d(x, 1),
@@ -70,7 +70,7 @@ def avg_pool3d(
     divisor_override: int | None = None,
 ) -> torch.Tensor:
     stride = () if stride is None else stride
-    return F.avg_pool3d(input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+    return F.avg_pool3d(input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)  # type: ignore[arg-type]
 
 
 def _is_mean_of_channels_last(call: Call) -> bool:
@@ -92,7 +92,7 @@ def adaptive_avg_pool3d(input: torch.Tensor, output_size: Any) -> torch.Tensor:
 
 
 def _ignores_layout(call: Call) -> bool:
-    """Channels-last, stock's nearest upsampling disregards a fractional scale that leaves an axis 1 or 2 times as long."""
+    """Channels-last, stock's nearest mode disregards a fractional scale that leaves an axis 1 or 2 times as long."""
     if call.mode != "nearest" or call.scale_factor is None or call.recompute_scale_factor:
         return True
     scales = call.scale_factor if isinstance(call.scale_factor, (tuple, list)) else [call.scale_factor] * 3

@@ -74,7 +74,7 @@ def compute(target: Value) -> torch.Tensor:
             finally:  # after an interruption, the inputs may be half spent
                 value.forget_recipe()
             del needs, run, stack[-1]
-    return target.tensor
+    return target.tensor  # type: ignore[return-value]
 
 
 def readings(value: Value, is_sole: bool = True, any_activation: bool = False, parts: int = 1) -> list[Reading]:

@@ -146,11 +146,11 @@ def link(x: torch.Tensor) -> torch.Tensor:
 
 def opened(x: torch.Tensor) -> torch.Tensor:
     """The real tensor behind a placeholder, in our layout and with its history, for an operator that only reads it."""
-    cell = placeholders.cell_of(x)
-    data = cell and (fusion.compute(cell.value) if cell.is_whole(x) else cell.view(x))
-    if cell is None or data is None:
-        if cell:
-            cell.reveal()
+    if not (cell := placeholders.cell_of(x)):
+        return x
+    data = fusion.compute(cell.value) if cell.is_whole(x) else cell.view(x)
+    if data is None:
+        cell.reveal()
         return x
     if not torch.is_grad_enabled() or x.is_inference():
         return data

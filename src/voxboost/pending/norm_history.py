@@ -85,8 +85,8 @@ class _Activated:
             return *self._recipe.gradients(gradient, operands, self._activation, wanted[:4]), None
         with torch.no_grad():
             y = self._recipe.apply(kept[1], IDENTITY, False)
-        operands = history.filled(self._link, y), slopes
-        for_y, for_slopes = history.through_definition(self._definition, operands, (True, wanted[3]), gradient)
+        arguments = history.filled(self._link, y), slopes
+        for_y, for_slopes = history.through_definition(self._definition, arguments, (True, wanted[3]), gradient)
         return None, None, None, for_slopes, for_y
 
     def _definition(self, y: torch.Tensor, slopes: torch.Tensor | None) -> torch.Tensor:

@@ -92,7 +92,7 @@ class Cell:
         def parts(offset: int) -> tuple[int, int, int]:
             return offset // (channels * voxels), offset // voxels % channels, offset % voxels
 
-        steps, start = list(map(parts, member.stride())), parts(member.storage_offset())
+        steps, start = list(map(parts, member.stride())), parts(int(member.storage_offset()))
         for part, extent in ((1, channels), (2, voxels)):
             if start[part] + sum(step[part] * (n - 1) for step, n in zip(steps, member.shape, strict=True)) >= extent:
                 return None  # it runs on into the next channel or sample
@@ -185,9 +185,9 @@ def stop_borrowing(tensors: Sequence[torch.Tensor] | None = None) -> None:
     """For use before anything may write to these of the user's tensors, or to any."""
     if not (borrowed := current.holdings.borrowed):
         return
-    storages = tensors and [torch_versions.storage_of(x) for x in tensors if torch_versions.owns_memory(x)]
+    storages = [torch_versions.storage_of(x) for x in tensors or () if torch_versions.owns_memory(x)]
     for value in list(borrowed):
-        if storages is None or any(value.tensor.untyped_storage() is each for each in storages):
+        if tensors is None or any(value.tensor.untyped_storage() is each for each in storages):
             borrowed.discard(value)
             if value.readers:
                 value.tensor, value.is_borrowed = value.tensor.clone(), False
