@@ -1,6 +1,7 @@
 """The real networks: nnU-Net's, every 3D one that MONAI ships, and a pretrained MeshNet."""
 
 import inspect
+import weakref
 
 import pytest
 import torch
@@ -58,6 +59,14 @@ def test_monai_metadata_passes_through_the_kernels():
         y = twins(stock)[0](x)
     assert isinstance(y, MetaTensor) and torch.equal(y.affine, x.affine) and y.is_contiguous()
     assert distance(y, stock(x)) < 1e-5
+
+
+@torch.no_grad()
+def test_monai_metadata_keeps_no_tensor_alive():
+    stock, seen = nn.Sequential(nn.Conv3d(1, 8, 3), nn.InstanceNorm3d(8), nn.ReLU(), nn.Conv3d(8, 2, 3)), []
+    stock[1].register_forward_hook(lambda _, inputs, y: seen.append(weakref.ref(y)))
+    voxboost.accelerate(stock)(MetaTensor(scan()))
+    assert [each() for each in seen] == [None]
 
 
 @pytest.mark.skipif(not REAL_DATA.is_dir(), reason="the pretrained MeshNet is not here")

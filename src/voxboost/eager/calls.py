@@ -1,6 +1,7 @@
 """What becomes of one watched call: a pending value, a kernel, stock on the values as they lie, or plain stock."""
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -22,6 +23,13 @@ _TIES = (
     "this model asks for pooling indices after a Winograd convolution has run, whose rounding may move them among "
     "equal values. Pass winograd=False to voxboost."
 )
+
+_lent = threading.local()
+
+
+def _call_lent(*_: Any, **__: Any) -> Any:
+    """MONAI caches every function that it is given, so a closure would keep its tensors alive for ever."""
+    return _lent.function()
 
 
 class Calls:
@@ -50,13 +58,17 @@ class Calls:
             if len(subclasses) > 1 or not checks.only_carries_metadata(kind) or not self._may_help(function, held):
                 return self._on_stock(function, arguments, tensors)
 
-            def as_subclass(*_: Any, **__: Any) -> Any:
+            def as_subclass() -> Any:
                 result = self._answer(function, arguments, tensors, is_private)
                 if placeholders.cell_of(result):
                     result.__class__ = kind  # or else the subclass would make a view of it
                 return result
 
-            return kind.__torch_function__(as_subclass, types, args, kwargs)
+            _lent.function = as_subclass
+            try:
+                return kind.__torch_function__(_call_lent, types, args, kwargs)
+            finally:
+                _lent.function = None
 
     @staticmethod
     def _may_help(function: Any, held: Sequence[torch.Tensor]) -> bool:
