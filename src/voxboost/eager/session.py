@@ -18,6 +18,9 @@ from voxboost.eager.calls import Calls
 from voxboost.ops.table import BINDERS
 from voxboost.pending import placeholders
 
+# A module runs this only if it has backward hooks. The old kind gets the operands of one node, which must be stock's.
+_BEFORE_BACKWARD_HOOKS = torch.nn.Module._get_backward_hooks.__code__
+
 
 class _State(threading.local):
     watcher: Any = None  # of the model's code that is running now; None while ours or torch's is
@@ -141,6 +144,8 @@ class Session(TorchFunctionMode):
         if event == "c_call":
             if state.watcher is self and guard.is_foreign(function):
                 self._before_foreign(frame, function.__name__)
+        elif frame.f_code is _BEFORE_BACKWARD_HOOKS:
+            self._reveal_from_below()
         elif frame is self._compiled_frame and event == "return":
             self._compiled_frame = None
             self._push()

@@ -29,6 +29,7 @@ def record_norm(value: Value, x: torch.Tensor, weight: Any, bias: Any, channels_
     fusion.compute(value.inputs[0])
     fusion.measure(value)
     recipe, link = value.recipe, history.link(x)
+    bias = None if bias is None else bias.clone()  # stock does not save it, so the user may change it before backward
     kept = Kept.of(x, link, [fusion.Reading(value.inputs[0], False)])
 
     def backward(gradient: torch.Tensor, saved: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
