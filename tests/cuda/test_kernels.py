@@ -211,7 +211,8 @@ def test_nnunet_is_channels_last_from_end_to_end(entrance, forced):
         y = (voxboost.accelerate(ours) if entrance == "modules" else torch.compile(ours, backend="voxboost"))(
             x.to(forced)
         )
-    assert [record.operator for record in records].count("instance_norm") == 6 and y.is_contiguous()
+    steps = [record.operator for record in records]
+    assert steps.count("instance_norm") == 2 * 6 and y.is_contiguous()  # each norm is measured, and later applied
     y.square().sum().backward()
     (expected := stock.double()(x.double())).square().sum().backward()
     assert distance(y.cpu(), expected) < 1e-4

@@ -102,9 +102,9 @@ def test_real_trials_leave_no_trace_and_explain_shows_them(ours_win, device, mon
         for model in (ours, stock):
             checkpoint(model, x if model is ours else x.contiguous(), use_reentrant=False).square().sum().backward()
     assert torch.equal(state, torch.get_rng_state())
-    assert len(trial.verdicts) >= 7 and {verdict.winner is not None for verdict in trial.verdicts.values()} == {
-        ours_win
-    }
+    # Where stock wins, its results are channels-first, so the three norms need no trial.
+    assert len(trial.verdicts) >= (7 if ours_win else 4)
+    assert {verdict.winner is not None for verdict in trial.verdicts.values()} == {ours_win}
     for mine, theirs in zip(
         [*ours.buffers(), ours[0].weight.grad], [*stock.buffers(), stock[0].weight.grad], strict=True
     ):

@@ -192,14 +192,16 @@ def test_fused_convolution(kernel, seed, monkeypatch):
 
     def block(layer, first, *others):
         joined = torch.cat([F.leaky_relu(F.instance_norm(first), 0.1), *others[:-1]], 1)
-        return F.group_norm(layer(joined) + others[-1], 1)
+        y = layer(joined) + others[-1]
+        return F.group_norm(y, 1) if outputs > 1 else y  # the norm of one channel is left to stock
 
     exact, operands = copy.deepcopy(layer).double(), [each.double().contiguous().requires_grad_() for each in volumes]
     expected = block(exact, *operands)
     with on_kernels() as steps, torch.no_grad():
         assert distance(watching.call(block, (layer, *volumes), {}, Settings()), expected) < 1e-5
     (fused,) = (step.fused for step in steps if step.operator == "convolution")
-    assert {"input's norm", "residual add", "norm statistics"} <= set(fused) or len(parts) == 1
+    assert {"input's norm", "residual add"} <= set(fused) or len(parts) == 1
+    assert ("norm statistics" in fused) == (outputs > 1)
     with on_kernels():
         y = watching.call(block, (layer, *(each.requires_grad_() for each in volumes)), {}, Settings())
     gradient = torch.randn(y.shape)

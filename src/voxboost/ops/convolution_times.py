@@ -36,6 +36,7 @@ _OURS = {
     "narrow": (_Rates(200e3, 0.23, 0.14, 0.91, 0.19), _Rates(1200e3, 2.5, 1.2, 3.1, 0.6)),
     "depthwise": (_Rates(210e3, 16, 0.49, 0.78, 0.2), _Rates(1400e3, 36, 2.2, 2.8, 0.72)),
 }
+_DEPTHWISE_UPSAMPLING = 0.9  # more for each gathered element, at least: oneDNN has no tuned channels-last kernel
 _FITTED_LANES = 8
 _CLEAR_WIN = 1.5, 1.8
 _BENEFIT_OF_THE_DOUBT = 0.6
@@ -67,6 +68,8 @@ def stock_is_faster(geometry: Convolution, winograd: bool, trains: bool, channel
     narrowing = _FITTED_LANES / isa.lanes
     counts = windows * products * narrowing, gathered * (narrowing if method == "depthwise" else 1)
     stock_time = stock.call + variable_time(stock, converted_input + converted_output, *counts)
+    if method == "depthwise" and geometry.transposed and not channels_first:
+        stock_time += gathered * _DEPTHWISE_UPSAMPLING
 
     if geometry.is_depthwise:
         ours, cycles = _OURS["depthwise"][trains], float(depthwise.cycles(geometry, isa))
