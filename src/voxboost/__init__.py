@@ -1,22 +1,53 @@
 """Makes PyTorch's 3D networks several times faster on a CPU: `model = voxboost.accelerate(model)`."""
 
-import importlib
-from typing import Any
+# Every Python under `voxboost run` imports this file as it starts, so it imports next to nothing, not even `typing`.
+import sys
 
-from voxboost import functional
-from voxboost.accelerate import accelerate, restore
-from voxboost.explain import explain
-from voxboost.windows.segment import segment
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
-__all__ = ["accelerate", "explain", "functional", "restore", "segment"]
+    from voxboost import functional
+    from voxboost.accelerate import accelerate, restore
+    from voxboost.explain import explain
+    from voxboost.launch.switch import disable, enable
+    from voxboost.windows.segment import segment
+
+__all__ = ["accelerate", "disable", "enable", "explain", "functional", "restore", "segment"]
 __version__ = "0.1.0"
 
+_MODULES = ("distributed", "functional")
+_HOMES = {
+    "accelerate": "accelerate",
+    "restore": "accelerate",
+    "explain": "explain",
+    "enable": "launch.switch",
+    "disable": "launch.switch",
+    "segment": "windows.segment",
+    "SlidingWindowInferer": "integrations.monai_inferer",
+}
 
-def __getattr__(name: str) -> Any:
-    if name == "SlidingWindowInferer":  # only those who ask for it need MONAI
-        from voxboost.integrations.monai_inferer import SlidingWindowInferer
 
-        return SlidingWindowInferer
-    if name == "distributed":
-        return importlib.import_module("voxboost.distributed")
+def __getattr__(name: str) -> "Any":
+    import importlib
+
+    if name in _MODULES:
+        return importlib.import_module(f"voxboost.{name}")
+    if name in _HOMES:
+        globals()[name] = getattr(importlib.import_module(f"voxboost.{_HOMES[name]}"), name)
+        return globals()[name]
     raise AttributeError(f"module 'voxboost' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+class _Package(type(sys)):  # type: ignore[misc]
+    def __setattr__(self, name: str, value: object) -> None:
+        """Importing the module `accelerate` or `explain` must not hide the function of that name."""
+        if not (name in _HOMES and isinstance(value, type(sys))):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

@@ -1,23 +1,40 @@
-"""The `voxboost` command. Each subcommand has a file, which only parses and prints."""
+"""The `voxboost` command. Each subcommand has a file, which only parses and prints, and is imported only if chosen."""
 
 import argparse
+import importlib
+import sys
 from collections.abc import Sequence
 
 import voxboost
-from voxboost.cli import bench, explain, info, printing, segment
-from voxboost.jit.machine import KernelUnavailable
+from voxboost.cli import printing
+from voxboost.core.messages import KernelUnavailable
+
+_COMMANDS = {
+    "run": "Start any command with voxboost switched on in it, and in its Python children.",
+    "segment": "Segment scans, from file to file.",
+    "explain": "Show which kernel runs each layer of a model, how long it takes, and what would help.",
+    "bench": "Time layers, networks and tools beside their peers.",
+    "info": "Show what was detected, and whether the kernels work here.",
+}
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="voxboost", description="Faster 3D networks for PyTorch.")
     parser.add_argument("--version", action="version", version=voxboost.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in (("segment", segment), ("explain", explain), ("bench", bench), ("info", info)):
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run, extra="segment" if command is segment else "bench")
+    chosen = next((each for each in arguments if not each.startswith("-")), None)
+    for name, purpose in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        if name == chosen:
+            command = importlib.import_module(f"voxboost.cli.{name}")
+            command.add_arguments(subparser)
+            subparser.set_defaults(run=command.run, extra="segment" if name == "segment" else "bench")
+    return parser.parse_args(arguments)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
     printing.escape_what_cannot_be_encoded()
-    options = parser.parse_args(arguments)
+    options = _parse(sys.argv[1:] if arguments is None else arguments)
     try:
         return options.run(options)
     except KeyboardInterrupt:

@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=Path(),
         metavar="FOLDER",
-        help=f"holds {' and '.join(_REAL_FILES)}, for meshnet and deepbet",
+        help="holds real scans and models, for the suites that need them",
     )
     add("--json", type=Path, metavar="FILE", help="also write the results here")
 
@@ -101,7 +101,7 @@ def run(options: argparse.Namespace) -> int:
     )
     runner = Runner(options.threads, options.rounds, options.budget, options.timeout, options.peer)
     document: dict[str, Any] = {"machine": {**facts, **peak._asdict()}, "suites": {}}
-    failed = False
+    failed, inputs = False, studies.Inputs(options.seed, options.data)
     for name in options.suites:
         with progress.status(name) as status:
             if name in chosen and not is_gpu:
@@ -114,7 +114,7 @@ def run(options: argparse.Namespace) -> int:
                 table, verdicts = _table(name, described), list(targets.verdicts(name, results))
                 document["suites"][name] = {"workloads": described}
             else:
-                findings = gpus.run(name, device, options.match) if is_gpu else studies.run(name, options.seed)
+                findings = gpus.run(name, device, options.match) if is_gpu else studies.run(name, inputs)
                 table, verdicts = _study_table(name, findings.rows), findings.verdicts
                 document["suites"][name] = {"rows": findings.rows}
         console.print(table)

@@ -1,5 +1,11 @@
 """Text that is fit to show to a user."""
 
+from collections.abc import Sequence
+
+
+class KernelUnavailable(RuntimeError):
+    """A kernel cannot be built or loaded here, so the caller should use the stock operator."""
+
 
 def cause(error: BaseException) -> str:
     """One line. TorchScript puts it after a traceback of its own."""
@@ -10,3 +16,13 @@ def cause(error: BaseException) -> str:
 def printable(text: str) -> str:
     """Names come from files, and must not steer a terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    rows = [list(map(printable, row)) for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligned = [str.rjust if heading in ("ms", "calls", "share") else str.ljust for heading in headings]
+    return [
+        "  ".join(pad(cell, width) for pad, cell, width in zip(aligned, row, widths, strict=True)).rstrip()
+        for row in rows
+    ]

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from voxboost.core import ledger
+
 
 class Origin(NamedTuple):
     """Where in the model a step comes from."""
@@ -35,12 +37,16 @@ class Step:
     is_uncovered: bool = False  # we have no kernel for it
     products: int = 0  # of a convolution, counted as the direct method's
 
+    @property
+    def runs_on(self) -> str:
+        return "PyTorch, not covered" if self.is_uncovered else "PyTorch" if self.fallback else "voxboost"
+
 
 @dataclass
 class _Recorder:
     locate: Callable[[], Origin] | None  # of the code that is running now
     wait: Callable[[], None]  # for a GPU to finish
-    steps: list[Step] = field(default_factory=list)
+    keep: Callable[[Step], None]
     open: Step | None = None
 
     @contextlib.contextmanager
@@ -51,11 +57,16 @@ class _Recorder:
         finally:
             self.wait()
             step.seconds, self.open = time.perf_counter() - step.start, None
-            self.steps.append(step)
+            self.keep(step)
 
 
 class _Current(threading.local):
-    recorder: _Recorder | None = None
+    def __init__(self) -> None:
+        self.recorder = _Recorder(Origin, lambda: None, _count) if ledger.WANTS_TOTALS else None
+
+
+def _count(step: Step) -> None:
+    ledger.count(step.operator, step.runs_on, step.seconds)
 
 
 _current = _Current()
@@ -68,9 +79,10 @@ def recording(
     locate: Callable[[], Origin] | None = None, wait: Callable[[], None] = lambda: None
 ) -> Iterator[list[Step]]:
     """With `locate`, steps get their origins, and calls that we have no kernels for are steps too."""
-    before, _current.recorder = _current.recorder, _Recorder(locate, wait)
+    steps: list[Step] = []
+    before, _current.recorder = _current.recorder, _Recorder(locate, wait, steps.append)
     try:
-        yield _current.recorder.steps
+        yield steps
     finally:
         _current.recorder = before
 

@@ -8,6 +8,10 @@ class Settings(NamedTuple):
     winograd: bool = True
     channels_last: bool = True
 
+    def careful_as(self, other: "Settings") -> "Settings":
+        """With whatever either of the two turns off."""
+        return Settings(self.winograd and other.winograd, self.channels_last and other.channels_last)
+
     def updated(self, options: Mapping[str, Any]) -> "Settings":
         """With a user's options, which it checks."""
         for name, value in options.items():

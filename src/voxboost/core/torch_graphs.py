@@ -27,6 +27,10 @@ def unflatten(leaves: list[Any], structure: Any) -> Any:
     return pytree.tree_unflatten(leaves, structure)
 
 
+def with_copied_tensors(tree: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.clone(), tree)
+
+
 def schema_of(target: Any) -> Any:
     """Of an operator's overload, or None for anything else."""
     return target._schema if isinstance(target, torch._ops.OpOverload) else None
@@ -40,11 +44,15 @@ def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
-def trace_with_fake_tensors(function: Callable[..., Any], *tensors: torch.Tensor) -> torch.fx.GraphModule:
-    """Records operators before they are decomposed, without computing them."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True, pre_dispatch=True)(*tensors)
+def overload_with(signature: str) -> Any:
+    """The operator whose schema is written so, or None."""
+    namespace, _, rest = signature.partition("(")[0].partition("::")
+    name, _, overload = rest.partition(".")
+    try:
+        found = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+    except (AttributeError, RuntimeError):
+        return None
+    return found if schema_of(found) and str(found._schema) == signature else None
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -21,6 +21,7 @@ _func_transforms = _private("_C._are_functorch_transforms_active", lambda: True)
 _saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
 _engine_will_run = _private("_C._will_engine_execute_node", lambda _: True)
 is_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
+dynamo_callback = _private("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None)  # set in compiled code
 _has_storage = _private("_C._has_storage", lambda _: False)
 
 # A mode's own methods would also tell Dynamo about it, and cost as much as a small operator.
@@ -30,6 +31,14 @@ function_mode_count, dispatch_mode_count = torch._C._len_torch_function_stack, _
 TELLS_SAVED_TENSOR_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 OPERATOR_NAMESPACES = "torch._ops."  # how the module of every registered operator begins
 NATIVE_OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Dynamo then runs it as it is, and compiles what it calls. The function must ask `dynamo_callback` first."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "get_eval_frame_callback") and hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def pop_dispatch_mode() -> Any:
@@ -59,15 +68,29 @@ def may_be_in_checkpoint() -> bool:
     return is_in_function or torch._C._current_graph_task_id() != -1
 
 
+def has_global_module_hooks() -> bool:
+    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
+
+
 def is_profiling() -> bool:
     return getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
 
 
 def suggests_channels_last(volume: torch.Tensor) -> bool:
-    """Whether stock operators take these strides as a wish for a channels-last result."""
-    if volume.stride(1) > volume.stride(4) > 0:
+    """Whether stock operators take these strides as a wish for a channels-last result.
+
+    Python's copy of that rule, `suggest_memory_format`, would spend half a second importing SymPy.
+    """
+    sizes, strides = volume.shape, volume.stride()
+    if len(sizes) != 5:
         return False
-    return torch._prims_common.suggest_memory_format(volume) == torch.channels_last_3d
+    least = strides[1]
+    for axis in (1, 4, 3, 2, 0):
+        is_ambiguous = axis == 0 and least == strides[1]  # one voxel with one channel's stride, which counts as first
+        if strides[1] == 0 or sizes[axis] == 0 or strides[axis] < least or is_ambiguous:
+            return False
+        least = strides[axis] * sizes[axis]
+    return True
 
 
 def convolves_to_channels_last(x: torch.Tensor, weight: torch.Tensor, *window: Any) -> bool:

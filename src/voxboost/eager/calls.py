@@ -39,7 +39,7 @@ class Calls:
         """With `minds_ties`, a call for pooling indices is news."""
         self._how, self._minds_ties = How(settings.winograd, leaves=is_lone_layer), minds_ties
         self.has_helped = False  # some call did not simply go to stock
-        self._has_convolved = False
+        self.has_used_kernel = self._has_convolved = False
 
     def answer(self, function: Any, types: Sequence[type], arguments: blind.Arguments, is_private: bool) -> Any:
         """With `is_private`, results may be placeholders."""
@@ -103,10 +103,12 @@ class Calls:
             with contextlib.suppress(Declined, KernelUnavailable):
                 result = operator.chosen(operator.roles, call, how)(call, how)
                 self._note_help(call)
+                self.has_used_kernel = True
                 return result
         checks.require(operator.kernels and not getattr(call, "inplace", False))
         self._note_help(call)
-        result, has_stocks_layout = operator.run(operator.bind(history.opened(x), *call[1:]), how)
+        result, has_stocks_layout, is_ours = operator.run(operator.bind(history.opened(x), *call[1:]), how)
+        self.has_used_kernel |= is_ours
         if (has_stocks_layout and not is_held) or not operator.ranks:
             return result
         if how.leaves or x.dim() != 5 or not devices.uses_channels_last(x):

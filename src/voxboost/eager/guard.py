@@ -34,6 +34,8 @@ def _judge(function: Any, owner: Any) -> bool:
     name = function.__name__
     if isinstance(owner, torch.Tensor) or owner is torch.Tensor:
         return name in _TENSOR_METHODS_WITHOUT_MODE
+    if type(owner) is type(torch_versions.without_function_modes()):  # what runs inside it still meets the dispatcher
+        return False
     is_method = not (owner is None or isinstance(owner, types.ModuleType) or function.__module__)
     module = _defining_module(owner, name) if is_method else function.__module__ or ""
     package = module.partition(".")[0]

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from voxboost.core import recorder, torch_storage, torch_versions
+from voxboost.core import kinds, ledger, recorder, torch_storage, torch_versions
 from voxboost.core.settings import Settings
+from voxboost.eager import rehearsal
 from voxboost.eager.session import Session, state
 from voxboost.pending import placeholders
 
@@ -65,8 +66,12 @@ def call(
     is_lone_layer: bool = False,
     minds_ties: bool = True,
     unhelped: Unhelped | None = None,
+    model: torch.nn.Module | None = None,
 ) -> Any:
-    """Runs a model's code in a session of its own. `finish` sees the result while it may still hold placeholders."""
+    """Runs a model's code in a session of its own. `finish` sees the result while it may still hold placeholders.
+
+    `model` is the module whose code it is.
+    """
     with unwatched():
         if torch_versions.is_intercepted():
             return finish(function(*args, **kwargs))
@@ -79,12 +84,15 @@ def call(
             finally:
                 state.watcher = None
             return finish(result)
+        if model is not None and rehearsal.is_due(model, args) and rehearsal.has_no_effects(model):
+            rehearsal.rehearse(model, lambda given, named: call(function, given, named, settings), (args, kwargs))
         session = Session(settings, is_lone_layer, minds_ties)
         try:
             result = finish(_within(session, function, args, kwargs))
         finally:
             placeholders.reveal_all()
             placeholders.stop_borrowing()
+        ledger.note_call("" if model is None else kinds.name_of(model), session.calls.has_used_kernel)
         if unhelped is not None and kind is not None and not session.calls.has_helped:
             if len(unhelped) >= _REMEMBERED:
                 unhelped.clear()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from voxboost.core.messages import printable
+from voxboost.core.messages import printable, table
 from voxboost.core.recorder import Step
 from voxboost.explain import page
 from voxboost.explain.advice import Advice
@@ -39,9 +39,9 @@ class Report:
         return page.render(self._data, self._summary(), self._total_rows(), self._rows(), self._advice())
 
     def __repr__(self) -> str:
-        steps = _table(page.HEADINGS, [[_shorten(layer), *cells] for layer, *cells in self._rows()])
+        steps = table(page.HEADINGS, [[_shorten(layer), *cells] for layer, *cells in self._rows()])
         advice = [f"{number}. {printable(text)}" for number, text in enumerate(self._advice(), 1)]
-        totals, summary = _table(page.TOTAL_HEADINGS, self._total_rows()), printable(self._summary())
+        totals, summary = table(page.TOTAL_HEADINGS, self._total_rows()), printable(self._summary())
         return "\n".join([*steps, "", *totals, "", summary, "", "What would help most:", *(advice or [page.NO_ADVICE])])
 
     def _total_rows(self) -> list[list[str]]:
@@ -86,22 +86,11 @@ class Report:
         return [f"{each['text']} Saves up to {each['seconds'] / total:.0%}." for each in self._data["advice"]]
 
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    rows = [list(map(printable, row)) for row in (headings, *rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligned = [str.rjust if heading in ("ms", "calls", "share") else str.ljust for heading in headings]
-    return [
-        "  ".join(pad(cell, width) for pad, cell, width in zip(aligned, row, widths, strict=True)).rstrip()
-        for row in rows
-    ]
-
-
 def _totals(steps: Sequence[Step]) -> list[dict[str, Any]]:
     """For each operator and who ran it, the longest first."""
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     for step in steps:
-        runs_on = "PyTorch, not covered" if step.is_uncovered else "PyTorch" if step.fallback else "voxboost"
-        times[step.operator, runs_on].append(step.seconds)
+        times[step.operator, step.runs_on].append(step.seconds)
     return [
         {"operator": operator, "runs_on": runs_on, "calls": len(seconds), "seconds": sum(seconds)}
         for (operator, runs_on), seconds in sorted(times.items(), key=lambda item: -sum(item[1]))

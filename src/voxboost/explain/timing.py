@@ -16,7 +16,7 @@ from torch import nn
 from voxboost.core import devices, recorder, torch_graphs
 from voxboost.core.recorder import Origin, Step
 from voxboost.core.trees import tensors_in
-from voxboost.graph import origins, program
+from voxboost.graph import origins
 
 # With the separator, since torchvision and torchio lie beside torch and hold models.
 _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__)
@@ -28,8 +28,8 @@ def watch(model: nn.Module, arguments: tuple[Any, ...]) -> tuple[list[Step], flo
     device = next((each.device for each in tensors_in(arguments)), torch.device("cpu"))
     wait = functools.partial(devices.synchronize, device)
     with torch.no_grad(), _unchanged(model):
-        model(*_copy(arguments))
-        arguments = _copy(arguments)
+        model(*torch_graphs.with_copied_tensors(arguments))
+        arguments = torch_graphs.with_copied_tensors(arguments)
         with recorder.recording(lambda: _locate(names), wait) as steps:
             wait()
             start = time.perf_counter()
@@ -39,11 +39,6 @@ def watch(model: nn.Module, arguments: tuple[Any, ...]) -> tuple[list[Step], flo
     for step in steps:
         step.start -= start
     return steps, seconds
-
-
-def _copy(arguments: tuple[Any, ...]) -> Any:
-    leaves, structure = torch_graphs.flatten(arguments)
-    return torch_graphs.unflatten([x.clone() if isinstance(x, torch.Tensor) else x for x in leaves], structure)
 
 
 @contextlib.contextmanager
@@ -65,8 +60,8 @@ def _unchanged(model: nn.Module) -> Iterator[None]:
 
 def _locate(names: dict[int, str]) -> Origin:
     """The innermost layer that is running, and the innermost line of the model's own code."""
-    if node := program.running.node:
-        return origins.origin(node)
+    if step := origins.running.place:
+        return origins.origin(step)
     layer, place = None, None
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not watch.__code__ and (layer is None or place is None):

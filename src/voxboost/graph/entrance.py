@@ -2,19 +2,19 @@
 
 import copy
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from voxboost.core import operator_names, recorder, torch_graphs, torch_versions
+from voxboost.core import ledger, operator_names, recorder, torch_graphs, torch_versions
 from voxboost.core.settings import Settings
 from voxboost.core.stand_in import StandIn
 from voxboost.eager import watching
 from voxboost.graph.program import Program
-from voxboost.graph.traces import Traces, Untraceable
+from voxboost.graph.script_operators import Unsupported
+from voxboost.graph.scripts import Script
 
 
 def accepts(model: object) -> bool:
@@ -49,7 +49,7 @@ class OptimisedModule(StandIn):
         vars(self)["settings"] = settings
         is_exported = isinstance(original, torch.fx.GraphModule)
         self._exported: Any = Program(original, settings) if is_exported else None  # type: ignore[arg-type]
-        self._traces: Any = None if is_exported else Traces(original, settings)
+        self._script: Any = None if is_exported else Script(original, settings)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -60,29 +60,28 @@ class OptimisedModule(StandIn):
 
     def _prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
         if torch_versions.is_intercepted() or (self._exported and torch_graphs.has_users_hooks(self.original)):
-            return lambda: self.original(*args, **kwargs)
+            return lambda: (self.original if self._exported else self._as_stock)(*args, **kwargs)
         if self._exported:
             inputs = torch_graphs.exported_inputs(self.original, args, kwargs)
             return lambda: self.original.graph.process_outputs(self._exported(*inputs))
         try:
-            trace, tensors = self._traces(args, kwargs)
-        except Untraceable as reason:
+            return self._script.prepare(args, kwargs)
+        except Unsupported as reason:
             with recorder.step("whole model"):
-                result = self.original(*args, **kwargs)  # first, since its error would say more than our warning
+                result = self._as_stock(*args, **kwargs)  # first, since its error would say more than our warning
                 recorder.note_fallback(str(reason))
-            warnings.warn(
-                f"voxboost runs this model on PyTorch's own operators: {reason}", RuntimeWarning, stacklevel=2
-            )
+            ledger.warn(f"runs {self.original.original_name} on PyTorch's own operators: {reason}")
             return lambda: result
-        return lambda: trace(*tensors)
 
-    def was_saved_in_training(self, example: torch.Tensor) -> bool:
+    def _as_stock(self, *args: Any, **kwargs: Any) -> Any:
+        """Not through `__call__`, which `voxboost.enable` would lead back here."""
+        return self.original._call_impl(*args, **kwargs)
+
+    def was_saved_in_training(self) -> bool:
         """An export or a trace fixes its mode, whatever `eval` says later."""
-        try:
-            program = self._exported or self._traces((example,), {})[0].program
-        except Untraceable:
-            return False
-        graphs = [each.graph for each in program.module.modules() if isinstance(each, torch.fx.GraphModule)]
+        if self._script:
+            return bool(self._script.was_saved_in_training)
+        graphs = [each.graph for each in self.original.modules() if isinstance(each, torch.fx.GraphModule)]
         return any(_is_training(node) for graph in graphs for node in graph.nodes)
 
     def train(self, mode: bool = True) -> Any:

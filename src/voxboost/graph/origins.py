@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,21 @@ _PATH_NOISE = {"L", "G", "self", "_modules", "getattr", "fn", "slice", "None"}
 _LIBRARIES = (f"{Path(torch.nn.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
+class _Running(threading.local):
+    place: Node | Origin | None = None  # of the graph's step that is running, for `explain`
+
+
+running = _Running()
+
+
 def enclosing_modules(node: Node) -> list[tuple[str, Any]]:
     """The path and class of each, outermost first."""
     return list((node.meta.get("nn_module_stack") or {}).values())
 
 
-def origin(node: Node) -> Origin:
+def origin(node: Node | Origin) -> Origin:
+    if isinstance(node, Origin):
+        return node
     if "origin" not in node.meta:
         path = str(next(reversed(enclosing_modules(node)), [""])[0])
         layer = ".".join(part for part in _PATH_PART.findall(path) if part not in _PATH_NOISE)

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,15 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from voxboost.core import operator_names, torch_graphs
 from voxboost.core.settings import Settings
 from voxboost.eager import watching
+from voxboost.graph.origins import running
 
 _CALL_THEIR_SUBGRAPH = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "tag_activation_checkpoint")
-
-
-class _Running(threading.local):
-    node: Node | None = None  # for `explain`
-
-
-running = _Running()
 
 
 class Program:
@@ -60,17 +53,17 @@ class Program:
 
     def _run(self, *inputs: Any) -> Any:
         values: dict[Node, Any] = {}
-        remaining, outer = iter(inputs), running.node
+        remaining, outer = iter(inputs), running.place
         try:
             for node, dead in self._dead.items():
                 if node.op == "output":
                     return _plain(map_arg(node.args[0], values.__getitem__))
-                running.node = node
+                running.place = node
                 values[node] = next(remaining) if node.op == "placeholder" else self._value(node, values)
                 for source in dead:  # which tells the session that nothing else will read it
                     del values[source]
         finally:
-            running.node = outer
+            running.place = outer
 
     def _value(self, node: Node, values: dict[Node, Any]) -> Any:
         target: Any = node.target

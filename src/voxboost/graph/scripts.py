@@ -1,92 +1,125 @@
-"""What TorchScript's own graph says about whether a trace of it would stay true."""
+"""Runs a TorchScript module in a session, by interpreting its graph. Nothing is traced, so a first call is quick."""
 
+import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
-STEERED = "it branches on a tensor's values"
-_CHANGES_ITSELF = "it changes its own attributes"
-_OBSTACLES = {
-    "prim::SetAttr": _CHANGES_ITSELF,
-    "prim::Print": "it prints",
-    "prim::PythonOp": "it calls Python",
-    "prim::CallMethod": "it calls a method that TorchScript cannot inline",
-    "prim::ModuleContainerIndex": "it picks a submodule while it runs",
-    "prim::fork": "it forks",
-    "prim::ConstantMKLDNNTensor": "it is optimised for oneDNN",
-    "prim::data": "it uses a tensor's .data",
-}
-_TO_NUMBERS = ("item", "Bool", "Int", "Float", "IntImplicit", "FloatImplicit", "ScalarImplicit", "is_nonzero", "equal")
-_EDITS = (
-    "append",
-    "extend",
-    "insert",
-    "pop",
-    "clear",
-    "remove",
-    "reverse",
-    "sort",
-    "update",
-    "setdefault",
-    "_set_item",
-    "Delete",
-)
+import torch
+
+from voxboost.core.settings import Settings
+from voxboost.eager import rehearsal, watching
+from voxboost.graph.interpreter import Interpreter, all_nodes
+from voxboost.graph.script_operators import Unsupported
+from voxboost.ops import checks
+
+_PYTHON_TYPES = {"IntType": int, "BoolType": bool, "StringType": str, "NoneType": type(None)}
 
 
-def obstacle(graph: Any) -> str | None:
-    if found := next((why for kind, why in _OBSTACLES.items() if graph.findNode(kind)), None):
-        return found
-    for kind in ("prim::tolist", *(f"aten::{name}" for name in _TO_NUMBERS)):
-        if not all(_is_made_of_numbers(value) for node in graph.findAllNodes(kind) for value in node.inputs()):
-            return STEERED
-    if any(map(_writes_to_a_constant, _all_nodes(graph))):
-        return _CHANGES_ITSELF
-    edited = [next(node.inputs()) for name in _EDITS for node in graph.findAllNodes(f"aten::{name}")]
-    holds_container = any(_is_container(node.output()) for node in graph.findAllNodes("prim::GetAttr"))
-    is_own = all(
-        value.node().kind() in ("prim::ListConstruct", "prim::DictConstruct") for value in filter(_is_container, edited)
-    )
-    return _CHANGES_ITSELF if holds_container and not is_own else None
+class Script:
+    def __init__(self, module: Any, settings: Settings) -> None:
+        self._module = module
+        self._graph, self._parameters = self._module.inlined_graph, self._module.forward.schema.arguments[1:]
+        # Winograd's rounding breaks ties between equal values, which moves the indices of a max pooling.
+        uses_indices = any(map(_gives_pooling_indices, all_nodes(self._graph)))
+        self._settings = settings._replace(winograd=settings.winograd and not uses_indices)
+        self._unhelped: watching.Unhelped = {}
+        self._obstacle = ""
+        try:
+            self._interpreter = Interpreter(self._graph)
+            self._attributes = list(map(operator.attrgetter, self._interpreter.attribute_paths))
+        except Unsupported as reason:
+            self._obstacle = str(reason)
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The call, ready to be made. This must run outside any session, and may raise `Unsupported`."""
+        if self._obstacle or self._module._forward_hooks or self._module._forward_pre_hooks:
+            raise Unsupported(self._obstacle or "it has hooks")
+        subclasses = {type(each) for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)} - set(
+            checks.PLAIN
+        )
+        if len(subclasses) == 1 and checks.only_carries_metadata(kind := subclasses.pop()):
+            # TorchScript shows such a class the whole call, and no step of it.
+            result = kind.__torch_function__(self._call_without_metadata, (kind,), args, kwargs)
+            return lambda: result
+        inputs, attributes = list(self._bound(args, kwargs)), [get(self._module) for get in self._attributes]
+
+        if rehearsal.is_due(self, inputs):  # on copies of all that it could write to
+            tensors = inputs, attributes, self._interpreter.constants
+            rehearse = functools.partial(
+                watching.call, self._interpreter, kwargs={}, settings=self._settings, minds_ties=False
+            )
+            rehearsal.rehearse(self._module, lambda *copies: rehearse(copies), tensors)
+        return functools.partial(self._call, inputs, attributes)
+
+    def _call_without_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        def plain(value: Any) -> Any:
+            return value.as_subclass(torch.Tensor) if isinstance(value, torch.Tensor) else value
+
+        return self.prepare(tuple(map(plain, args)), {name: plain(value) for name, value in kwargs.items()})()
+
+    def _call(self, inputs: list[Any], attributes: list[Any]) -> Any:
+        def run(*inputs: Any) -> Any:
+            if not watching.is_on():  # no kernel would run, and TorchScript is quicker than we are
+                return self._module.forward(*inputs)
+            return self._interpreter(inputs, attributes, self._interpreter.constants)
+
+        if watching.is_covered(self._settings):
+            return run(*inputs)
+        options: Any = {"minds_ties": False, "unhelped": self._unhelped, "model": self._module}
+        return watching.call(run, inputs, {}, self._settings, **options)
+
+    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+        names = [each.name for each in self._parameters]
+        defaults = {each.name: each.default_value for each in self._parameters if each.has_default_value()}
+        given = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+        if len(args) > len(names) or kwargs.keys() - names[len(args) :] or len(given) < len(names):
+            raise Unsupported("the arguments do not fit")
+        return (_converted(given[each.name], each.type) for each in self._parameters)
+
+    @property
+    def was_saved_in_training(self) -> bool:
+        return any(map(_always_trains, self._graph.nodes()))
 
 
-def _all_nodes(block: Any) -> Iterator[Any]:
-    for node in block.nodes():
-        yield node
-        for inner in node.blocks():
-            yield from _all_nodes(inner)
+def _converted(value: Any, wanted: Any) -> Any:
+    """As TorchScript takes an argument: containers are copied, and whole numbers may stand for floats."""
+    kind = wanted.kind()
+    if kind == "OptionalType":
+        return None if value is None else _converted(value, wanted.getElementType())
+    if type(value) is _PYTHON_TYPES.get(kind) or (kind == "TensorType" and type(value) in checks.PLAIN):
+        return value
+    if kind == "FloatType" and type(value) in (int, float):
+        return float(value)
+    if kind == "ListType" and type(value) in (list, tuple):
+        return [_converted(each, wanted.getElementType()) for each in value]
+    if kind == "TupleType" and type(value) is tuple and len(value) == len(wanted.elements()):
+        return tuple(map(_converted, value, wanted.elements()))
+    if kind == "DictType" and type(value) is dict:
+        return {_converted(k, wanted.getKeyType()): _converted(v, wanted.getValueType()) for k, v in value.items()}
+    raise Unsupported(f"it is given a {type(value).__name__} for a {wanted}")
 
 
-def _writes_to_a_constant(node: Any) -> bool:
-    """`torch.jit.trace` makes one of a tensor that is not a buffer, and all copies of the module share it."""
-    if "(a!)" not in node.schema() or not node.inputsSize():
-        return False
-    maker = node.inputsAt(0).node()
-    while "Tensor(a" in maker.schema():  # a view
-        maker = maker.inputsAt(0).node()
-    return bool(maker.kind() == "prim::Constant")
+def _gives_pooling_indices(node: Any) -> bool:
+    if "max_pool3d" in node.kind() and node.outputsSize() == 2:
+        return _is_read(node.outputsAt(1))
+    return bool(node.kind() == "aten::max_unpool3d")
 
 
-def _is_container(value: Any) -> bool:
-    return value.type().kind() in ("ListType", "DictType")
+def _is_read(value: Any) -> bool:
+    """A scripted pooling packs its two results, even if only the first is ever taken out."""
+    for use in value.uses():
+        if use.user.kind() != "prim::TupleConstruct":
+            return True
+        for taker in (each.user for each in use.user.output().uses()):
+            if taker.kind() != "prim::TupleIndex" or taker.inputsAt(1).toIValue() != 0:
+                return True
+    return False
 
 
-def _is_made_of_numbers(value: Any) -> bool:
-    """A traced model does its arithmetic on sizes in tensors, and that is harmless."""
-    node = value.node()
-    if value.type().kind() != "TensorType" or node.kind() in ("prim::NumToTensor", "prim::Constant"):
-        return True
-    return node.kind().startswith("aten::") and all(
-        not _is_container(each) and _is_made_of_numbers(each) for each in node.inputs()
-    )
-
-
-def attribute_paths(graph: Any) -> Iterator[str]:
-    """Of all that the graph reads from its module, apart from submodules."""
-    module = next(graph.inputs())
-    for node in graph.findAllNodes("prim::GetAttr"):
-        if any(use.user.kind() != "prim::GetAttr" for use in node.output().uses()):
-            path = [node.s("name")]
-            while node.input().node().kind() == "prim::GetAttr":
-                node = node.input().node()
-                path.append(node.s("name"))
-            if node.input().unique() == module.unique():
-                yield ".".join(reversed(path))
+def _always_trains(node: Any) -> bool:
+    if "dropout" in node.kind() and node.inputsSize() == 3:  # the input, the share to drop, and whether it trains
+        return bool(node.inputsAt(1).toIValue() and node.inputsAt(2).toIValue())
+    if node.kind() == "aten::batch_norm":
+        return node.inputsAt(3).type().kind() != "NoneType" and node.inputsAt(5).toIValue() is True
+    return False

@@ -15,8 +15,6 @@ from voxboost.jit import frame
 from voxboost.jit.machine import InstructionSet
 from voxboost.jit.values import INT, Code, Index, Operand, Pointer, Type, Value
 
-ENTRY_POINT = "kernel"
-
 
 class Variable:
     """A value that changes as loops run. LLVM keeps it in a register."""
@@ -158,7 +156,7 @@ class Builder:
     def finish(self) -> str:
         # Without these attributes LLVM turns loops into calls to memset, and halves 512-bit vectors.
         attributes = 'nounwind "no-builtins" "prefer-vector-width"="512" "min-legal-vector-width"="512"'
-        header = f"define void @{ENTRY_POINT}(ptr %frame) {attributes} {{"
+        header = f"define void @{frame.ENTRY_POINT}(ptr %frame) {attributes} {{"
         return "\n".join([*self._code.globals, header, *self._variables, *self._code.lines, "ret void", "}"])
 
     def address(self, word: Value, dtype: torch.dtype) -> Pointer:

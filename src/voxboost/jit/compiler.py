@@ -2,11 +2,19 @@
 
 import ctypes
 import functools
+import os
+import threading
 from typing import Any
 
 from voxboost.jit import symbols
-from voxboost.jit.builder import ENTRY_POINT
+from voxboost.jit.frame import ENTRY_POINT
 from voxboost.jit.machine import KernelUnavailable, Machine
+
+lock = threading.Lock()  # for whoever compiles or loads
+
+if hasattr(os, "register_at_fork"):
+    # A child forked during another thread's compilation would inherit LLVM's locks held.
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @functools.cache
@@ -18,6 +26,7 @@ def _llvm() -> Any:
     return llvm
 
 
+@functools.cache
 def version() -> str:
     return ".".join(map(str, _llvm().llvm_version_info))
 
@@ -64,7 +73,9 @@ class Function:
         llvm = _llvm()
         try:
             llvm.check_jit_execution()
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(machine))
+            empty = llvm.parse_assembly("")
+            self._engine = llvm.create_mcjit_compiler(empty, _target_machine(machine))
+            self._engine.remove_module(empty)  # compiling it would take longer than all the rest
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(image))
             self._engine.finalize_object()
         except (OSError, RuntimeError) as error:

@@ -4,3 +4,5 @@ counter for each thread, from the word that COUNTERS gives."""
 NEXT_THREAD, THREADS, TASKS, COUNTERS, SCRATCH, SCRATCH_BYTES = range(6)
 HEADER = 6
 COUNTER_STRIDE = 8  # words between the threads' task counters: one cache line
+
+ENTRY_POINT = "kernel"  # the function that takes it

@@ -1,5 +1,6 @@
 """The `@Kernel` decorator: from a Python description to a cached, threaded launch."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -8,7 +9,7 @@ import struct
 import threading
 import time
 from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,16 @@ from voxboost.jit.builder import Builder
 from voxboost.jit.machine import CACHE_LINE, Machine
 
 _SMALLEST_SHARED_WORK = 1 << 14  # elements; below it, waking a thread costs more than it saves
-_compiling = threading.Lock()
+_MOST_COMPILERS = 8
+_LONGEST_REHEARSAL = 3.0  # seconds, after which it is mostly running operators that are not ours
 
-if hasattr(os, "register_at_fork"):
-    # A child forked during another thread's compilation would inherit LLVM's locks held.
-    os.register_at_fork(
-        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
-    )
+
+class _Rehearsal(threading.local):
+    order: "Callable[[Kernel, Hashable], None] | None" = None
+
+
+_rehearsal = _Rehearsal()
+_compiled_ahead: dict[str, bytes] = {}  # until they are loaded, since the disk cache may be read-only
 
 
 def address(memory: torch.Tensor | array | None) -> int:
@@ -57,6 +61,8 @@ class Kernel:
 
     def __call__(self, spec: Hashable, tasks: int, work: int, scratch_floats: int = 0, /, **arguments: Any) -> None:
         """Runs `tasks` tasks, which touch about `work` elements in all."""
+        if _rehearsal.order:
+            return _rehearsal.order(self, spec)
         function = self._functions.get(spec) or self._load(spec)
         count = 1 if work < 2 * _SMALLEST_SHARED_WORK else min(threads.count(), tasks, work // _SMALLEST_SHARED_WORK)
         scratch_bytes = round_up(4 * scratch_floats, CACHE_LINE)
@@ -73,23 +79,65 @@ class Kernel:
         if step := recorder.open_step():
             step.kernels.append((self.short_name, time.perf_counter() - start))
 
-    def compile(self, spec: Hashable, target: Machine) -> bytes:
+    def ir(self, spec: Hashable, target: Machine) -> str:
         builder = Builder(target.isa)
         arguments = [builder.argument(index, kind) for index, kind in enumerate(self._kinds.values())]
         self._describe(builder, spec, *arguments)
-        return compiler.compile_object(builder.finish(), target)
+        return builder.finish()
+
+    def compile(self, spec: Hashable, target: Machine) -> bytes:
+        return compiler.compile_object(self.ir(spec, target), target)
 
     def _load(self, spec: Hashable) -> compiler.Function:
-        with _compiling:
+        with compiler.lock:
             if spec not in self._functions:
-                host = machine.host()
-                key = repr((self.name, spec, host, compiler.version(), _source_digest()))
-                image = disk_cache.read(key)
+                key = _key(self.name, spec)
+                image = _compiled_ahead.pop(key, None) or disk_cache.read(key)
                 if image is None:
-                    image = self.compile(spec, host)
+                    image = self.compile(spec, machine.host())
                     disk_cache.write(key, image)
-                self._functions[spec] = compiler.Function(image, host)
+                self._functions[spec] = compiler.Function(image, machine.host())
             return self._functions[spec]
+
+
+@contextlib.contextmanager
+def compiling_ahead() -> Iterator[None]:
+    """Meanwhile this thread's kernels are not launched, but compiled side by side. It waits for them at the end."""
+    from voxboost.jit.workshop import Workshop
+
+    workshop = Workshop(machine.host(), min(threads.count(), _MOST_COMPILERS))
+    ordered, deadline, is_complete = set(), time.perf_counter() + _LONGEST_REHEARSAL, False
+
+    def order(kernel: Kernel, spec: Hashable) -> None:
+        if time.perf_counter() > deadline:
+            raise TimeoutError
+        if (key := _key(kernel.name, spec)) not in ordered and disk_cache.read(key) is None:
+            ordered.add(key)
+            workshop.order(kernel.ir(spec, machine.host()), functools.partial(_keep, key))
+
+    _rehearsal.order = order
+    try:
+        yield
+        is_complete = True
+    finally:
+        _rehearsal.order = None
+        workshop.close(cancel=not is_complete)
+
+
+def is_new(network: str) -> bool:
+    """Whether this is the first that the disk cache hears of it."""
+    if is_unheard_of := disk_cache.read(key := _key(network)) is None:
+        disk_cache.write(key, b"")
+    return is_unheard_of
+
+
+def _keep(key: str, image: bytes) -> None:
+    _compiled_ahead[key] = image
+    disk_cache.write(key, image)
+
+
+def _key(*subject: Hashable) -> str:
+    return repr((*subject, machine.host(), compiler.version(), _source_digest()))
 
 
 @functools.cache

@@ -2,14 +2,12 @@
 
 import functools
 import os
-import warnings
 from dataclasses import dataclass, replace
 
+from voxboost.core import ledger
+from voxboost.core.messages import KernelUnavailable
+
 CACHE_LINE = 64
-
-
-class KernelUnavailable(RuntimeError):
-    """A kernel cannot be built or loaded here, so the caller should use the stock operator."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Machine:
 
 @functools.cache
 def host() -> Machine:
-    """This processor, narrowed to the instruction set in VOXBOOST_ISA if that is set."""
+    """This processor, or with VOXBOOST_ISA any that has that instruction set, so that a cache can travel."""
     try:
         import llvmlite.binding as llvm
 
@@ -67,15 +65,14 @@ def host() -> Machine:
     if not usable:
         raise KernelUnavailable(f"no kernels for this processor ({triple})")
     widest = Machine(next(iter(usable.values())), triple, llvm.get_host_cpu_name(), features.flatten())
-    forced = os.environ.get("VOXBOOST_ISA", "").strip().lower() or widest.isa.name
+    if not (forced := os.environ.get("VOXBOOST_ISA", "").strip().lower()):
+        return widest
     if forced not in usable:
         raise ValueError(f"VOXBOOST_ISA is {forced!r}, but this processor runs only: {', '.join(usable)}")
-    if forced == widest.isa.name:
-        return widest
     return replace(widest, isa=usable[forced], cpu=usable[forced].baseline_cpu, features="")
 
 
 @functools.cache
 def warn_once(reason: str) -> None:
     """Of a `KernelUnavailable`."""
-    warnings.warn(f"voxboost is using PyTorch's own operators: {reason}", RuntimeWarning, stacklevel=2)
+    ledger.warn(f"is using PyTorch's own operators: {reason}")

@@ -30,7 +30,7 @@ def forget(module: nn.Module) -> None:
     _unhelped.get(id(module), {}).clear()
 
 
-def _unhelped_calls(module: nn.Module) -> watching.Unhelped:
+def unhelped_calls(module: nn.Module) -> watching.Unhelped:
     if id(module) not in _unhelped:
         _unhelped[id(module)] = {}
         weakref.finalize(module, _unhelped.pop, id(module), None)
@@ -52,7 +52,8 @@ def watched(stock: Any, settings: Settings) -> Callable[..., Any]:
         return watching.call(
             *(stock.forward, (self, *args), kwargs, settings, finish),
             is_lone_layer=is_torchs_layer and is_promised and not self._modules,
-            unhelped=_unhelped_calls(self),
+            unhelped=unhelped_calls(self),
+            model=self,
         )
 
     return forward
@@ -66,19 +67,23 @@ def _bilinear(self: nn.Bilinear, input1: torch.Tensor, input2: torch.Tensor) -> 
 
 
 def unwatched(stock: Any) -> Callable[..., Any]:
-    """For a part with no volume layers, where watching would cost a few microseconds at each call and gain nothing."""
-    is_always = issubclass(stock, TRANSFORMERS)
-
     @functools.wraps(stock.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not watching.is_on():
-            return stock.forward(self, *args, **kwargs)
-        if not is_always and (placeholders.unrevealed or any(x.dim() == 5 for x in tensors_in((args, kwargs)))):
+        if torch.compiler.is_compiling() or not should_step_out(self, args, kwargs):
             return stock.forward(self, *args, **kwargs)
         with watching.unwatched():
             return stock.forward(self, *args, **kwargs)
 
     return forward
+
+
+def should_step_out(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """For a part with no volume layers, where watching would cost a few microseconds at each call and gain nothing."""
+    if not watching.is_on():
+        return False
+    if isinstance(part, TRANSFORMERS):
+        return True
+    return not (placeholders.unrevealed or any(x.dim() == 5 for x in tensors_in((args, kwargs))))
 
 
 def _in_inputs_layout(arguments: tuple[Any, ...], is_promised: bool, result: Any) -> Any:

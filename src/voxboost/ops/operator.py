@@ -33,6 +33,7 @@ class How(NamedTuple):
 class Outcome(NamedTuple):
     result: Any
     has_stocks_layout: bool  # because stock ran on the arguments as they were given
+    is_ours: bool = False  # a kernel gave it
 
 
 OPERATORS: dict[str, "Operator"] = {}
@@ -112,7 +113,7 @@ class Operator:
 
     def _on_kernel(self, call: Call, how: How) -> Outcome | None:
         try:
-            return Outcome(self.chosen(self.kernels, call, how)(call, how), False)
+            return Outcome(self.chosen(self.kernels, call, how)(call, how), False, is_ours=True)
         except (Declined, KernelUnavailable) as reason:
             note_fallback(reason)
             return None

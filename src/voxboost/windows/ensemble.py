@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from voxboost.core import torch_graphs
+from voxboost.core import kinds, torch_graphs
 from voxboost.core.settings import Settings
 from voxboost.eager import watching
 from voxboost.graph import entrance as graphs
@@ -33,20 +33,27 @@ class Ensemble:
     pending when the model returns, and then never runs.
     """
 
-    def __init__(self, models: Sequence[nn.Module], shape: Sequence[int], only_logits: bool = False) -> None:
-        """The models are in evaluation mode. With `only_logits`, a model must give nothing else."""
-        self._only_logits, self._shape = only_logits, tuple(shape)
-        self._members = [(ready(model), settings_of(model)) for model in models]
-        first = next((each for each in _weights(graphs.leave(models[0])) if each.is_floating_point()), torch.empty(0))
-        self.device, self._dtype = first.device, first.dtype
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        shape: Sequence[int],
+        settings: Settings | None = None,
+        strict_dtype: torch.dtype | None = None,
+    ) -> None:
+        """The models are in evaluation mode. With `strict_dtype` they get just that, and may give only logits."""
+        self._only_logits, self._shape = strict_dtype is not None, tuple(shape)
+        readied = [ready(model, settings) for model in models]
+        self._members = [(model, settings_of(model).careful_as(settings or Settings())) for model in readied]
+        first = next(
+            (each for each in kinds.weights(graphs.leave(models[0])) if each.is_floating_point()), torch.empty(0)
+        )
+        self.device, self._dtype = first.device, strict_dtype or first.dtype
         self.feature_count = self._classes = self._head_width = 0
         self._heads: dict[int, _Head] = {}
-        example = torch.empty(1, *shape, dtype=self._dtype, device=self.device)
-        with torch.no_grad():
-            if any(graphs.accepts(each) and each.was_saved_in_training(example) for each, _ in self._members):
-                raise ValueError(
-                    "the model was saved in training mode, so its labels would be unreliable: call .eval() first"
-                )
+        if any(graphs.accepts(each) and each.was_saved_in_training() for each, _ in self._members):
+            raise ValueError(
+                "the model was saved in training mode, so its labels would be unreliable: call .eval() first"
+            )
 
     def features(self, patch: torch.Tensor, mirror: Sequence[int]) -> Iterator[tuple[int, float, torch.Tensor]]:
         """For each member and reflection of the patch: its first feature, its share, and [D, H, W, features]."""
@@ -62,7 +69,8 @@ class Ensemble:
     @torch.no_grad()
     def _run(self, member: int, x: torch.Tensor) -> tuple[int, torch.Tensor]:
         model, settings = self._members[member]
-        value, is_headless = watching.call(model, (x,), {}, settings, functools.partial(self._to_blend, member))
+        finish = functools.partial(self._to_blend, member)
+        value, is_headless = watching.call(model, (x,), {}, settings, finish, model=model)
         y, width = fusion.compute(value), self._head_width
         if is_headless:
             self.feature_count = max(self.feature_count, len(self._members) * width)
@@ -109,23 +117,14 @@ class Ensemble:
         return logits + features[..., width:] if features.shape[-1] > width else logits
 
 
-def ready(model: Any) -> Any:
+def ready(model: Any, settings: Settings | None = None) -> Any:
     """What to call in a session in the model's place."""
     is_raw = graphs.accepts(model) and not isinstance(model, graphs.OptimisedModule)
-    return graphs.enter(model, Settings()) if is_raw else model
+    return graphs.enter(model, settings or Settings()) if is_raw else model
 
 
 def settings_of(model: nn.Module) -> Settings:
     return model.settings if isinstance(model, graphs.OptimisedModule) else modules.settings_of(model)
-
-
-def _weights(model: nn.Module) -> Iterator[torch.Tensor]:
-    yield from model.parameters()
-    if isinstance(model, torch.jit.ScriptModule):  # freezing makes constants of them
-        graph: Any = model.inlined_graph
-        constants = graph.findAllNodes("prim::Constant")
-        values = (node.output().toIValue() for node in constants if node.output().type().kind() == "TensorType")
-        yield from (each for each in values if each is not None and each.dim() > 1)
 
 
 def _head_of(value: Value) -> _Head | None:

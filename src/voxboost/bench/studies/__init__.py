@@ -2,10 +2,19 @@
 
 import importlib
 
-from voxboost.bench.studies.findings import Findings
+from voxboost.bench.studies.findings import Findings, Inputs
 
 # Imported only when asked for, since each needs other packages.
 _FUNCTIONS = {
+    "first-call": "first_calls.run",
+    "run-bundle": "tools.monai_bundle",
+    "run-deepbet": "tools.deepbet",
+    "run-hd-bet": "tools.hd_bet",
+    "run-nnunet": "tools.nnunet_prediction",
+    "run-nnunet-trained": "tools.nnunet_trained",
+    "run-totalsegmentator": "tools.totalsegmentator_full",
+    "run-totalsegmentator-fast": "tools.totalsegmentator_fast",
+    "run-training": "tools.nnunet_training",
     "scan": "scans.beside_nnunet",
     "scan-large": "scans.large",
     "scan-trained": "scans.trained",
@@ -15,6 +24,6 @@ _FUNCTIONS = {
 NAMES = list(_FUNCTIONS)
 
 
-def run(name: str, seed: int) -> Findings:
+def run(name: str, inputs: Inputs) -> Findings:
     module, _, function = _FUNCTIONS[name].partition(".")
-    return getattr(importlib.import_module(f"{__name__}.{module}"), function)(*[seed] * (name == "sweep"))
+    return getattr(importlib.import_module(f"{__name__}.{module}"), function)(inputs)

@@ -1,9 +1,20 @@
-"""What a study reports."""
+"""What a study is given, and what it reports."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from voxboost.bench.targets import Verdict
+
+
+class Inputs(NamedTuple):
+    seed: int
+    data: Path  # a folder of real scans and models
+
+    def file(self, name: str) -> Path:
+        if not (path := self.data / name).exists():
+            raise ValueError(f"this suite needs --data, a folder with {name}")
+        return path.absolute()
 
 
 @dataclass

@@ -1,94 +1,56 @@
 """Whole scans from file to file, beside nnU-Net's own command."""
 
-import contextlib
 import os
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import nibabel
 import numpy
-import psutil
 import torch
 
 from voxboost.bench import nnunet_folders as folders
-from voxboost.bench.studies.findings import Findings
+from voxboost.bench import stand_ins
+from voxboost.bench.studies.findings import Findings, Inputs
+from voxboost.bench.studies.processes import measure, temporary_folder
 from voxboost.core.geometry import Samples
 from voxboost.ops import labels as label_operators
 
-_CLASSES = 118
+NNUNET_FLAGS = "-d", 1, "-c", "3d_fullres", "-f", 0, "-device", "cpu", "--disable_tta"
 _NNUNET = "from nnunetv2.inference.predict_from_raw_data import predict_entry_point as main; main()"
 _LONG_SCAN = (192, 192, 400)
 _TRAINING_STEPS = 150
 
 
-@contextlib.contextmanager
-def _temporary() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="voxboost-") as folder:
-        yield Path(folder)
-
-
-def _model(root: Path) -> Path:
-    def case(number: int) -> tuple[list[numpy.ndarray], numpy.ndarray]:
-        voxels = folders.phantom((128, 112, 112), number)
-        return [voxels], numpy.digitize(voxels, numpy.linspace(-500, 500, _CLASSES - 1))
-
-    labels = {"background": 0, **{f"organ {number}": number for number in range(1, _CLASSES)}}
-    return folders.write(root, case, (3, 3, 3), {"channel_names": {"0": "CT"}, "labels": labels})
-
-
-def _scan(root: Path, size: Sequence[int]) -> Path:
+def write_scan(root: Path, size: Sequence[int]) -> Path:
     (folder := root / "x".join(map(str, size))).mkdir()
     return folders.save(folder / "scan_0000.nii.gz", folders.phantom(size, 9), (1.5, 1.5, 1.5))
 
 
-def _measure(*arguments: object) -> dict[str, float]:
-    """A Python command's seconds, and the most memory that it and its children held at once."""
-    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    with tempfile.TemporaryFile() as log:
-        start, peak = time.perf_counter(), 0
-        process = psutil.Popen(
-            [sys.executable, *map(str, arguments)], stdout=log, stderr=log, env={**os.environ, **threads}
-        )
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(True))))
-            time.sleep(0.05)
-        if process.returncode:
-            log.seek(0)
-            raise subprocess.CalledProcessError(process.returncode, process.args, log.read())
-    return {"seconds": time.perf_counter() - start, "peak GB": peak / 1e9}
+def _ours(path: Path, model: Path) -> dict[str, float]:
+    command = sys.executable, "-m", "voxboost", "segment", path, "--model", model, "--no-mirror"
+    return measure(*command, "-o", path.parent.with_suffix(".nii.gz"))
 
 
-def _ours(scan: Path, model: Path) -> dict[str, float]:
-    return _measure(
-        "-m", "voxboost", "segment", scan, "--model", model, "--no-mirror", "-o", scan.parent.with_suffix(".nii.gz")
-    )
-
-
-def _labels(path: Path) -> numpy.ndarray:
+def read_labels(path: Path) -> numpy.ndarray:
     return numpy.asarray(nibabel.load(path).dataobj)
 
 
-def beside_nnunet() -> Findings:
+def beside_nnunet(inputs: Inputs) -> Findings:
     found = Findings()
-    with _temporary() as root, folders.environment(root):
-        model, scan = _model(root), _scan(root, (256, 256, 200))
+    with temporary_folder() as root, folders.environment(root):
+        model, scan = stand_ins.ct_model(root), write_scan(root, (256, 256, 200))
         os.environ["VOXBOOST_CACHE_DIR"] = str(root / "kernels")
         found.rows["voxboost segment, empty kernel cache"] = _ours(scan, model)
-        flags = "-d", 1, "-c", "3d_fullres", "-f", 0, "-device", "cpu", "--disable_tta"
-        theirs = found.rows["nnUNetv2_predict"] = _measure(
-            "-c", _NNUNET, "-i", scan.parent, "-o", root / "theirs", *flags
-        )
+        command = sys.executable, "-c", _NNUNET, "-i", scan.parent, "-o", root / "theirs", *NNUNET_FLAGS
+        theirs = found.rows["nnUNetv2_predict"] = measure(*command)
         ours = found.rows["voxboost segment"] = _ours(scan, model)
         found.at_least("speed-up over nnUNetv2_predict", theirs["seconds"] / ours["seconds"], 10)
         found.at_most("peak memory, as a share of nnU-Net's", ours["peak GB"] / theirs["peak GB"], 1 / 3)
-        labels = _labels(scan.parent.with_suffix(".nii.gz"))
-        ours["labels equal"] = float((labels == _labels(root / "theirs" / "scan.nii.gz")).mean())
+        labels = read_labels(scan.parent.with_suffix(".nii.gz"))
+        ours["labels equal"] = float((labels == read_labels(root / "theirs" / "scan.nii.gz")).mean())
         _compare_exports(found, model, scan, labels)
     return found
 
@@ -119,12 +81,12 @@ def _compare_exports(found: Findings, model: Path, scan: Path, labels: numpy.nda
     found.at_least("labels equal to nnU-Net's with float32 blending", float((expected == labels.T).mean()), 0.9999)
 
 
-def large() -> Findings:
+def large(inputs: Inputs) -> Findings:
     found, longer = Findings(), (*_LONG_SCAN[:2], 10 * _LONG_SCAN[2])
-    with _temporary() as root:
-        model = _model(root)
+    with temporary_folder() as root:
+        model = stand_ins.ct_model(root)
         for size in ((512, 512, 300), _LONG_SCAN, longer):
-            found.rows["×".join(map(str, size))] = _ours(_scan(root, size), model)
+            found.rows["×".join(map(str, size))] = _ours(write_scan(root, size), model)
     wide, short, long = found.rows.values()
     found.at_most("peak GB at 512×512×300", wide["peak GB"], 6)
     found.at_most("time at ten times the length, over ten times the time", long["seconds"] / short["seconds"] / 10, 1.2)
@@ -133,7 +95,7 @@ def large() -> Findings:
     return found
 
 
-def trained() -> Findings:
+def trained(inputs: Inputs) -> Findings:
     """A small nnU-Net learns grey and white matter in the MNI152 template at 2 mm, and then labels it at 1 mm."""
     from nilearn import datasets
 
@@ -165,13 +127,13 @@ def trained() -> Findings:
             trainer.train_step({"data": batch[:, :1].contiguous(), "target": targets})
 
     found, dataset = Findings(), {"channel_names": {"0": "T1"}, "labels": {"background": 0, "grey": 1, "white": 2}}
-    with _temporary() as root, folders.environment(root):
+    with temporary_folder() as root, folders.environment(root):
         model = folders.write(root, lambda _: ([coarse[0]], coarse[1]), (2, 2, 2), dataset, edit=shrink, train=train)
         (root / "in").mkdir()
         path = folders.save(root / "in" / "scan_0000.nii.gz", scan, (1, 1, 1))
         _ours(path, model)
         folders.predictor(model, mirror=False).predict_from_files_sequential([[str(path)]], [str(root / "theirs")])
-        ours, theirs = _labels(root / "in.nii.gz"), _labels(root / "theirs.nii.gz")
+        ours, theirs = read_labels(root / "in.nii.gz"), read_labels(root / "theirs.nii.gz")
     for name, labels in (("unmodified nnU-Net", theirs), ("voxboost segment", ours)):
         dice = [2 * ((labels == i) & (truth == i)).sum() / ((labels == i).sum() + (truth == i).sum()) for i in (1, 2)]
         found.rows[name] = {

@@ -19,7 +19,7 @@ from voxboost import distributed
 from voxboost.accelerate import accelerate
 from voxboost.bench import networks, worker
 from voxboost.bench.studies import sharding_costs
-from voxboost.bench.studies.findings import Findings
+from voxboost.bench.studies.findings import Findings, Inputs
 
 _ROUNDS = 3
 _PATCH, _LARGE = (1, 1, 128, 128, 128), (1, 1, 256, 128, 128)
@@ -83,7 +83,7 @@ def _group(ranks: int, folder: str, pools: list[ProcessPoolExecutor], sharded: b
     return lambda *call: [future.result() for future in [pool.submit(_call, *call) for pool in own]]
 
 
-def run() -> Findings:
+def run(inputs: Inputs) -> Findings:
     found = Findings()
     pools: list[ProcessPoolExecutor] = []
     with tempfile.TemporaryDirectory(prefix="voxboost-") as folder:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from voxboost.accelerate import accelerate
-from voxboost.bench.studies.findings import Findings
+from voxboost.bench.studies.findings import Findings, Inputs
 from voxboost.ops.convolution import breaks_stock
 
 CASES = 500
@@ -134,11 +134,11 @@ def _has_no_baseline(layer: Any) -> bool:
     return is_convolution and breaks_stock(layer.stride[0], layer.padding[0])
 
 
-def run(seed: int) -> Findings:
+def run(inputs: Inputs) -> Findings:
     """Its rows are the cases that were slower."""
     found, rows = Findings(), {}
-    torch.manual_seed(seed)
-    for number, case in zip(range(CASES), cases(seed), strict=False):
+    torch.manual_seed(inputs.seed)
+    for number, case in zip(range(CASES), cases(inputs.seed), strict=False):
         for name, backward in (("forward", False), ("both passes", True)):
             if not (backward and _has_no_baseline(case.layer)):
                 rows[f"{number}: {case}, {name}"] = measure(case, backward)

@@ -1,9 +1,13 @@
 """Runs the networks of an `nnUNetPredictor` through our sliding window and export, with its settings."""
 
+import contextlib
 import copy
+import functools
 import pickle
+import sys
 import tempfile
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,41 +15,67 @@ import numpy
 import torch
 from torch import nn
 
-from voxboost.core import files
-from voxboost.core.settings import Settings
-from voxboost.integrations.nnunet import plans
-from voxboost.modules import entrance as modules
+from voxboost.core import files, ledger
+from voxboost.integrations.nnunet import plans, versions
 from voxboost.windows import blending, labelling
 from voxboost.windows.ensemble import Ensemble
 from voxboost.windows.probabilities import Probabilities
-from voxboost.windows.tiling import Tiling
+from voxboost.windows.tiling import Tiling, centred
+
+_LIKENESS = ("shape", "dtype", "device")
+
+Labelled = tuple[numpy.ndarray, Probabilities | None]
 
 
 def logits(predictor: Any, volume: torch.Tensor) -> torch.Tensor:
     """Of the fold that is loaded, in float16 as nnU-Net gives them."""
-    tiling, mirror = _tiling(predictor, volume), _mirror(predictor)
     device = predictor.device if predictor.perform_everything_on_device else torch.device("cpu")
-    with _precision(predictor):
-        ensemble = Ensemble([_network(predictor)], (len(volume), *tiling.weights.shape))
-        return blending.all_logits(blending.Sweep(ensemble, tiling, mirror), volume, torch.float16, device)
+    with _sweeping(predictor, [_network(predictor)], volume) as sweep:
+        result = blending.all_logits(sweep, volume, torch.float16, device)
+    ledger.note(ledger.ACCELERATED, "nnU-Net's sliding window")
+    return result
 
 
 class Exporter:
     """From preprocessed data to what nnU-Net's export would have written or returned."""
 
     def __init__(self, predictor: Any, with_probabilities: bool) -> None:
+        plans.check_supported(predictor.plans_manager.plans, predictor.configuration_manager.configuration)
         self._predictor, self._with_probabilities = predictor, with_probabilities
-        self._ensemble: Ensemble | None = None
 
-    def __call__(self, volume: torch.Tensor, properties: dict[str, Any], output: str | None) -> Any:
+    @functools.cached_property
+    def _folds(self) -> list[nn.Module]:
+        """Loaded once for all scans."""
+        states, network = self._predictor.list_of_parameters or [], _network(self._predictor)
+        if len(states) == 1:
+            network.load_state_dict(states[0])
+        return [_twin(network, state) for state in states] if len(states) > 1 else [network]
+
+    @torch.inference_mode()
+    def label(self, volume: torch.Tensor, properties: dict[str, Any]) -> Labelled:
+        predictor, configuration = self._predictor, self._predictor.configuration_manager
+        order = predictor.plans_manager.transpose_forward
+        spacing = [properties["spacing"][axis] for axis in order]
+        placement = labelling.Placement(
+            [properties["shape_before_cropping"][axis] for axis in predictor.plans_manager.transpose_backward],
+            plans.transposing(order, [slice(*ends) for ends in properties["bbox_used_for_cropping"]]),
+            plans.Resampling.of(configuration.configuration, "probabilities").nearest_axes(
+                configuration.spacing, spacing
+            ),
+        )
+        regions = plans.Labels.of(predictor.dataset_json).regions
         probabilities = Probabilities() if self._with_probabilities else None
-        labels = self._label(volume, properties, probabilities)
-        labels = labels if labels.dtype == numpy.uint8 else labels.astype(numpy.uint16)
+        with _sweeping(predictor, self._folds, volume) as sweep:
+            labels = labelling.label(sweep, volume, placement, regions, probabilities)
+        ledger.note(ledger.ACCELERATED, "nnU-Net's sliding window and export")
+        return labels if labels.dtype == numpy.uint8 else labels.astype(numpy.uint16), probabilities
+
+    def finish(self, labelled: Labelled, properties: dict[str, Any], output: str | None) -> Any:
+        labels, probabilities = labelled
         if output is None:
             return (labels, probabilities.array) if probabilities else labels
         if probabilities:
-            with files.replacing(Path(output + ".npz")) as partial:
-                numpy.savez_compressed(partial, probabilities=probabilities.array)
+            _write_npz(Path(output + ".npz"), probabilities.array)
             with files.replacing(Path(output + ".pkl")) as partial:
                 partial.write_bytes(pickle.dumps(properties))
         path = Path(output + self._predictor.dataset_json["file_ending"])
@@ -56,47 +86,53 @@ class Exporter:
                 file.replace(path.with_name(file.name))
         return None
 
-    def _label(self, volume: torch.Tensor, properties: dict[str, Any], probabilities: Probabilities | None) -> Any:
-        from tqdm import tqdm
 
-        predictor, configuration = self._predictor, self._predictor.configuration_manager
-        order = predictor.plans_manager.transpose_forward
-        tiling, mirror = _tiling(predictor, volume), _mirror(predictor)
-        spacing = [properties["spacing"][axis] for axis in order]
-        placement = labelling.Placement(
-            [properties["shape_before_cropping"][axis] for axis in predictor.plans_manager.transpose_backward],
-            plans.transposing(order, [slice(*ends) for ends in properties["bbox_used_for_cropping"]]),
-            plans.Resampling.of(configuration.configuration, "probabilities").nearest_axes(
-                configuration.spacing, spacing
-            ),
-        )
-        with _precision(predictor), tqdm(total=tiling.windows, disable=not predictor.allow_tqdm) as bar:
-            if self._ensemble is None:
-                networks = [_network(predictor, state) for state in predictor.list_of_parameters or [None]]
-                self._ensemble = Ensemble(networks, (len(volume), *tiling.weights.shape))
-            sweep = blending.Sweep(self._ensemble, tiling, mirror, lambda *_: bar.update())
-            return labelling.label(
-                sweep, volume, placement, plans.Labels.of(predictor.dataset_json).regions, probabilities
-            )
+def _write_npz(path: Path, probabilities: numpy.ndarray) -> None:
+    """As `numpy.savez_compressed` would, but at the quickest level, since floats barely compress at any."""
+    with (
+        files.replacing(path) as partial,
+        zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open("probabilities.npy", "w", force_zip64=True) as member,
+    ):
+        numpy.lib.format.write_array(member, probabilities)
+
+
+@contextlib.contextmanager
+def _sweeping(predictor: Any, networks: Sequence[nn.Module], volume: torch.Tensor) -> Iterator[blending.Sweep]:
+    from tqdm import tqdm
+
+    tiling = _tiling(predictor, volume)
+    mirror = predictor.allowed_mirroring_axes or () if predictor.use_mirroring else ()
+    precision = torch.autocast("cuda") if predictor.device.type == "cuda" else contextlib.nullcontext()
+    with precision, tqdm(total=tiling.windows, disable=not predictor.allow_tqdm) as bar:
+        ensemble = Ensemble(networks, (len(volume), *tiling.weights.shape), predictor._voxboost_settings)
+        yield blending.Sweep(ensemble, tiling, mirror, lambda *_: bar.update())
 
 
 def _tiling(predictor: Any, volume: torch.Tensor) -> Tiling:
-    patch = predictor.configuration_manager.patch_size
-    return Tiling.even(volume.shape[1:], patch, 1 - predictor.tile_step_size, predictor.use_gaussian)
+    """The windows lie where nnU-Net's own function puts them."""
+    size, patch = volume.shape[1:], predictor.configuration_manager.patch_size
+    place = sys.modules[versions.PREDICTION].compute_steps_for_sliding_window
+    steps = place(list(map(max, size, patch)), patch, predictor.tile_step_size)
+    starts = [
+        each if length > side else [centred(length, side)]
+        for each, length, side in zip(steps, size, patch, strict=True)
+    ]
+    return Tiling.even(patch, patch, 0, predictor.use_gaussian)._replace(starts=starts)
 
 
-def _mirror(predictor: Any) -> Sequence[int]:
-    return predictor.allowed_mirroring_axes or () if predictor.use_mirroring else ()
-
-
-def _precision(predictor: Any) -> Any:
-    return torch.autocast("cuda") if predictor.device.type == "cuda" else torch.autocast("cpu", enabled=False)
-
-
-def _network(predictor: Any, state: Any = None) -> nn.Module:
-    """A copy, which may hold another fold's weights."""
-    network = copy.deepcopy(getattr(predictor.network, "_orig_mod", predictor.network))
-    if state is not None:
-        network.load_state_dict(state)
-    modules.enter(network, Settings(*predictor._voxboost_options))
+def _network(predictor: Any) -> nn.Module:
+    network: nn.Module = getattr(predictor.network, "_orig_mod", predictor.network)
     return network.to(predictor.device).eval()
+
+
+def _twin(network: nn.Module, state: Mapping[str, torch.Tensor]) -> nn.Module:
+    """With another fold's weights. It uses the checkpoint's own tensors wherever they fit, and so takes no memory."""
+    shared = {
+        id(own): nn.Parameter(state[name], requires_grad=False)
+        for name, own in network.named_parameters()
+        if name in state and all(getattr(own, each) == getattr(state[name], each) for each in _LIKENESS)
+    }
+    twin = copy.deepcopy(network, shared)
+    twin.load_state_dict(state)
+    return twin

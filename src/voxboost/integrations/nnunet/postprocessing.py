@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy
 
+from voxboost.integrations.nnunet.components import largest_components
 from voxboost.integrations.nnunet.plans import Unsupported
 
 _STEP = "remove_all_but_largest_component_from_segmentation"
@@ -54,12 +55,7 @@ def _flat(labels: Any) -> list[int]:
 
 
 def _apply(steps: Sequence[tuple[list[int], int]], labels: numpy.ndarray) -> numpy.ndarray:
-    from scipy import ndimage
-
     for chosen, background in steps:
         mask = numpy.isin(numpy.arange(int(labels.max()) + 1), chosen)[labels]
-        for box in ndimage.find_objects(mask.view(numpy.uint8)):
-            components, _ = ndimage.label(mask[box], numpy.ones((3, 3, 3)))
-            sizes = numpy.bincount(components[mask[box]])
-            labels[box][mask[box] & (sizes < sizes.max())[components]] = background
+        labels[mask & ~largest_components(mask)] = background
     return labels

@@ -1,9 +1,10 @@
-"""Puts our network, sliding window and export inside an `nnUNetPredictor`. Its preprocessing stays its own."""
+"""Puts our network, sliding window and export inside an `nnUNetPredictor`. What we do not know stays its own."""
 
 import copyreg
 import functools
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,10 @@ from typing import Any
 import numpy
 import torch
 
+from voxboost.core import ledger
 from voxboost.core.settings import Settings
-from voxboost.integrations.nnunet import inference, plans
+from voxboost.integrations.nnunet import inference, plans, preparation, versions
+from voxboost.modules import entrance as modules
 
 
 def accepts(thing: object) -> bool:
@@ -22,114 +25,169 @@ def accepts(thing: object) -> bool:
 
 
 def enter(predictor: Any, settings: Settings) -> Any:
-    predictor.__class__ = _accelerated_class(leave(predictor).__class__)
-    predictor._voxboost_options = tuple(settings)  # a pickle keeps it, and must not name our classes
+    predictor.__class__ = _accelerated_class(leave(predictor).__class__, settings)
     return predictor
 
 
 def leave(predictor: Any) -> Any:
     if isinstance(predictor, _Accelerated):
-        predictor.__class__ = type(predictor).__bases__[1]
+        predictor.__class__ = _stock_class(predictor)
     return predictor
 
 
 @functools.cache
-def _accelerated_class(stock: type) -> type:
-    return type(stock.__name__, (_Accelerated, stock), {"__module__": stock.__module__})
+def _accelerated_class(stock: type, settings: Settings) -> type:
+    namespace = {"__module__": stock.__module__, "_voxboost_settings": settings}
+    return type(stock.__name__, (_Accelerated, stock), namespace)
 
 
-class _Accelerated:
-    """It reads the predictor's attributes on every call, so it may be entered before it is initialised."""
-
-    def __reduce__(self) -> Any:
-        """A pickle holds the stock predictor, and so never depends on our private names."""
-        return copyreg._reconstructor, (type(self).__bases__[1], object, None), vars(self)  # type: ignore[attr-defined]
-
-    def predict_sliding_window_return_logits(self: Any, input_image: torch.Tensor) -> torch.Tensor:
-        if len(self.configuration_manager.patch_size) != 3 or input_image.dim() != 4:
-            return super().predict_sliding_window_return_logits(input_image)  # type: ignore[misc]
-        return inference.logits(self, input_image)
-
-    def predict_from_data_iterator(
-        self: Any, data_iterator: Iterable[Any], save_probabilities: bool = False, *args: Any, **kwargs: Any
-    ) -> list[Any]:
-        if not _is_supported(self):
-            return super().predict_from_data_iterator(data_iterator, save_probabilities, *args, **kwargs)  # type: ignore[misc]
-        exporter = inference.Exporter(self, save_probabilities)
-        results = [exporter(_loaded(item["data"]), item["data_properties"], item["ofile"]) for item in data_iterator]
-        getattr(data_iterator, "_finish", lambda: None)()
-        return results
-
-    def predict_single_npy_array(
-        self: Any,
-        input_image: numpy.ndarray,
-        image_properties: dict[str, Any],
-        segmentation_previous_stage: numpy.ndarray | None = None,
-        output_file_truncated: str | None = None,
-        save_or_return_probabilities: bool = False,
-    ) -> Any:
-        if segmentation_previous_stage is not None or not _is_supported(self):
-            rest = segmentation_previous_stage, output_file_truncated, save_or_return_probabilities
-            return super().predict_single_npy_array(input_image, image_properties, *rest)  # type: ignore[misc]
-        data, _, properties = _preprocessor(self).run_case_npy(
-            input_image, None, dict(image_properties), *_managers(self)
-        )
-        return inference.Exporter(self, save_or_return_probabilities)(
-            torch.from_numpy(data), properties, output_file_truncated
-        )
-
-    def predict_from_files_sequential(
-        self: Any,
-        list_of_lists_or_source_folder: Any,
-        output_folder_or_list_of_truncated_output_files: Any,
-        save_probabilities: bool = False,
-        overwrite: bool = True,
-        folder_with_segs_from_prev_stage: str | None = None,
-    ) -> Any:
-        arguments = (
-            list_of_lists_or_source_folder,
-            output_folder_or_list_of_truncated_output_files,
-            save_probabilities,
-            overwrite,
-        )
-        run = self.predict_from_files if _is_supported(self) else super().predict_from_files_sequential  # type: ignore[misc]
-        return run(*arguments, folder_with_segs_from_prev_stage=folder_with_segs_from_prev_stage)
-
-    def _internal_get_data_iterator_from_lists_of_filenames(
-        self: Any, scans: Sequence[Sequence[str]], earlier: Any, outputs: Sequence[str] | None, processes: int
-    ) -> Iterator[Any]:
-        wants_workers = self.device.type != "cpu" and processes > 1 and len(scans) > 1  # a GPU outruns one thread
-        if not _is_supported(self) or wants_workers:
-            return super()._internal_get_data_iterator_from_lists_of_filenames(scans, earlier, outputs, processes)  # type: ignore[misc]
-        return _read_ahead(self, scans, outputs or [None] * len(scans))
+def _stock_class(predictor: Any) -> Any:
+    return type(predictor).__bases__[1]
 
 
-def _is_supported(predictor: Any) -> bool:
-    try:
-        plans.check_supported(predictor.plans_manager.plans, predictor.configuration_manager.configuration)
-    except plans.Unsupported as reason:
-        warnings.warn(f"voxboost leaves the export to nnU-Net: {reason}", RuntimeWarning, stacklevel=3)
-        return False
-    return True
+class _Replacement:
+    """Ours for one of the predictor's methods, under that one's signature, which tools look at.
+
+    Ours takes the predictor and then the arguments that it knows, by their names. If it is given any other, or if
+    the code that it would bypass is not code that we know, the predictor's own method runs.
+    """
+
+    def __init__(self, ours: Callable[..., Any], part: str, bypassed: Sequence[str]) -> None:
+        self._ours, self._part, self._bypassed = ours, part, bypassed
+        self._known = list(inspect.signature(ours).parameters)[1:]
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, predictor: Any, owner: type) -> Any:
+        stock = getattr(owner.__bases__[1], self._name)
+
+        @functools.wraps(stock)
+        def method(predictor: Any, /, *args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(stock).bind(predictor, *args, **kwargs)
+            try:
+                self._check(predictor, given)
+                given.apply_defaults()
+                return self._ours(predictor, *(given.arguments[name] for name in self._known))
+            except plans.Unsupported as reason:
+                ledger.warn(f"leaves {self._part} to nnU-Net: {reason}")
+            with modules.entered_for_now(predictor.network, predictor._voxboost_settings):
+                return stock(predictor, *args, **kwargs)
+
+        return method if predictor is None else method.__get__(predictor)
+
+    def _check(self, predictor: Any, given: inspect.BoundArguments) -> None:
+        configuration = predictor.configuration_manager.configuration
+        if len(configuration["patch_size"]) != 3:
+            raise plans.Unsupported("2D configurations are not supported")
+        if name := versions.first_unknown(predictor, _stock_class(predictor), [self._name, *self._bypassed]):
+            raise plans.Unsupported(f"its {name} is not a version that voxboost knows")
+        for name, value in list(given.arguments.items())[1:]:
+            if name not in self._known and value != given.signature.parameters[name].default:
+                raise plans.Unsupported(f"voxboost does not know the option {name}")
 
 
-def _managers(predictor: Any) -> tuple[Any, ...]:
-    return predictor.plans_manager, predictor.configuration_manager, predictor.dataset_json
+def _logits(predictor: Any, input_image: torch.Tensor) -> torch.Tensor:
+    if not isinstance(input_image, torch.Tensor) or input_image.dim() != 4:
+        raise plans.Unsupported("the image is not a tensor of four axes")
+    return inference.logits(predictor, input_image)
 
 
-def _preprocessor(predictor: Any) -> Any:
-    return predictor.configuration_manager.preprocessor_class(verbose=predictor.verbose_preprocessing)
+def _from_iterator(
+    predictor: Any, data_iterator: Iterable[Any], save_probabilities: bool, num_processes_segmentation_export: int
+) -> list[Any]:
+    """One thread compresses a result while the next is computed, in place of the export processes."""
+    exporter, results = inference.Exporter(predictor, save_probabilities), []
+    with ThreadPoolExecutor(1) as writer:
+        for item in data_iterator:
+            volume, properties, output = _loaded(item["data"]), item["data_properties"], item["ofile"]
+            name = f"image of shape {volume.shape}" if output is None else os.path.basename(output)
+            print(f"\nPredicting {name}:")  # as nnU-Net does, since programs follow its progress by these lines
+            results.append(writer.submit(exporter.finish, exporter.label(volume, properties), properties, output))
+            for earlier in results[-2:-1]:
+                earlier.result()
+            print(f"done with {name}")
+    getattr(data_iterator, "_finish", lambda: None)()
+    return [each.result() for each in results]
 
 
-def _read_ahead(predictor: Any, scans: Sequence[Sequence[str]], outputs: Sequence[str | None]) -> Iterator[Any]:
+def _from_array(
+    predictor: Any,
+    input_image: numpy.ndarray,
+    image_properties: dict[str, Any],
+    segmentation_previous_stage: numpy.ndarray | None,
+    output_file_truncated: str | None,
+    save_or_return_probabilities: bool,
+) -> Any:
+    exporter = inference.Exporter(predictor, save_or_return_probabilities)
+    if segmentation_previous_stage is not None:
+        raise plans.Unsupported("it is given the labels of an earlier stage")
+    volume, properties = preparation.of_array(predictor, input_image, image_properties)
+    return exporter.finish(exporter.label(volume, properties), properties, output_file_truncated)
+
+
+def _in_sequence(
+    predictor: Any,
+    list_of_lists_or_source_folder: Any,
+    output_folder_or_list_of_truncated_output_files: Any,
+    save_probabilities: bool,
+    overwrite: bool,
+    folder_with_segs_from_prev_stage: str | None,
+) -> Any:
+    plans.check_supported(predictor.plans_manager.plans, predictor.configuration_manager.configuration)
+    outputs = output_folder_or_list_of_truncated_output_files
+    if isinstance(outputs, list):  # only this method of nnU-Net's takes names without a folder
+        outputs = [os.path.join(os.curdir, each) for each in outputs]
+    results = predictor.predict_from_files(
+        *(list_of_lists_or_source_folder, outputs, save_probabilities, overwrite),
+        num_processes_preprocessing=1,
+        folder_with_segs_from_prev_stage=folder_with_segs_from_prev_stage,
+    )
+    return results and [each for each in results if each is not None]
+
+
+def _read_files(
+    predictor: Any,
+    input_list_of_lists: Sequence[Sequence[str]],
+    seg_from_prev_stage_files: Sequence[str | None] | None,
+    output_filenames_truncated: Sequence[str] | None,
+    num_processes: int,
+) -> Iterator[Any]:
+    scans, earlier, outputs = input_list_of_lists, seg_from_prev_stage_files, output_filenames_truncated
+    wants_workers = predictor.device.type != "cpu" and num_processes > 1 and len(scans) > 1  # a GPU outruns one thread
+    if wants_workers or any(earlier or ()):
+        stock = _stock_class(predictor)._internal_get_data_iterator_from_lists_of_filenames
+        return stock(predictor, scans, earlier, outputs, num_processes)
+    return _read_ahead(functools.partial(preparation.of_files, predictor), scans, outputs)
+
+
+def _read_arrays(
+    predictor: Any,
+    image_or_list_of_images: Any,
+    segs_from_prev_stage_or_list_of_segs_from_prev_stage: Any,
+    properties_or_list_of_properties: Any,
+    truncated_ofname: Any,
+    num_processes: int,
+) -> Iterator[Any]:
+    if any(each is not None for each in _listed(segs_from_prev_stage_or_list_of_segs_from_prev_stage)):
+        raise plans.Unsupported("it is given the labels of an earlier stage")
+    scans = list(zip(_listed(image_or_list_of_images), _listed(properties_or_list_of_properties), strict=False))
+    outputs = truncated_ofname and _listed(truncated_ofname)
+    return _read_ahead(lambda scan: preparation.of_array(predictor, *scan), scans, outputs)
+
+
+def _listed(one_or_list: Any) -> list[Any]:
+    return list(one_or_list) if isinstance(one_or_list, (list, tuple)) else [one_or_list]
+
+
+def _read_ahead(prepare: Callable[[Any], Any], scans: Sequence[Any], outputs: Sequence[str] | None) -> Iterator[Any]:
     """On a thread, since each of nnU-Net's worker processes takes longer to start than a scan does to read."""
     with ThreadPoolExecutor(1) as reader:
-        read: Any = functools.partial(reader.submit, _preprocessor(predictor).run_case)
-        upcoming = [read(scan, None, *_managers(predictor)) for scan in scans[:1]]
-        for position, output in enumerate(outputs):
-            upcoming += [read(scan, None, *_managers(predictor)) for scan in scans[position + 1 : position + 2]]
-            data, _, properties = upcoming.pop(0).result()
-            yield {"data": torch.from_numpy(data), "data_properties": properties, "ofile": output}
+        upcoming = [reader.submit(prepare, scan) for scan in scans[:1]]
+        for position in range(len(scans)):
+            upcoming += [reader.submit(prepare, scan) for scan in scans[position + 1 : position + 2]]
+            volume, properties = upcoming.pop(0).result()
+            yield {"data": volume, "data_properties": properties, "ofile": outputs[position] if outputs else None}
 
 
 def _loaded(data: torch.Tensor | str) -> torch.Tensor:
@@ -138,3 +196,18 @@ def _loaded(data: torch.Tensor | str) -> torch.Tensor:
     array = numpy.load(data)
     Path(data).unlink()  # nnU-Net's workers hand large arrays over in files, for the reader to delete
     return torch.from_numpy(array)
+
+
+class _Accelerated:
+    """It reads the predictor's attributes on every call, so it may be entered before it is initialised."""
+
+    predict_sliding_window_return_logits = _Replacement(_logits, "the sliding window", versions.WINDOWS)
+    predict_from_data_iterator = _Replacement(_from_iterator, "the export", versions.EXPORT)
+    predict_single_npy_array = _Replacement(_from_array, "the export", versions.EXPORT)
+    predict_from_files_sequential = _Replacement(_in_sequence, "the export", versions.EXPORT)
+    _internal_get_data_iterator_from_lists_of_filenames = _Replacement(_read_files, "reading", versions.FILES)
+    get_data_iterator_from_raw_npy_data = _Replacement(_read_arrays, "reading", versions.ARRAYS)
+
+    def __reduce__(self) -> Any:
+        """A pickle holds the stock predictor, and so never depends on our private names."""
+        return copyreg._reconstructor, (_stock_class(self), object, None), vars(self)  # type: ignore[attr-defined]

@@ -1,0 +1,66 @@
+"""What a look at a model's modules can tell. It needs only torch, so looking loads none of the kernels."""
+
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+_VOLUME_LAYERS = (
+    *(nn.Conv3d, nn.ConvTranspose3d, nn.BatchNorm3d, nn.InstanceNorm3d, nn.Bilinear),
+    *(nn.MaxPool3d, nn.AdaptiveMaxPool3d, nn.AvgPool3d, nn.AdaptiveAvgPool3d),
+)
+
+
+def is_volume_layer(module: nn.Module) -> bool:
+    if isinstance(module, _VOLUME_LAYERS):
+        return True
+    own = weights(module) if isinstance(module, torch.jit.ScriptModule) else module.parameters(recurse=False)
+    return any(not nn.parameter.is_lazy(each) and each.dim() == 5 for each in own)
+
+
+def may_take_volumes(module: nn.Module) -> bool:
+    return isinstance(module, (nn.GroupNorm, nn.Upsample, torch.jit.ScriptModule)) or is_volume_layer(module)
+
+
+def weights(model: nn.Module) -> Iterator[torch.Tensor]:
+    parameters = list(model.parameters())
+    yield from parameters
+    if not parameters and isinstance(model, torch.jit.ScriptModule) and hasattr(model, "inlined_graph"):
+        graph: Any = model.inlined_graph  # freezing makes constants of them
+        constants = graph.findAllNodes("prim::Constant")
+        values = (node.output().toIValue() for node in constants if node.output().type().kind() == "TensorType")
+        yield from (each for each in values if isinstance(each, torch.Tensor) and each.dim() > 1)
+
+
+def name_of(model: object) -> str:
+    return getattr(model, "original_name", None) or type(model).__name__  # TorchScript keeps its class's there
+
+
+def uses_pooling_indices(model: nn.Module) -> bool:
+    """Winograd's rounding breaks ties between equal values, which moves the indices of a max pooling.
+
+    That must be known before the first convolution runs. Where this look misses it, the session warns.
+    """
+    if any(getattr(each, "return_indices", False) or isinstance(each, nn.MaxUnpool3d) for each in model.modules()):
+        return True
+    classes = {
+        base for each in model.modules() for base in type(each).__mro__ if not base.__module__.startswith("torch.")
+    }
+    codes = (getattr(member, "__code__", None) for base in classes for member in vars(base).values())
+    return any(_code_mentions_indices(code) for code in codes if isinstance(code, types.CodeType))
+
+
+@functools.lru_cache(4096)
+def _code_mentions_indices(code: types.CodeType) -> bool:
+    return _mentions_indices((*code.co_names, *code.co_consts))
+
+
+def _mentions_indices(thing: Any) -> bool:
+    if isinstance(thing, types.CodeType):
+        return _code_mentions_indices(thing)
+    if isinstance(thing, tuple):
+        return any(map(_mentions_indices, thing))
+    return isinstance(thing, str) and thing in ("return_indices", "max_unpool3d", "max_pool3d_with_indices")

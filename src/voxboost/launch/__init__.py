@@ -1,0 +1,1 @@
+"""Switches voxboost on in programs that know nothing of it: `voxboost run` and `voxboost.enable`."""

@@ -1,0 +1,106 @@
+"""Runs a command so that its streams, signals and exit status are as if it had been started directly."""
+
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+_PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_GROUP_DELIVERY_SECONDS = 0.05  # by when a signal to the whole group has reached every member
+
+
+def run(command: Sequence[str], environment: Mapping[str, str], if_killed: Callable[[], None]) -> int:
+    """Its exit status, or minus the signal that ended it. If we are killed outright, so is it, and `if_killed` runs."""
+    if sys.platform == "win32":
+        return _run_in_console([shutil.which(command[0]) or command[0], *command[1:]], environment)
+    numbers = {getattr(signal, name) for name in _PASSED_ON}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # until we are ready to pass them on
+    unblock = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+    try:
+        # The command inherits open files beyond the three streams too, as `<(…)` and `make -j` need.
+        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=unblock)
+    except OSError:
+        unblock()
+        raise
+    with _witness(child.pid, if_killed) as if_for_us_alone:
+
+        def pass_on(number: int, _: object) -> None:
+            if number := if_for_us_alone(number):
+                child.send_signal(number)
+
+        handlers = {number: signal.signal(number, pass_on) for number in numbers}
+        try:
+            unblock()
+            return child.wait()
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+
+def _run_in_console(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """Windows gives Ctrl-C to every process of a console, so we only have to outlast it."""
+    child = subprocess.Popen(command, env=environment)
+    while True:
+        with contextlib.suppress(KeyboardInterrupt):
+            return child.wait()
+
+
+@contextlib.contextmanager
+def _witness(child: int, if_killed: Callable[[], None]) -> Iterator[Callable[[int], int]]:
+    """Ctrl-C and schedulers signal our whole group, and `kill` only us. The command must get each signal once.
+
+    Nothing in a signal says which it was, so a third member of the group, whose signals stay blocked, is asked.
+    """
+    (questions, ask), (hear, answers) = os.pipe(), os.pipe()
+    if not (witness := os.fork()):
+        try:
+            # It must not keep a reader of our output waiting.
+            os.dup2(questions, 0)
+            os.dup2(answers, 1)
+            os.closerange(2, os.sysconf("SC_OPEN_MAX"))
+            _answer_until_our_parent_dies()
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child, signal.SIGKILL)
+            if_killed()
+        finally:
+            os._exit(0)
+    os.close(answers)
+
+    def if_for_us_alone(number: int) -> int:
+        """That number, or else 0."""
+        os.write(ask, bytes([number]))
+        return int.from_bytes(os.read(hear, 1), "big")
+
+    try:
+        yield if_for_us_alone
+    finally:
+        os.kill(witness, signal.SIGKILL)
+        os.waitpid(witness, 0)
+        for end in (questions, ask, hear):
+            os.close(end)
+
+
+def _answer_until_our_parent_dies() -> None:
+    while question := os.read(0, 1):
+        time.sleep(_GROUP_DELIVERY_SECONDS)
+        if has_arrived := question[0] in signal.sigpending():
+            signal.sigwait(question)
+        os.write(1, bytes(1) if has_arrived else question)
+
+
+def exit_as(status: int) -> int:
+    """A command that a signal ended ends us by the same signal, which is what stops a shell's loop on Ctrl-C."""
+    if status >= 0 or sys.platform == "win32":
+        return status
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the command's
+    with contextlib.suppress(OSError):  # SIGKILL has no handler
+        signal.signal(-status, signal.SIG_DFL)
+    os.kill(os.getpid(), -status)
+    return 128 - status

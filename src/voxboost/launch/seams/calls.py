@@ -1,0 +1,52 @@
+"""Ways into a session for modules that keep their class, under `voxboost.enable`. Results have stock's layout."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from voxboost.core import kinds, ledger, torch_graphs
+from voxboost.core.settings import Settings
+from voxboost.core.stand_in import StandIn
+from voxboost.eager import watching
+from voxboost.graph.entrance import OptimisedModule
+from voxboost.modules import forwards, swap
+
+Call = Callable[..., Any]  # takes a module, and then its arguments
+
+
+def call_for(module: nn.Module, stock: Call, settings: Settings) -> Call:
+    if isinstance(module, StandIn):
+        return stock
+    if isinstance(module, forwards.TRANSFORMERS) or not any(map(kinds.is_volume_layer, module.modules())):
+        is_worth_it = isinstance(module, forwards.TRANSFORMERS) or len(module._modules) > 0
+        return functools.partial(_unwatched, stock) if is_worth_it else stock
+    return functools.partial(_script if isinstance(module, torch.jit.ScriptModule) else _watched, stock, settings)
+
+
+def _script(stock: Call, settings: Settings, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with watching.unwatched():
+        # TorchScript saves and copies itself without its Python attributes, and this way the two die together.
+        stand_in = vars(module).get("_voxboost_stand_in")
+        if (stand_in is None or stand_in.settings != settings) and hasattr(module, "inlined_graph"):
+            stand_in = vars(module)["_voxboost_stand_in"] = OptimisedModule(module, settings)
+    return stock(module, *args, **kwargs) if stand_in is None else stand_in.forward(*args, **kwargs)
+
+
+def _watched(stock: Call, settings: Settings, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if watching.is_covered(settings) or isinstance(module, swap.Accelerated):  # which has options of its own
+        return stock(module, *args, **kwargs)
+    if torch_graphs.is_compiled(module):
+        ledger.note(ledger.EXCUSE, "A model under torch.compile is left to its compiler")
+        return stock(module, *args, **kwargs)
+    unhelped = forwards.unhelped_calls(module)
+    return watching.call(stock, (module, *args), kwargs, settings, unhelped=unhelped, model=module)
+
+
+def _unwatched(stock: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if not forwards.should_step_out(module, args, kwargs):
+        return stock(module, *args, **kwargs)
+    with watching.unwatched():
+        return stock(module, *args, **kwargs)

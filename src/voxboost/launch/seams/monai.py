@@ -1,0 +1,43 @@
+"""Hooks MONAI's `sliding_window_inference`, which its inferers call too."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from voxboost.core.settings import Settings
+from voxboost.launch.seams.patching import Patch
+
+_NAME = "sliding_window_inference"
+
+
+def install(module: Any, settings: Settings) -> Callable[[], None]:
+    patch = Patch(module, _NAME)
+    signature = inspect.signature(patch.stock)
+
+    @functools.wraps(patch.stock)
+    def slide(*args: Any, **kwargs: Any) -> Any:
+        if patch.is_on:
+            from voxboost.integrations import monai_windows
+
+            result = monai_windows.blended(signature.bind(*args, **kwargs), settings)
+            if result is not None:
+                return result
+        return patch.stock(*args, **kwargs)  # where the network is still accelerated, as any module is
+
+    unpatch = patch.apply(slide)
+    _replace_in_monai(patch.stock, slide)
+
+    def undo() -> None:
+        unpatch()
+        _replace_in_monai(slide, patch.stock)
+
+    return undo
+
+
+def _replace_in_monai(old: Any, new: Any) -> None:
+    """In its modules that have taken the function by name."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("monai.") and getattr(module, "__dict__", {}).get(_NAME) is old:
+            setattr(module, _NAME, new)
