@@ -1,4 +1,5 @@
 import dataclasses
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -56,6 +57,26 @@ def test_another_processor_gets_its_own_entry(monkeypatch):
     other = dataclasses.replace(host, cpu=host.isa.baseline_cpu, features="")
     monkeypatch.setattr(machine, "host", lambda: other)
     assert had_to_compile()
+
+
+def test_the_entries_unused_for_longest_make_room(folder, monkeypatch):
+    for age, key in enumerate(["new", "old", "used", "oldest"]):
+        disk_cache.write(key, bytes(1000))
+        os.utime(disk_cache._path(key), (1000 - age,) * 2)
+    (others := folder / "somebody's.kernel").write_bytes(b"1")
+    os.utime(others, (0, 0))
+    disk_cache.read("used")
+    monkeypatch.setattr(disk_cache, "_MOST_BYTES", 2500)
+    disk_cache._make_room.cache_clear()
+    disk_cache.write("newest", b"1")
+    kept = [key for key in ("newest", "new", "old", "used", "oldest") if disk_cache.read(key)]
+    assert kept == ["newest", "new", "used"] and others.exists()
+
+
+def test_a_named_instruction_set_makes_entries_that_suit_any_such_processor(monkeypatch):
+    monkeypatch.setenv("VOXBOOST_ISA", machine.host().isa.name)
+    named = machine.host.__wrapped__()
+    assert (named.cpu, named.features) == (named.isa.baseline_cpu, "")
 
 
 def test_readers_never_see_a_mixture_of_writers(folder):

@@ -1,6 +1,7 @@
 """Whatever layout a model's input and weights have, its code sees the strides that stock would give."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support import VIEWS, as_view, distance
 from torch import nn
 
 import voxboost
+from voxboost.core import torch_versions
 
 STEPS = {
     "convolution": lambda: nn.Conv3d(4, 6, 3, padding=1),
@@ -68,3 +70,16 @@ def test_strides_inside_a_model(name):
         y = ours(x)
         torch.manual_seed(1)
         assert distance(y, stock(x)) < 1e-4 and ours.strides == stock.strides, (number, view)
+
+
+def test_the_wish_for_channels_last_is_read_as_torch_reads_it():
+    rng = random.Random(0)
+    for _ in range(3000):
+        shape, order = (
+            [rng.choice([1, 1, 2, 3]) for _ in range(5)],
+            rng.choice([(0, 2, 3, 4, 1), rng.sample(range(5), 5)]),
+        )
+        x = torch.empty_permuted([side * rng.choice([1, 1, 2]) for side in shape], order)[tuple(map(slice, shape))]
+        x = x.expand([side if side > 1 else rng.choice([1, 1, 1, 2]) for side in shape])
+        expected = torch._prims_common.suggest_memory_format(x) == torch.channels_last_3d
+        assert torch_versions.suggests_channels_last(x) == expected

@@ -41,6 +41,8 @@ class Exporter:
 
     def __init__(self, predictor: Any, with_probabilities: bool) -> None:
         plans.check_supported(predictor.plans_manager.plans, predictor.configuration_manager.configuration)
+        if not versions.resamples_as_planned(predictor.configuration_manager, "probabilities"):
+            raise plans.Unsupported("its resampling is not the one in its plans")
         self._predictor, self._with_probabilities = predictor, with_probabilities
 
     @functools.cached_property

@@ -204,7 +204,7 @@ class _Accelerated:
     predict_sliding_window_return_logits = _Replacement(_logits, "the sliding window", versions.WINDOWS)
     predict_from_data_iterator = _Replacement(_from_iterator, "the export", versions.EXPORT)
     predict_single_npy_array = _Replacement(_from_array, "the export", versions.EXPORT)
-    predict_from_files_sequential = _Replacement(_in_sequence, "the export", versions.EXPORT)
+    predict_from_files_sequential = _Replacement(_in_sequence, "the export", versions.SEQUENCE)
     _internal_get_data_iterator_from_lists_of_filenames = _Replacement(_read_files, "reading", versions.FILES)
     get_data_iterator_from_raw_npy_data = _Replacement(_read_arrays, "reading", versions.ARRAYS)
 

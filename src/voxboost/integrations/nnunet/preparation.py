@@ -33,6 +33,7 @@ def _tools(predictor: Any) -> tuple[Any, ...]:
     configuration = predictor.configuration_manager
     kind = configuration.preprocessor_class
     is_ours_to_change = kind.__name__ == "DefaultPreprocessor" and versions.is_known(kind.run_case_npy)
+    is_ours_to_change &= versions.resamples_as_planned(configuration, "data")
     if is_ours_to_change and not versions.first_unknown(predictor, type(predictor), versions.RESAMPLING):
         configuration = _QuickConfiguration(configuration)
     return kind(verbose=predictor.verbose_preprocessing), predictor.plans_manager, configuration, predictor.dataset_json

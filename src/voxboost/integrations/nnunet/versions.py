@@ -33,6 +33,13 @@ EXPORT = (
     f"{PREDICTION}:export_prediction_from_logits",
     f"{PREDICTION}:convert_predicted_logits_to_segmentation_with_correct_shape",
 )
+# We answer the sequential method through these.
+SEQUENCE = (
+    *EXPORT,
+    "predict_from_files",
+    "predict_from_data_iterator",
+    "_internal_get_data_iterator_from_lists_of_filenames",
+)
 
 _KNOWN = {
     "_internal_get_data_iterator_from_lists_of_filenames": "314e963625",
@@ -44,6 +51,7 @@ _KNOWN = {
     "export_prediction_from_logits": "75a5287086 23ac5f8689 64018f5e96",
     "get_data_iterator_from_raw_npy_data": "cc23c53ffe",
     "predict_from_data_iterator": "9d553de3b5 f63a4071e7 d715c6186c ba60abe43b 01db952abc",
+    "predict_from_files": "4b0d2d7f70 8fae657252 b90cc01f42",
     "predict_from_files_sequential": "c9d8e02102 ca944311c8 ddb49f23d6 9faa2ca909",
     "predict_logits_from_preprocessed_data": "3fa65d09bb 460207c0a7 2e97f2bc6f",
     "predict_single_npy_array": "77bafe37f7 6324ba62b2",
@@ -63,6 +71,16 @@ def first_unknown(predictor: Any, stock_class: type, names: Sequence[str]) -> st
         if not is_known(vars(predictor).get(name) or getattr(owner, function, None)):
             return function
     return None
+
+
+def resamples_as_planned(manager: Any, kind: str) -> bool:
+    """Whether a configuration's function for data or for probabilities is still the one that its plans name."""
+    function, planned = getattr(manager, f"resampling_fn_{kind}"), manager.configuration
+    return (
+        isinstance(function, functools.partial)
+        and getattr(function.func, "__name__", "") == planned[f"resampling_fn_{kind}"]
+        and function.keywords == planned[f"resampling_fn_{kind}_kwargs"]
+    )
 
 
 def is_known(function: Any) -> bool:
