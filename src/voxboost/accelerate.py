@@ -15,11 +15,17 @@ _Model = TypeVar("_Model")
 
 @overload
 def accelerate(
-    model: torch.export.ExportedProgram, *, winograd: bool = True, channels_last: bool = True
+    model: torch.export.ExportedProgram,
+    *,
+    winograd: bool = True,
+    channels_last: bool = True,
+    precision: str = "float32",
 ) -> nn.Module: ...
 @overload
-def accelerate(model: _Model, *, winograd: bool = True, channels_last: bool = True) -> _Model: ...
-def accelerate(model: Any, *, winograd: bool = True, channels_last: bool = True) -> Any:
+def accelerate(
+    model: _Model, *, winograd: bool = True, channels_last: bool = True, precision: str = "float32"
+) -> _Model: ...
+def accelerate(model: Any, *, winograd: bool = True, channels_last: bool = True, precision: str = "float32") -> Any:
     """Moves the 3D layers of a model, or of an `nnUNetPredictor`, onto voxboost's kernels, in place, and returns it.
 
     TorchScript and exported programs cannot be changed, so for those it returns a module to call instead.
@@ -28,8 +34,9 @@ def accelerate(model: Any, *, winograd: bool = True, channels_last: bool = True)
     Args:
         winograd: False keeps every convolution direct. That is slower, but keeps exact zeros and ties.
         channels_last: False hands on each layer's result in the layout that PyTorch would.
+        precision: "half" makes inference on a CPU faster, and about as accurate as float16 is on a GPU.
     """
-    settings = Settings().updated({"winograd": winograd, "channels_last": channels_last})
+    settings = Settings().updated({"winograd": winograd, "channels_last": channels_last, "precision": precision})
     if predictors.accepts(model):
         return predictors.enter(model, settings)
     if graphs.accepts(model):

@@ -29,6 +29,23 @@ print(bool(waits), len(calls))"""
     assert python("-c", code, VOXBOOST_CACHE_DIR=str(tmp_path)).split() == [str(has_hook), str(int(has_hook))]
 
 
+def test_a_script_that_loops_on_values_is_not_rehearsed(tmp_path):
+    (tmp_path / "model.py").write_text(f"""{PRELUDE}
+class Doubles(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = layers()
+    def forward(self, x):
+        y = self.layers(x).abs()
+        while not y.mean() > 9:
+            y = y * 2
+        return y
+voxboost.accelerate(torch.jit.script(Doubles()))(x)
+assert waits
+""")
+    python(str(tmp_path / "model.py"), VOXBOOST_CACHE_DIR=str(tmp_path))
+
+
 def test_torchscript_is_rehearsed_on_copies(tmp_path):
     (tmp_path / "model.py").write_text(f"""{PRELUDE}
 class Counts(nn.Module):

@@ -141,6 +141,11 @@ class ByList(Steered):
         return self.conv(x) * len(self.factors)
 
 
+class Formats(Steered):
+    def forward(self, x):
+        return self.conv(x) * len(f"{x.size(0) / 1}")
+
+
 class Sorts(Steered):
     def forward(self, x):
         sizes = [x.size(3), x.size(0)]
@@ -148,13 +153,35 @@ class Sorts(Steered):
         return self.conv(x) * sizes[0]
 
 
-@pytest.mark.parametrize("kind", [ByAttribute, ByList, Sorts])
+@pytest.mark.parametrize("kind", [ByAttribute, ByList, Formats, Sorts])
 def test_what_only_torchscript_can_run_is_left_to_it_with_a_warning(kind):
-    stock = kind()
-    ours = voxboost.accelerate(torch.jit.script(copy.deepcopy(stock)))
+    model = kind()
+    stock, ours = torch.jit.script(copy.deepcopy(model)), voxboost.accelerate(torch.jit.script(model))
     for x in (scan(), scan()):
-        with pytest.warns(RuntimeWarning, match="on PyTorch's own operators: (it changes|it uses aten::sort)"):
+        with pytest.warns(
+            RuntimeWarning, match="on PyTorch's own operators: (it changes|it formats|it uses aten::sort)"
+        ):
             assert distance(ours(x), stock(x)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda conv, x: conv(x / 255.0),
+        lambda conv, x: conv(x.float()) * ((x > 9) * 1.0).mean() + (x.max() + 1),
+        lambda conv, x: conv(x.float())[:, :, : (x.shape[2] * 0.7).long()],
+    ],
+)
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_the_numbers_of_a_saved_trace_promote_nothing(body):
+    class Traced(Steered):
+        def forward(self, x):
+            return body(self.conv, x)
+
+    x, file = torch.randint(256, (1, 2, 90, 4, 4), dtype=torch.uint8), io.BytesIO()
+    torch.jit.save(torch.jit.trace(Traced(), x, check_trace=False), file)
+    script = torch.jit.load(io.BytesIO(file.getvalue()))
+    torch.testing.assert_close(voxboost.accelerate(script)(x), script(x), atol=1e-3, rtol=1e-4)
 
 
 def test_errors_are_torchscripts():

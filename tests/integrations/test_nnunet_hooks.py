@@ -101,6 +101,20 @@ def test_an_unknown_option_goes_to_the_tools_own_code(ct, image, monkeypatch):
         assert ours.predict_from_data_iterator([], False, 1, True) == ["theirs"]
 
 
+def test_a_changed_label_manager_is_followed_and_side_effects_are_nnunets(ct, image):
+    stock, ours = folders.predictor(ct, False), voxboost.accelerate(folders.predictor(ct, False))
+    for predictor in (stock, ours):
+        predictor.predict_single_npy_array(image, properties := dict(PROPERTIES))
+        assert "bbox_used_for_cropping" in properties
+        predictor.label_manager.inference_nonlin = lambda x: torch.softmax(x / 3, 0)
+    torch.testing.assert_close(ours.network.state_dict(), stock.network.state_dict())
+    with pytest.warns(RuntimeWarning, match="label manager"):
+        results = [
+            each.predict_single_npy_array(image, dict(PROPERTIES), None, None, True)[1] for each in (ours, stock)
+        ]
+    assert numpy.abs(results[0] - results[1]).mean() < 1e-4
+
+
 def test_a_failed_write_is_raised(ct, image, tmp_path):
     ours = voxboost.accelerate(folders.predictor(ct, False))
     with pytest.raises(FileNotFoundError):

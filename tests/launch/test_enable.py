@@ -184,6 +184,23 @@ def test_monais_sliding_window(name):
     assert monai.inferers.inferer.sliding_window_inference is stock_function
 
 
+@torch.no_grad()
+def test_no_window_runs_twice_when_monai_takes_over():
+    class Samples(nn.Conv3d):
+        def forward(self, x):
+            return super().forward(x), torch.rand(x.shape)
+
+    model, x, results = Samples(2, 8, 1).eval(), torch.randn(1, 2, 12, 8, 8), []
+    for kind, switch in [
+        (SlidingWindowInferer, voxboost.disable),
+        (voxboost.SlidingWindowInferer, voxboost.disable),
+        (SlidingWindowInferer, voxboost.enable),
+    ]:
+        switch(), torch.manual_seed(0)
+        results.append(kind(8)(x, model))
+    torch.testing.assert_close(results[1:], [results[0]] * 2)
+
+
 def test_it_may_come_before_the_imports_and_leaves_no_trace_in_them():
     code = """import sys, voxboost
 voxboost.enable()

@@ -60,6 +60,15 @@ def test_commands_that_cannot_start(tmp_path):
 
 
 @posix
+def test_a_script_without_a_first_line_and_a_closed_error_stream(tmp_path):
+    (script := tmp_path / "script").write_text('echo "$1"')
+    script.chmod(0o755)
+    for ending in ("2>&-", "2>/dev/full"):
+        done = subprocess.run(["sh", "-c", f'"$@" {ending}', "sh", *RUN, script, "a b"], capture_output=True)
+        assert (done.returncode, done.stdout) == (0, b"a b\n")
+
+
+@posix
 def test_other_open_files_pass_through():
     reading, writing = os.pipe()
     run_python(f"import os; os.write({writing}, b'here')", pass_fds=[writing])

@@ -20,4 +20,8 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
 
 def note(text: str) -> None:
-    say(f"voxboost: {text}", sys.stderr)
+    if sys.stderr:  # or else it is closed, and `print` would write to the output
+        try:
+            say(f"voxboost: {text}", sys.stderr)
+        except OSError:
+            sys.stderr = None  # or Python's last flush would fail too, and change the exit status

@@ -12,6 +12,7 @@ from voxboost import launch
 from voxboost.cli.printing import note
 from voxboost.core import files
 from voxboost.core.run_variables import FOLDER_VARIABLE, OPTIONS_VARIABLE, TOTALS_VARIABLE
+from voxboost.core.settings import PRECISIONS
 from voxboost.launch import process, summary
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # as in a shell
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Example: voxboost run TotalSegmentator -i ct.nii.gz -o seg"
     add = parser.add_argument
     add("--report", type=Path, metavar="FILE", help="write the time by operator here, as JSON if it ends in .json")
+    add("--precision", choices=PRECISIONS, default="float32", help="half is faster, for inference (default: float32)")
     add("--no-winograd", action="store_true", help="keep exact zeros and ties, at some cost in speed")
     add("--no-channels-last", action="store_true", help="compute each layer at once, in PyTorch's layout")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program, and then its own arguments")
@@ -58,7 +60,11 @@ def _environment(options: argparse.Namespace, folder: Path) -> dict[str, str]:
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(startup), os.environ.get("PYTHONPATH")]))
     environment[FOLDER_VARIABLE] = str(folder.absolute())
     environment[OPTIONS_VARIABLE] = json.dumps(
-        {"winograd": not options.no_winograd, "channels_last": not options.no_channels_last}
+        {
+            "winograd": not options.no_winograd,
+            "channels_last": not options.no_channels_last,
+            "precision": options.precision,
+        }
     )
     if options.report:
         environment[TOTALS_VARIABLE] = "1"

@@ -12,6 +12,7 @@ import torch
 from voxboost.cli.arguments import KeepLast, KeepLastSwitch, device, model_name, positive, sizes
 from voxboost.cli.printing import note
 from voxboost.core import files
+from voxboost.core.settings import PRECISIONS
 from voxboost.windows.crew import ALONE, Crew
 
 
@@ -77,6 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="refuse larger scans (default: 2000000000)",
     )
     add("--device", default="cpu", help="such as cuda (default: cpu)")
+    add("--precision", choices=PRECISIONS, default="float32", help="half is faster, on a CPU (default: float32)")
     add("--threads", type=positive, help="(default: torch's)")
     add = parser.add_argument_group("for nnU-Net").add_argument
     add("--folds", type=lambda text: text.split(","), metavar="0,1", help="(default: every numbered fold)")
@@ -113,6 +115,8 @@ def _segment(options: argparse.Namespace, crew: Crew) -> int:
     if options.threads:
         torch.set_num_threads(options.threads)
     target, recipe = device(options.device), recipe_of(options)
+    if options.precision == "half" and target.type != "cpu":
+        raise ValueError("--precision half is for the CPU")
     recipe.models = [model.to(target) for model in recipe.models]
     planned = cases.plan(options.inputs, options.output, recipe.channels or likely_channels(recipe), recipe.files)
     if crew.rank == 0:
@@ -136,7 +140,9 @@ def _segment(options: argparse.Namespace, crew: Crew) -> int:
     by_scan = len(pending) >= crew.size
     own, failures = pending[crew.rank :: crew.size] if by_scan else pending, 0
     with display.progress_bar(own, is_shown=crew.rank == 0) as advance:
-        batch = Batch(recipe, request, options.overlap, options.max_voxels, advance, ALONE if by_scan else crew)
+        batch = Batch(
+            recipe, request, options.overlap, options.max_voxels, advance, ALONE if by_scan else crew, options.precision
+        )
         for outcome in batch.run(own):
             if by_scan or crew.rank == 0:
                 failures += outcome.error is not None

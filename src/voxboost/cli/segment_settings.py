@@ -26,13 +26,14 @@ def settings_of(options: argparse.Namespace, recipe: Recipe) -> object:
         [list(each) for each in (recipe.patch, recipe.mirror, recipe.regions or (), options.spacing or ())],
         (recipe.orientation, recipe.is_orientation_unknown, options.normalise or "none", options.overlap),
         options.device.partition(":")[0],
+        *([] if options.precision == "float32" else [options.precision]),
     )
 
 
 def version_1_settings(options: argparse.Namespace, recipe: Recipe, case: Case) -> object | None:
     """None if the release that wrote such receipts may have read this case differently, so that it is redone."""
     with contextlib.suppress(BadScan):
-        if all(_was_read_alike(options, recipe, source) for source in case.sources):
+        if options.precision == "float32" and all(_was_read_alike(options, recipe, source) for source in case.sources):
             model = Path(options.model)
             paths = [
                 model,

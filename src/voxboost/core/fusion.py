@@ -35,6 +35,7 @@ class Epilogue(NamedTuple):
     activation: Activation = IDENTITY
     residual: torch.Tensor | None = None
     moments: torch.Tensor | None = None  # float64 [samples, 2, channels], to which the result's Σx and Σx² are added
+    checks_range: bool = False  # the result stands only if float16 holds its values well
 
 
 class Source(NamedTuple):

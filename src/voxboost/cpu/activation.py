@@ -118,11 +118,19 @@ class EpilogueSpec(NamedTuple):
     activation: str
     has_residual: bool
     measures: bool
+    checks_range: bool = False
 
     @classmethod
     def of(cls, epilogue: Epilogue) -> "EpilogueSpec":
-        scale, shift, activation, residual, moments = epilogue
-        return cls(scale is not None, shift is not None, activation.kind, residual is not None, moments is not None)
+        scale, shift, activation, residual, moments, checks_range = epilogue
+        return cls(
+            scale is not None,
+            shift is not None,
+            activation.kind,
+            residual is not None,
+            moments is not None,
+            checks_range,
+        )
 
     def bind(self, scale: Pointer, shift: Pointer, slopes: Pointer, alpha: Value) -> Callable[..., Value]:
         """A function of a vector, its first channel, its lane count and its residual, if it has one."""

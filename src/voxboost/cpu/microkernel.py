@@ -28,9 +28,12 @@ class Matrix(NamedTuple):
 class Accumulator:
     """A few rows and columns of a product, held in registers."""
 
-    def __init__(self, k: Builder, rows: int, columns: int) -> None:
+    def __init__(self, k: Builder, rows: int, columns: int, in_pairs: bool = False) -> None:
+        """`in_pairs` reads each element of the factors as two 16-bit integers. `scale` must then end the sums."""
         self.k, self.rows, self.columns = k, rows, range(0, columns, k.lanes)
-        self.sums = {cell: k.variable(k.vector(0.0)) for cell in product(range(rows), self.columns)}
+        self._pair_multiplier = k.isa.pair_multiplier if in_pairs else None
+        zero = k.vector(0, "i32" if in_pairs else "float")
+        self.sums = {cell: k.variable(zero) for cell in product(range(rows), self.columns)}
 
     def add_product(
         self, left: Matrix, right: Matrix, depth: Index, prefetch: Callable[[Value, int], None] | None = None
@@ -49,9 +52,18 @@ class Accumulator:
             for row in range(self.rows):
                 broadcast = self.k.vector(left.at(row, step)[0])
                 for column, factor in factors.items():
-                    sums[row, column] = sums[row, column] + broadcast * factor
+                    sums[row, column] = sums[row, column] + self._product(broadcast, factor)
         for cell, total in sums.items():
             self.sums[cell].value = total
+
+    def _product(self, left: Value, right: Value) -> Value:
+        return left.pair_products(right, self._pair_multiplier) if self._pair_multiplier else left * right
+
+    def scale(self, scales: Pointer) -> None:
+        """Turns integer sums into float32, with a factor for each column."""
+        factors = {column: (scales + column).load() for column in self.columns}
+        for (row, column), total in self.sums.items():
+            self.sums[row, column] = self.k.variable(total.value.to("float") * factors[column])
 
     def store(self, target: Matrix, add: Value | None = None) -> None:
         """Writes the sums to `target`, or adds them to it when `add` is true."""

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from voxboost.core import torch_graphs
+from voxboost.core import ledger, torch_graphs
 from voxboost.core.geometry import dense_strides
 from voxboost.core.stand_in import StandIn
 from voxboost.core.trees import map_tensors, tensors_in
@@ -36,9 +36,11 @@ def shard(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
     )
     for tensor in state:
         tensor.data.copy_(team.from_first(tensor))
-    winograd = modules.settings_of(model).winograd
+    settings = modules.settings_of(model)
+    if settings.precision == "half":
+        ledger.warn("computes a sharded model in float32, whatever precision it was accelerated with")
     modules.leave(model)  # sharded operators call the kernels themselves
-    return _ShardedModule(model, team, winograd)
+    return _ShardedModule(model, team, settings.winograd)
 
 
 def distributed(local: torch.Tensor, shape: torch.Size, team: Team) -> DTensor:

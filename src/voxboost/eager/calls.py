@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from voxboost.core import devices, recorder, torch_versions
+from voxboost.core import devices, ledger, recorder, torch_versions
 from voxboost.core.settings import Settings
 from voxboost.core.trees import tensors_in
 from voxboost.eager import blind
@@ -37,7 +37,7 @@ class Calls:
 
     def __init__(self, settings: Settings, is_lone_layer: bool, minds_ties: bool) -> None:
         """With `minds_ties`, a call for pooling indices is news."""
-        self._how, self._minds_ties = How(settings.winograd, leaves=is_lone_layer), minds_ties
+        self._how, self._minds_ties = How(settings.winograd, is_lone_layer, settings.precision == "half"), minds_ties
         self.has_helped = False  # some call did not simply go to stock
         self.has_used_kernel = self._has_convolved = False
 
@@ -92,6 +92,10 @@ class Calls:
         checks.require(operator.covers(call))
         if operator.kernels:
             placeholders.reveal(call[1:] if operator.ranks else call)
+        if how.is_half and operator.label == "convolution" and (not x.is_cpu or history.needs_gradient(*call[:3])):
+            ledger.warn(
+                "has half precision only for inference on a CPU, and keeps float32 wherever gradients are recorded"
+            )
         is_held = placeholders.cell_of(x) is not None
         if operator.ranks and not is_held and operator.cost(call, how) and operator.is_stock_safe(call):
             with recorder.step(operator.label) as step:

@@ -4,6 +4,7 @@ That calls the model twice, so it is done only where a second call can change no
 """
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,6 +51,8 @@ def rehearse(model: nn.Module, run: Callable[..., Any], arguments: Sequence[Any]
         kernel.compiling_ahead(),
         torch.random.fork_rng([]),
         recorder.recording(),
+        warnings.catch_warnings(),
         contextlib.suppress(Exception),
     ):
+        warnings.simplefilter("ignore")
         run(*torch_graphs.with_copied_tensors(arguments))

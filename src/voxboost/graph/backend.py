@@ -25,8 +25,9 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`options` are those of `accelerate`. Inductor's modes mean nothing here."""
     classes = {kind for node in module.graph.nodes for _, kind in origins.enclosing_modules(node)}
-    winograd = all(kind._voxboost_options.winograd for kind in classes if hasattr(kind, "_voxboost_options"))
-    return Program(module, Settings(winograd).updated(options or {}))
+    given = [kind._voxboost_options for kind in classes if hasattr(kind, "_voxboost_options")]
+    precision = "half" if {each.precision for each in given} == {"half"} else "float32"
+    return Program(module, Settings(all(each.winograd for each in given), True, precision).updated(options or {}))
 
 
 def _watching_subclasses(

@@ -45,13 +45,14 @@ class Interpreter:
         self._paths = {next(graph.inputs()).unique(): ""}  # of the module's attributes and submodules
         self._read: dict[int, str] = {}  # those attributes that operators take
         self._layer = ""
-        for node in all_nodes(graph):
+        for node in (nodes := list(all_nodes(graph))):
             if node.kind() == "prim::Constant":
                 self.constants[node.output().unique()] = script_operators.constant(node)
             elif node.kind() == "prim::GetAttr":
                 self._note_attribute(node)
         self._main = self._block(graph, set())
-        script_operators.check_edits(list(all_nodes(graph)))
+        script_operators.check_edits(nodes)
+        self.is_steered_by_values = script_operators.is_steered_by_values(nodes)
 
     @property
     def attribute_paths(self) -> list[str]:
@@ -62,6 +63,8 @@ class Interpreter:
         values.update(zip(self._main.inputs[1:], inputs, strict=True))
         try:
             (result,) = self._main.run(values)
+        except (LookupError, ValueError, TypeError, ArithmeticError) as error:  # TorchScript has only the one kind
+            raise RuntimeError(f"{type(error).__name__}: {error}") from error
         finally:
             running.place = outer
         return result

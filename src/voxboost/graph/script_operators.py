@@ -30,8 +30,23 @@ _OBSTACLES = {
     "prim::ConstantMKLDNNTensor": "it is optimised for oneDNN",
 }
 _READ_NO_VALUES = {"size", "dim", "len", "numel", "dtype", "device", "layout", "is_cuda", "is_nested", "requires_grad"}
+_TO_NUMBERS = {
+    "Bool",
+    "Int",
+    "Float",
+    "item",
+    "tolist",
+    "equal",
+    "allclose",
+    "is_nonzero",
+    "nonzero",
+    "IntImplicit",
+    "FloatImplicit",
+    "ScalarImplicit",
+}
 _DTYPES = {5: torch.float16, 6: torch.float32, 15: torch.bfloat16}  # a graph has numbers for them
-_TYPE_VARIABLE = re.compile(r"\bt\w*\b")
+_TYPE_VARIABLE = re.compile(r"\b(t|Any)\w*\b")
+_ARITHMETIC = ("aten::add.Tensor(", "aten::sub.Tensor(", "aten::mul.Tensor(", "aten::div.Tensor(")
 
 
 def _raise(message: str, kind: str | None = None) -> None:
@@ -41,6 +56,10 @@ def _raise(message: str, kind: str | None = None) -> None:
 def _format(template: str, *values: Any) -> str:
     first, *parts = template.split("{}", len(values))
     return first + "".join(f"{value}{part}" for value, part in zip(values, parts, strict=False))
+
+
+def _is(left: Any, right: Any) -> bool:
+    return left is right or (type(left) is type(right) and type(left) in (int, float) and left == right)
 
 
 def _in_place(edit: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,8 +80,8 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
     "prim::RaiseException": _raise,
     "prim::data": operator.attrgetter("data"),
     "prim::NumToTensor": lambda number: torch.tensor(number, dtype=torch.float64 if type(number) is float else None),
-    "aten::__is__": operator.is_,
-    "aten::__isnot__": operator.is_not,
+    "aten::__is__": _is,
+    "aten::__isnot__": lambda left, right: not _is(left, right),
     "aten::format": _format,
     "aten::warn": lambda message, *_: warnings.warn(message, stacklevel=2),
 }
@@ -98,6 +117,13 @@ def constant(node: Any) -> Any:
     return node.t("value") if kind == "TensorType" else node.output().toIValue()
 
 
+def is_steered_by_values(nodes: Sequence[Any]) -> bool:
+    """Whether what is in a tensor might pick a branch, or end a loop."""
+    has_choices = any(node.kind() in ("prim::If", "prim::Loop") for node in nodes)
+    takers = (node for node in nodes if node.kind().partition("::")[2] in _TO_NUMBERS)
+    return has_choices and any("Tensor" in str(value.type()) for node in takers for value in node.inputs())
+
+
 def check_edits(nodes: Sequence[Any]) -> None:
     """Python gets only a copy of a module's lists and dictionaries, so an edit to one would be lost."""
     held = (str(node.output().type()) for node in nodes if node.kind() == "prim::GetAttr")
@@ -111,6 +137,8 @@ def function(node: Any) -> Function:
     kind, outputs = node.kind(), node.outputsSize()
     if kind in _OBSTACLES:
         raise Unsupported(_OBSTACLES[kind])
+    if kind == "aten::format" and not _formats_as_python_does(node):
+        raise Unsupported("it formats a value as text")
     if kind in ("prim::ListUnpack", "prim::TupleUnpack"):
         return lambda items: items
     if kind == "prim::TupleConstruct" and node.output().type().str().startswith("NamedTuple("):
@@ -121,6 +149,12 @@ def function(node: Any) -> Function:
     if outputs == 1:
         return lambda *inputs: (call(*inputs),)
     return call if outputs else lambda *inputs: (call(*inputs),)[:0]
+
+
+def _formats_as_python_does(node: Any) -> bool:
+    """Or else only makes a message, where 2. for 2.0 does no harm."""
+    is_message = all(use.user.kind() in ("prim::RaiseException", "aten::warn") for use in node.output().uses())
+    return is_message or all(value.type().kind() in ("IntType", "StringType") for value in node.inputs())
 
 
 def _named_tuple(kind: Any) -> Callable[..., Any]:
@@ -139,6 +173,12 @@ def _torchs(node: Any) -> Callable[..., Any]:
     has_tensors = any("Tensor" in str(value.type()) for value in (*node.inputs(), *node.outputs()))
     if (call := _operator(node.schema(), has_tensors)) is None:
         raise Unsupported(f"it uses {node.kind()}")
+    # A saved trace holds each Python number as a tensor. TorchScript makes it a number again, which promotes no dtype.
+    if node.schema().startswith(_ARITHMETIC) and node.inputsAt(1).node().kind() == "prim::Constant":
+        operand = constant(node.inputsAt(1).node())
+        if operand.dim() == 0:
+            number = operand.item()
+            return lambda first, _, *rest: call(first, number, *rest)
     return call
 
 

@@ -35,6 +35,8 @@ class Script:
         """The call, ready to be made. This must run outside any session, and may raise `Unsupported`."""
         if self._obstacle or self._module._forward_hooks or self._module._forward_pre_hooks:
             raise Unsupported(self._obstacle or "it has hooks")
+        if not isinstance(self._module.forward, torch.ScriptMethod):
+            raise Unsupported("its forward has been replaced")
         subclasses = {type(each) for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)} - set(
             checks.PLAIN
         )
@@ -44,7 +46,8 @@ class Script:
             return lambda: result
         inputs, attributes = list(self._bound(args, kwargs)), [get(self._module) for get in self._attributes]
 
-        if rehearsal.is_due(self, inputs):  # on copies of all that it could write to
+        if not self._interpreter.is_steered_by_values and rehearsal.is_due(self, inputs):
+            # On copies of all that it could write to.
             tensors = inputs, attributes, self._interpreter.constants
             rehearse = functools.partial(
                 watching.call, self._interpreter, kwargs={}, settings=self._settings, minds_ties=False

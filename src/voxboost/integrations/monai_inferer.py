@@ -19,14 +19,15 @@ class SlidingWindowInferer(inferers.SlidingWindowInferer):
     """MONAI's arguments, windows and results. It accelerates the network, and leaves unusual calls to MONAI's loop."""
 
     def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> Any:
+        runnable, owner = ready(network), getattr(network, "__self__", network)
         if not args and not kwargs and isinstance(inputs, torch.Tensor):
             options = {name: value for name, value in vars(self).items() if name in _SIGNATURE.parameters}
             if self.device is None and self.cpu_thresh is not None and inputs.shape[2:].numel() > self.cpu_thresh:
                 options["device"] = "cpu"
-            result = monai_windows.blended(_SIGNATURE.bind(inputs, predictor=network, **options), Settings())
-            if result is not None:
+            given = _SIGNATURE.bind(inputs, predictor=runnable, **options)
+            if (result := monai_windows.blended(given, Settings())) is not None:
                 return result
-        runnable, owner = ready(network), getattr(network, "__self__", network)
+            runnable = given.arguments["predictor"]
         settings = settings_of(owner) if isinstance(owner, nn.Module) else Settings()
         result = super().__call__(inputs, lambda *a, **k: watching.call(runnable, a, k, settings), *args, **kwargs)
         return result.contiguous() if isinstance(result, torch.Tensor) and self.sw_batch_size > 1 else result

@@ -15,7 +15,7 @@ from voxboost.core.settings import Settings
 from voxboost.ops import checks
 from voxboost.pending import history
 from voxboost.windows import blending
-from voxboost.windows.ensemble import Ensemble, NotSegmentation
+from voxboost.windows.ensemble import Ensemble, NotSegmentation, SavedInTraining
 from voxboost.windows.tiling import Tiling, centred
 
 # With any other argument that is not at its default, MONAI's own loop runs. Buffers only spare a GPU's memory.
@@ -26,7 +26,7 @@ _FOLLOWED = {
 
 
 def blended(given: inspect.BoundArguments, settings: Settings) -> Any:
-    """None for a call that is left to MONAI."""
+    """None for a call that is left to MONAI, which must then get the predictor that `given` has afterwards."""
     for name, value in given.arguments.items():
         if name not in _FOLLOWED and value is not given.signature.parameters[name].default:
             return None
@@ -38,7 +38,10 @@ def blended(given: inspect.BoundArguments, settings: Settings) -> Any:
     tiling = _tiling(call, inputs.shape[2:])
     if call.sw_batch_size != 1 and len(inputs) * tiling.windows > 1:  # a network may mix the windows of a batch
         return None
-    ensemble = Ensemble([call.predictor], (inputs.shape[1], *tiling.weights.shape), settings, inputs.dtype)
+    try:
+        ensemble = Ensemble([call.predictor], (inputs.shape[1], *tiling.weights.shape), settings, inputs.dtype)
+    except SavedInTraining:
+        return None
     if ensemble.device != torch.empty(0, device=call.sw_device or inputs.device).device:
         return None
     device = torch.device(call.device or inputs.device)
@@ -47,7 +50,10 @@ def blended(given: inspect.BoundArguments, settings: Settings) -> Any:
             sweep = blending.Sweep(ensemble, tiling, progress=lambda *_: bar.update())
             volumes = inputs.as_subclass(torch.Tensor)
             results = [blending.all_logits(sweep, volume, inputs.dtype, device) for volume in volumes]
-    except NotSegmentation:  # several results, or one of another size
+    except NotSegmentation as surprise:  # several results, or one of another size
+        if not ensemble.feature_count:  # it was the first window, which must not run twice
+            waiting, network = [surprise.result], call.predictor
+            given.arguments["predictor"] = lambda window: waiting.pop() if waiting else network(window)
         return None
     ledger.note(ledger.ACCELERATED, "MONAI's sliding window")
     logits = torch.stack(results) if len(results) > 1 else results[0][None]

@@ -20,16 +20,26 @@ class InstructionSet:
     level2_bytes: int
     required: tuple[str, ...]  # processor features
     baseline_cpu: str  # what to compile for when this set is forced on a wider processor
+    # The intrinsic that multiplies pairs of 16-bit integers and adds each pair, where that outruns float32.
+    # With VNNI, LLVM joins it to the addition that follows.
+    pair_multiplier: str | None = None
 
 
 _MIB = 1 << 20
 AVX512 = InstructionSet(
     "avx512", 16, 6, 2, 3 * _MIB, _MIB, ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "skylake-avx512"
 )
-AVX2 = InstructionSet("avx2", 8, 6, 2, 3 * _MIB, _MIB // 2, ("avx2", "fma", "f16c"), "haswell")
-SSE = InstructionSet("sse", 4, 6, 2, 2 * _MIB, _MIB // 4, ("sse4.2",), "nehalem")
+AVX512_VNNI = replace(
+    AVX512,
+    name="avx512vnni",
+    required=(*AVX512.required, "avx512vnni"),
+    baseline_cpu="cascadelake",
+    pair_multiplier="x86.avx512.pmaddw.d.512",
+)
+AVX2 = InstructionSet("avx2", 8, 6, 2, 3 * _MIB, _MIB // 2, ("avx2", "fma", "f16c"), "haswell", "x86.avx2.pmadd.wd")
+SSE = InstructionSet("sse", 4, 6, 2, 2 * _MIB, _MIB // 4, ("sse4.2",), "nehalem", "x86.sse2.pmadd.wd")
 NEON = InstructionSet("neon", 4, 6, 4, 3 * _MIB, _MIB, (), "generic")
-_WIDEST_FIRST = {"x86_64": (AVX512, AVX2, SSE), "aarch64": (NEON,), "arm64": (NEON,)}
+_WIDEST_FIRST = {"x86_64": (AVX512_VNNI, AVX512, AVX2, SSE), "aarch64": (NEON,), "arm64": (NEON,)}
 
 
 @dataclass(frozen=True)

@@ -185,6 +185,13 @@ class Value:
         """Gives `self` if either is NaN."""
         return (self < other).choose(other, self)
 
+    def pair_products(self, other: Value, intrinsic: str) -> Value:
+        """Each 32-bit lane is two 16-bit integers. Gives low × low + high × high."""
+        halves, result = Type("i16", 2 * self.type.lanes), self.type.of("i32")
+        left, right = (self.code.value(halves, f"bitcast {each} to {halves}") for each in (self, other))
+        self.code.globals[f"declare {result} @llvm.{intrinsic}({halves}, {halves})"] = None
+        return self.code.value(result, f"call {result} @llvm.{intrinsic}({left}, {right})")
+
     def any(self) -> Value:
         mask = Type(f"i{self.type.lanes}")
         return ~self.code.value(mask, f"bitcast {self} to {mask}").equals(0)

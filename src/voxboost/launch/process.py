@@ -1,6 +1,7 @@
 """Runs a command so that its streams, signals and exit status are as if it had been started directly."""
 
 import contextlib
+import errno
 import functools
 import os
 import shutil
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 _PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _GROUP_DELIVERY_SECONDS = 0.05  # by when a signal to the whole group has reached every member
@@ -22,8 +24,7 @@ def run(command: Sequence[str], environment: Mapping[str, str], if_killed: Calla
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # until we are ready to pass them on
     unblock = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
     try:
-        # The command inherits open files beyond the three streams too, as `<(…)` and `make -j` need.
-        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=unblock)
+        child = _start(command, environment, unblock)
     except OSError:
         unblock()
         raise
@@ -40,6 +41,17 @@ def run(command: Sequence[str], environment: Mapping[str, str], if_killed: Calla
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
+
+
+def _start(command: Sequence[str], environment: Mapping[str, str], prepare: Callable[[], Any]) -> subprocess.Popen[Any]:
+    """The command inherits open files beyond the three streams too, as `<(…)` and `make -j` need."""
+    start = functools.partial(subprocess.Popen, env=environment, close_fds=False, preexec_fn=prepare)
+    try:
+        return start(command)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    return start(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]])  # a script with no #! line
 
 
 def _run_in_console(command: Sequence[str], environment: Mapping[str, str]) -> int:

@@ -21,14 +21,14 @@ _SEAMS = {  # the file of `seams/` for each module that we hook
 _undo: list[Callable[[], None]] = []
 
 
-def enable(*, winograd: bool = True, channels_last: bool = True) -> None:
+def enable(*, winograd: bool = True, channels_last: bool = True, precision: str = "float32") -> None:
     """Accelerates every volume network, `nnUNetPredictor` and MONAI sliding window in this process, until `disable`.
 
     Models themselves do not change, so what is saved loads without voxboost. The options are those of `accelerate`.
     """
     from voxboost.core.settings import Settings
 
-    settings = Settings().updated({"winograd": winograd, "channels_last": channels_last})
+    settings = Settings().updated({"winograd": winograd, "channels_last": channels_last, "precision": precision})
     hook_seams(lambda: settings)
 
 

@@ -17,7 +17,11 @@ from voxboost.modules import forwards, swap
 
 def enter(model: nn.Module, settings: Settings) -> None:
     leave(model)
-    options = swap.Options(settings.winograd and not kinds.uses_pooling_indices(model), settings.channels_last)
+    options = swap.Options(
+        settings.winograd and not kinds.uses_pooling_indices(model),
+        settings.channels_last,
+        precision=settings.precision,
+    )
     _enter(model, options, is_root=True, is_in_watched=False, seen=set())
 
 
@@ -49,11 +53,12 @@ def entered_for_now(model: nn.Module, settings: Settings) -> Iterator[None]:
         yield
 
 
-def settings_of(model: nn.Module) -> Settings:
-    """The most careful of those that its parts were accelerated with, or would be."""
-    given = [each._voxboost_options for each in model.modules() if isinstance(each, swap.Accelerated)]
+def settings_of(model: nn.Module, otherwise: Settings | None = None) -> Settings:
+    """Those that it was accelerated with, or `otherwise`; less whatever any of its parts has turned off."""
+    own = model._voxboost_options.settings if isinstance(model, swap.Accelerated) else otherwise or Settings()
+    given = [own, *(each._voxboost_options.settings for each in model.modules() if isinstance(each, swap.Accelerated))]
     winograd = all(each.winograd for each in given) and not kinds.uses_pooling_indices(model)
-    return Settings(winograd, all(each.channels_last for each in given))
+    return Settings(winograd, all(each.channels_last for each in given), own.precision)
 
 
 def _manages_its_class(module: nn.Module) -> bool:

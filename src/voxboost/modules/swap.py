@@ -23,10 +23,11 @@ class Options(NamedTuple):
     winograd: bool = True
     channels_last: bool = True
     is_watched: bool = True  # if not, the module steps out of the session around it
+    precision: str = "float32"
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.winograd, self.channels_last)
+        return Settings(self.winograd, self.channels_last, self.precision)
 
 
 class Accelerated(nn.Module):
@@ -48,7 +49,7 @@ class Accelerated(nn.Module):
         return getattr(twin, "__prepare_scriptable__", lambda: twin)()
 
 
-def rebuild(stock: type, options: Mapping[str, bool]) -> nn.Module:
+def rebuild(stock: type, options: Mapping[str, Any]) -> nn.Module:
     """Pickles name this function, so it must keep its name, its module and its signature.
 
     Older ones also store `strict` and `recomputes`, which a session finds out for itself.

@@ -136,7 +136,9 @@ def _convolve(call: Call, how: How) -> torch.Tensor:
     if history.needs_gradient(x, weight, bias):
         y = convolve_as(checks.batched(x), weight, bias, geometry, dtype, how.winograd)
     else:
-        y = kernels.convolve([Source(checks.batched(x))], weight, geometry, Epilogue(shift=bias), dtype, how.winograd)
+        y = kernels.convolve(
+            [Source(checks.batched(x))], weight, geometry, Epilogue(shift=bias), dtype, how.winograd, half=how.is_half
+        )
     return checks.batched_like(y, x)
 
 
@@ -150,7 +152,13 @@ def _convolve_later(call: Call, how: How) -> torch.Tensor:
     if not trains:
         source, geometry = _with_its_padding(source, geometry)
     can_wait = weight.numel() <= max(_FEW_WEIGHTS, math.prod(geometry.output_shape) // _RESULT_TO_WEIGHTS)
-    recipe = Convolve(snapshot(weight) if can_wait else weight.detach(), snapshot(bias), geometry, how.winograd)
+    recipe = Convolve(
+        snapshot(weight) if can_wait else weight.detach(),
+        snapshot(bias),
+        geometry,
+        how.winograd,
+        how.is_half and not trains,
+    )
     value = Value(geometry.output_shape, dtype, x.device, recipe, [source])
     if trains:
         link = history.link(x)

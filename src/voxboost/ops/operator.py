@@ -28,6 +28,7 @@ class How(NamedTuple):
 
     winograd: bool = True
     leaves: bool = False  # the result will be given its input's layout at once
+    is_half: bool = False  # inference may multiply and store in 16 bits
 
 
 class Outcome(NamedTuple):

@@ -8,7 +8,7 @@ from voxboost.pending.values import Activate, Add, Cat, Convolve, Pad, Value
 
 def evaluate(value: Value) -> torch.Tensor:
     if value.tensor is not None:
-        return value.tensor
+        return value.tensor.to(value.dtype)
     recipe, (x, *others) = value.recipe, map(evaluate, value.inputs)
     if isinstance(recipe, Convolve):
         return _convolve(x, recipe).to(value.dtype)

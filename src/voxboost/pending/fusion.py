@@ -14,7 +14,7 @@ import torch
 from voxboost.core import recorder
 from voxboost.core.fusion import DEFERRED_ACTIVATIONS, IDENTITY, Activation, Epilogue, Source
 from voxboost.cpu import convolution as convolutions
-from voxboost.cpu import self_test
+from voxboost.cpu import layout, self_test
 from voxboost.cpu import sources as combinations
 from voxboost.jit import machine
 from voxboost.jit.machine import KernelUnavailable
@@ -52,29 +52,45 @@ def measure(norm: Value) -> None:
 class _Plan(NamedTuple):
     needs: Sequence[Value]
     run: Callable[[], torch.Tensor]
+    takes_narrow: Sequence[Value] = ()  # those of its needs that it can read in float16
 
 
 def compute(target: Value) -> torch.Tensor:
     """Its inputs are computed first, in the order in which they were asked for."""
     if target.tensor is not None:
-        return target.tensor
+        return _widened(target)
     with torch.no_grad(), torch.autocast(target.device.type, enabled=False):
         stack = [target]  # in place of recursion, since networks are deep
         while stack:
             value = stack[-1]
-            needs, run = _plan(value)
+            needs, run, takes_narrow = _plan(value)
             if missing := [each for each in needs if each.tensor is None]:
-                stack.append(min(missing, key=lambda each: each.serial))
+                stack.append(first := min(missing, key=lambda each: each.serial))
+                first.may_be_narrow = first in takes_narrow
+                del first, missing
                 continue
             try:
+                _widen_all(set(needs).difference(takes_narrow))
                 value.tensor = run()
             except KernelUnavailable as reason:
                 machine.warn_once(str(reason))
                 value.tensor, value.sums = definitions.evaluate(value), None
             finally:  # after an interruption, the inputs may be half spent
                 value.forget_recipe()
-            del needs, run, stack[-1]
-    return target.tensor  # type: ignore[return-value]
+            del needs, run, takes_narrow, stack[-1]
+    return _widened(target)
+
+
+def _widen_all(values: set[Value]) -> None:
+    for value in values:
+        _widened(value)
+
+
+def _widened(value: Value) -> torch.Tensor:
+    if value.may_be_narrow and value.tensor.dtype != value.dtype:
+        with recorder.step("convert"):
+            value.tensor = layout.empty(value.shape, value.dtype).copy_(value.tensor)
+    return value.tensor
 
 
 def readings(value: Value, is_sole: bool = True, any_activation: bool = False, parts: int = 1) -> list[Reading]:
@@ -166,10 +182,14 @@ def _convolution(result: Value, top: Value, residual: Value | None, activation: 
                 parts |= {**dict.fromkeys(fused, True), "cat": sources[1:] or None, "norm statistics": result.sums}
                 step.fused = [name for name, part in parts.items() if part is not None and name != "identity"]
             return convolutions.convolve(
-                sources, recipe.weight, geometry, epilogue, value.dtype, recipe.winograd, is_spent
+                *(sources, recipe.weight, geometry, epilogue, value.dtype, recipe.winograd, is_spent),
+                half=recipe.is_half,
+                may_narrow=recipe.is_half and result.may_be_narrow,
             )
 
-    return _Plan([*(each.base for each in read), *([residual] if residual else [])], run)
+    bases = [each.base for each in read]
+    takes_narrow = [each for each in bases if each is not residual and geometry.groups == 1]
+    return _Plan([*bases, *([residual] if residual else [])], run, takes_narrow)
 
 
 def _needs_statistics(reader: object) -> bool:

@@ -31,6 +31,7 @@ class Value:
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()  # the values and placeholders that still need it
         self.is_pinned = False  # something that is not among the readers needs it, so it stays as it is
         self.is_borrowed = False  # its memory is the user's
+        self.may_be_narrow = False  # its tensor may be float16, though it is float32: `fusion.compute` widens it
         self.serial, self.origin = next(_serials), recorder.here()
         self.depth: int = 1 + max((each.depth for each in inputs if each.tensor is None), default=0)
         for each in inputs:
@@ -64,6 +65,7 @@ class Convolve:
     bias: torch.Tensor | None
     geometry: Convolution
     winograd: bool
+    is_half: bool = False
 
 
 @dataclass

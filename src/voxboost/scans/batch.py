@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy
 
 from voxboost.core.messages import cause
+from voxboost.core.settings import Settings
 from voxboost.scans import formats, summaries
 from voxboost.scans.cases import Case
 from voxboost.scans.formats import names, nifti
@@ -38,6 +39,7 @@ class Batch:
     most_voxels: int
     progress: Callable[[Case, int, int], None] = lambda case, done, total: None
     crew: Crew = ALONE  # whose ranks share each scan's windows
+    precision: str = "float32"
     _ensembles: dict[int, Ensemble] = field(default_factory=dict)  # by the count of input channels
 
     def run(self, cases: Sequence[Case]) -> Iterator[Outcome]:
@@ -83,7 +85,9 @@ class Batch:
         tiling = Tiling.even(volume.shape[1:], recipe.patch, self.overlap)
         self.progress(case, 0, tiling.windows)
         if len(volume) not in self._ensembles:
-            self._ensembles[len(volume)] = Ensemble(recipe.models, (len(volume), *recipe.patch))
+            self._ensembles[len(volume)] = Ensemble(
+                recipe.models, (len(volume), *recipe.patch), Settings(precision=self.precision)
+            )
         sweep = Sweep(
             self._ensembles[len(volume)], tiling, recipe.mirror, functools.partial(self.progress, case), self.crew
         )

@@ -20,6 +20,14 @@ from voxboost.pending.values import Convolve, Value
 class NotSegmentation(ValueError):
     """The model's result is not a value for each voxel."""
 
+    def __init__(self, message: str, result: Any) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class SavedInTraining(ValueError):
+    pass
+
 
 class _Head(NamedTuple):
     weight: torch.Tensor  # [classes, features]
@@ -43,7 +51,7 @@ class Ensemble:
         """The models are in evaluation mode. With `strict_dtype` they get just that, and may give only logits."""
         self._only_logits, self._shape = strict_dtype is not None, tuple(shape)
         readied = [ready(model, settings) for model in models]
-        self._members = [(model, settings_of(model).careful_as(settings or Settings())) for model in readied]
+        self._members = [(model, settings_of(model, settings)) for model in readied]
         first = next(
             (each for each in kinds.weights(graphs.leave(models[0])) if each.is_floating_point()), torch.empty(0)
         )
@@ -51,7 +59,7 @@ class Ensemble:
         self.feature_count = self._classes = self._head_width = 0
         self._heads: dict[int, _Head] = {}
         if any(graphs.accepts(each) and each.was_saved_in_training() for each, _ in self._members):
-            raise ValueError(
+            raise SavedInTraining(
                 "the model was saved in training mode, so its labels would be unreliable: call .eval() first"
             )
 
@@ -123,8 +131,8 @@ def ready(model: Any, settings: Settings | None = None) -> Any:
     return graphs.enter(model, settings or Settings()) if is_raw else model
 
 
-def settings_of(model: nn.Module) -> Settings:
-    return model.settings if isinstance(model, graphs.OptimisedModule) else modules.settings_of(model)
+def settings_of(model: nn.Module, otherwise: Settings | None = None) -> Settings:
+    return model.settings if isinstance(model, graphs.OptimisedModule) else modules.settings_of(model, otherwise)
 
 
 def _head_of(value: Value) -> _Head | None:
@@ -139,7 +147,15 @@ def _head_of(value: Value) -> _Head | None:
 def _first_volume(result: Any, shape: Sequence[int], alone: bool) -> torch.Tensor:
     """Deep supervision puts the finest result first."""
     y = result if alone else next(iter(torch_graphs.flatten(result)[0]), None)
-    if not isinstance(y, torch.Tensor) or y.dim() != 5 or y.shape[2:] != shape[1:] or len(y) != 1:
+    if (
+        not isinstance(y, torch.Tensor)
+        or (alone and not y.is_floating_point())
+        or y.dim() != 5
+        or y.shape[2:] != shape[1:]
+        or len(y) != 1
+    ):
         found = list(y.shape) if isinstance(y, torch.Tensor) else type(y).__name__
-        raise NotSegmentation(f"the model must give logits [1, classes, {str(list(shape[1:]))[1:]}, but gave {found}")
+        raise NotSegmentation(
+            f"the model must give logits [1, classes, {str(list(shape[1:]))[1:]}, but gave {found}", result
+        )
     return y

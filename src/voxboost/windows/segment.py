@@ -33,6 +33,7 @@ def segment(
     regions: Sequence[int] | None = None,
     probabilities: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
+    precision: str | None = None,
 ) -> torch.Tensor:
     """Labels [D, H, W] for a volume, from overlapping patches blended with a Gaussian.
 
@@ -45,8 +46,12 @@ def segment(
         regions: A label for each class. Each is painted where its sigmoid passes 0.5, over those before it.
         probabilities: A `.npy` file to which float32 [classes, D, H, W] is streamed.
         progress: Called with the windows done and the windows in all.
+        precision: As for `accelerate`. By default it is the one that the model was accelerated with, or "float32".
     """
-    models, volume, patch = _models(model), _volume(volume), _triple("patch", patch)
+    settings = Settings().updated({} if precision is None else {"precision": precision})
+    models, volume, patch = _models(model, settings), _volume(volume), _triple("patch", patch)
+    if precision and any(ensemble.settings_of(each, settings).precision != precision for each in models):
+        raise ValueError(f"the model was accelerated with another precision than {precision!r}: accelerate it again")
     placement = labelling.Placement(volume.shape[1:] if size is None else _triple("size", size))
     if not isinstance(overlap, numbers.Real) or not 0 <= overlap < 1 or min(patch) * (1 - overlap) < 1 < min(patch):
         raise ValueError(f"overlap must be from 0 to just under 1, and leave a step of a voxel, not {overlap!r}")
@@ -59,18 +64,16 @@ def segment(
     tiling = Tiling.even(volume.shape[1:], patch, overlap)
     with contextlib.ExitStack() as stack:
         stack.enter_context(evaluating([graphs.leave(each) for each in models]))
-        sweep = Sweep(ensemble.Ensemble(models, (len(volume), *patch)), tiling, mirror, progress)
+        sweep = Sweep(ensemble.Ensemble(models, (len(volume), *patch), settings), tiling, mirror, progress)
         file = None if probabilities is None else OnDisk(stack.enter_context(files.replacing(Path(probabilities))))
         return torch.from_numpy(labelling.label(sweep, volume, placement, regions, file))
 
 
-def _models(model: Any) -> list[nn.Module]:
+def _models(model: Any, settings: Settings) -> list[nn.Module]:
     models = list(model) if isinstance(model, (list, tuple, nn.ModuleList)) else [model]
     if not models or not all(isinstance(each, nn.Module) or graphs.accepts(each) for each in models):
         raise TypeError(f"segment takes a torch.nn.Module or a list of them, not {type(model).__name__}")
-    return [
-        graphs.enter(each, Settings()) if isinstance(each, torch.export.ExportedProgram) else each for each in models
-    ]
+    return [graphs.enter(each, settings) if isinstance(each, torch.export.ExportedProgram) else each for each in models]
 
 
 def _volume(volume: Any) -> torch.Tensor:

@@ -1,15 +1,21 @@
 """Convolution and its gradients. `algorithms` explains the method, and `dense` is the main kernel."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 
 import torch
 
 from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import layout
-from voxboost.cpu.convolution import costs, depthwise, forward_plan, slabs
+from voxboost.cpu.convolution import costs, depthwise, forward_plan, pairs, slabs
+from voxboost.cpu.convolution.algorithms import algorithm
 from voxboost.cpu.convolution.gradient_plan import WeightGradient
 from voxboost.jit import machine, threads
+
+LEAST_NARROWED_BYTES = 8 << 20  # a smaller result stays in cache, so float16 would only cost accuracy
+_LEAST_PAIRED_INPUTS = 16  # with fewer, or one vector of outputs, rounding costs more than multiplying saves
+_LONGEST_PAIRED_TILE = 4  # six would double the error
 
 
 def convolve(
@@ -21,31 +27,77 @@ def convolve(
     winograd: bool,
     spent: bool = False,
     out: torch.Tensor | None = None,
+    half: bool = False,
+    may_narrow: bool = False,
 ) -> torch.Tensor:
     """Reads the sources as if their channels were side by side. If they are `spent`, it may destroy them.
 
     Several or pending sources, a residual and moments need a convolution with one group.
     Without a residual, `out` may be any part of a channels-last volume.
+    With `half`, or under autocast, it multiplies in 16 bits where that is faster.
+    With `may_narrow`, a large float32 result comes in float16 if its values fit.
     """
     sources = [source._replace(volume=layout.adjacent_channels(source.volume)) for source in sources]
-    weight, y = weight.contiguous(), layout.empty(geometry.output_shape, dtype) if out is None else out
+    weight = weight.contiguous()
     if geometry.is_depthwise:
+        y = layout.empty(geometry.output_shape, dtype) if out is None else out
         depthwise.convolve(sources[0].volume, weight, y, geometry, epilogue)
         return y
     if epilogue.residual is not None:
         epilogue = epilogue._replace(residual=layout.dense_as(epilogue.residual, channels_first=False))
-    whole, isa = slabs.Job(sources, y, geometry, epilogue), machine.host().isa
+    isa = machine.host().isa
     choice = costs.choose(geometry, isa, winograd)
-    for job in slabs.consuming(whole, choice.tiles[0]) if spent else [whole]:
-        if not _run(job, choice, weight):
-            _run(job, costs.choose(geometry, isa, winograd=False), weight)
-    return y
+    is_autocast = dtype != weight.dtype == torch.float32
+    if (half or is_autocast) and winograd:
+        choice = _in_pairs_if_faster(geometry, choice)
+    is_large = 4 * math.prod(geometry.output_shape) >= LEAST_NARROWED_BYTES and machine.host().converts_float16
+    if may_narrow and is_large and dtype == torch.float32 and not choice.is_narrow and epilogue.residual is None:
+        out, epilogue = layout.empty(geometry.output_shape, torch.float16), epilogue._replace(checks_range=True)
+    whole = slabs.Job(sources, layout.empty(geometry.output_shape, dtype) if out is None else out, geometry, epilogue)
+    fast = _Runner(choice, weight)
+    for cut in slabs.consuming(whole, choice.tiles[0]) if spent else [slabs.uncut]:
+        if fast(cut(whole)):
+            continue
+        if whole.epilogue.checks_range:  # from here on in float32, with the slabs that are done
+            y = layout.empty(geometry.output_shape, dtype).copy_(whole.y)
+            whole = whole._replace(y=y, epilogue=epilogue._replace(checks_range=False))
+            if fast(cut(whole)):
+                continue
+        _Runner(costs.choose(geometry, isa, winograd=False), weight)(cut(whole))
+        fast = _Runner(choice, weight)  # its prepared weights were in the same scratch
+    return whole.y
 
 
-def _run(job: slabs.Job, choice: costs.Choice, weight: torch.Tensor) -> bool:
-    strides = *(source.volume.stride() for source in job.sources), job.y.stride()
-    plan = forward_plan.forward(job.geometry, choice, strides, weight.dtype, threads.count())
-    return plan(job.sources, weight, job.y, job.epilogue)
+def _in_pairs_if_faster(geometry: Convolution, choice: costs.Choice) -> costs.Choice:
+    isa = machine.host().isa
+    is_wide = geometry.inputs >= _LEAST_PAIRED_INPUTS and geometry.outputs > isa.lanes
+    has_tiles = any(algorithm(scheme).outputs > 1 for scheme in choice.schemes(geometry))
+    if not (isa.pair_multiplier and is_wide and has_tiles and geometry.groups == 1 and not choice.is_narrow):
+        return choice
+    paired = choice._replace(tiles=tuple(min(tile, _LONGEST_PAIRED_TILE) for tile in choice.tiles), in_pairs=True)
+    # A stride multiplies the points, and so the weights to narrow, but not the tiles that repay that.
+    is_strided = any(axis.stride > 1 for axis in geometry.axes)
+    return paired if forward_plan.is_packed(geometry, choice if is_strided else paired) else choice
+
+
+class _Runner:
+    """Runs the slabs of one convolution, whose weights it prepares only once."""
+
+    def __init__(self, choice: costs.Choice, weight: torch.Tensor) -> None:
+        self._choice, self._weight = choice, weight
+        self._form: Hashable = None
+        self._balance: pairs.Balance | None = None
+
+    def __call__(self, job: slabs.Job) -> bool:
+        sources, weight = job.sources, self._weight
+        if self._choice.in_pairs:
+            self._balance = self._balance or pairs.Balance(weight, job.geometry.transposed)
+            sources, weight = self._balance.sources(sources), self._balance.weight
+        strides = *(source.volume.stride() for source in sources), job.y.stride()
+        plan = forward_plan.forward(job.geometry, self._choice, strides, weight.dtype, threads.count())
+        if plan.weight_form != self._form:
+            self._form, self._prepared = plan.weight_form, plan.prepared(weight)
+        return plan(sources, self._prepared, job.y, job.epilogue)
 
 
 def weight_gradient(

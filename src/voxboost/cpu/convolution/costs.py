@@ -39,6 +39,7 @@ class Choice(NamedTuple):
     tiles: tuple[int, ...]
     is_narrow: bool = False
     has_few_tiles: bool = False  # too few to repay packing large weights
+    in_pairs: bool = False  # it multiplies in 16 bits
 
     def schemes(self, geometry: Convolution) -> tuple[Scheme, ...]:
         pairs = zip(geometry.axes, self.tiles, strict=True)

@@ -10,11 +10,11 @@ import torch
 from voxboost.core.arithmetic import round_up
 from voxboost.cpu import microkernel
 from voxboost.cpu.activation import EpilogueSpec
-from voxboost.cpu.convolution import transforms, weights
-from voxboost.cpu.convolution.algorithms import identity
+from voxboost.cpu.convolution import pairs, transforms, weights
+from voxboost.cpu.convolution.algorithms import Rows, identity
 from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.cpu.convolution.finishing import Finisher
-from voxboost.cpu.convolution.tiling import Grid, Prefetcher
+from voxboost.cpu.convolution.tiling import Grid, Prefetcher, Tile, tiles_side_by_side
 from voxboost.cpu.convolution.transforms import Slots
 from voxboost.cpu.microkernel import LINE_FLOATS, STRETCH, Accumulator, Matrix
 from voxboost.cpu.sources import Reader, SourceSpec
@@ -32,14 +32,17 @@ class Spec(NamedTuple):
     sources: tuple[SourceSpec, ...]  # their channels count as side by side; grouped convolutions have one, as it is
     output_dtype: torch.dtype
     epilogue: EpilogueSpec
+    in_pairs: bool = False  # multiplies in 16 bits, which needs packed weights and tiles of several outputs
 
 
 class Workspace:
     """The layout of a thread's scratch, in floats."""
 
-    def __init__(self, blocking: Blocking, packed: bool, isa: InstructionSet) -> None:
-        methods, block = blocking.methods, blocking.block(isa)
-        self.blocking, self.packed, self.block = blocking, packed, block
+    def __init__(self, blocking: Blocking, packed: bool, isa: InstructionSet, in_pairs: bool = False) -> None:
+        methods, channels = blocking.methods, blocking.inputs
+        block = pairs.block_of(blocking, isa) if in_pairs else blocking.block(isa)
+        blocking = pairs.in_words(blocking, isa) if in_pairs else blocking
+        self.blocking, self.packed, self.block, self.in_pairs = blocking, packed, block, in_pairs
         # With one output in a tile, the microkernel sums over the points itself.
         self.sums_points = all(method.outputs == 1 for method in methods)
         # With one input in a tile, as when a transposed kernel equals its stride, all points share it.
@@ -49,7 +52,7 @@ class Workspace:
         self.in_place = (
             blocking.input_blocks == blocking.output_blocks == 1
             and not (self.sums_points or self.shares_input)
-            and max(block.outputs // 2, isa.lanes) <= pitch
+            and max(block.outputs // 2, isa.lanes) <= transforms.pitch_for(channels, isa.lanes)
         )
         if self.in_place:
             self.spectra = self.products = Slots.of(methods, max(pitch, block.outputs))
@@ -57,15 +60,20 @@ class Workspace:
             self.spectra = Slots.of(methods, pitch, single=self.shares_input)
             self.products = Slots.of(methods, block.outputs, single=self.sums_points)
         self.per_tile = self.spectra.tile_stride + (0 if self.in_place else self.products.tile_stride)
+        # In pairs, one tile at a time is transformed in a float32 stage, and each keeps a scale for each of its lines.
+        self.stage = Slots.of(methods, round_up(channels, isa.lanes), single=self.shares_input)
+        self.staged = round_up(self.stage.tile_stride, LINE_FLOATS) if in_pairs else 0
+        self.scales = round_up(math.prod(self.stage.extents[1:]), LINE_FLOATS) if in_pairs else 0
+        self.per_tile += self.scales
 
         self.taps = 0 if packed else blocking.taps * block.size
         transforming = not (packed or blocking.is_direct)
         self.plane = weights.Transform.plane_floats(methods, block) if transforming else 0
         self.row = methods[2].points * block.size if transforming else 0
-        self.margins = transforms.margin_floats(blocking.inputs, block.outputs)
+        self.margins = transforms.margin_floats(channels, block.outputs)
 
     def floats(self, rows: int) -> int:
-        return self.margins + self.taps + self.plane + self.row + rows * self.per_tile + 2 * LINE_FLOATS
+        return self.margins + self.staged + self.taps + self.plane + self.row + rows * self.per_tile + 2 * LINE_FLOATS
 
 
 class _Multiplier:
@@ -73,7 +81,8 @@ class _Multiplier:
 
     def __init__(self, k: Builder, space: Workspace, weight: Pointer, scratch: Pointer, rows: Value) -> None:
         self.k, self.space, self.weight = k, space, weight
-        self.taps = scratch
+        self.stage, self.scales = scratch, Matrix(scratch + space.staged, space.scales)
+        self.taps = self.scales.at(rows, 0)
         self.plane = self.taps + space.taps
         self.row = self.plane + space.plane
         products = self.row + space.row
@@ -147,11 +156,13 @@ class _Multiplier:
 
         for column, columns in k.blocks(round_up(outputs, k.lanes), block.panel):
             for row, rows in microkernel.row_groups(k, tiles, block.panel):
-                sums = Accumulator(k, rows, columns)
+                sums = Accumulator(k, rows, columns, space.in_pairs)
                 for point in k.unrolled(points, limit=STRETCH // inputs):
                     factors = left.after(row, point * space.spectra.pitch)
                     panel = Matrix(right + point * block.size + block.offset(0, column), block.panel)
                     sums.add_product(factors, panel, inputs, functools.partial(prefetch, factors, rows))
+                if space.in_pairs:
+                    sums.scale(right + block.offset(block.inputs - 1, column))
                 if not (space.in_place or space.sums_points):
                     for i in range(rows):
                         products.at(row + i, column + space.products.pitch).prefetch()
@@ -177,11 +188,11 @@ def convolve(
     alpha: Real,
     residual: Pointer,
     moments: Pointer,
-    non_finite: Table,
+    flags: Table,
 ) -> None:
     """A task takes one block of tiles, one group, and one of `shares` runs of that group's outputs."""
     blocking, methods = spec.blocking, spec.blocking.methods
-    space = Workspace(blocking, spec.packed, k.isa)
+    space = Workspace(blocking, spec.packed, k.isa, spec.in_pairs)
     zeros, discarded = transforms.margins(k, blocking.inputs)
     readers = [Reader(k, source, sources, index) for index, source in enumerate(spec.sources)]
     inputs = [Grid(k, reader.table, [method.inputs for method in methods], zeros) for reader in readers]
@@ -190,27 +201,48 @@ def convolve(
     to_outputs = [identity(1) if space.sums_points else method.to_outputs for method in methods]
     multiply = _Multiplier(k, space, weight, k.scratch() + space.margins, block_rows)
     epilogue = spec.epilogue.bind(scale, shift, slopes, alpha)
-    finisher = Finisher(k, spec.epilogue, epilogue, groups * blocking.outputs, residual, moments, blocking.is_direct)
+    is_exact = blocking.is_direct and not spec.in_pairs
+    finisher = Finisher(k, spec.epilogue, epilogue, groups * blocking.outputs, residual, moments, is_exact)
+
+    def gather(tiles: Sequence[Tile], maps: Sequence[Rows], slots: Slots, points: Pointer) -> None:
+        gathered = 0
+        for reader, tile in zip(readers, tiles, strict=True):
+            channels = min(reader.spec.channels, blocking.inputs)
+            transforms.gather(k, tile, maps, channels, slots, points, gathered, reader.pending)
+            gathered += channels
 
     for task in k.tasks():
         block, group, share = unravel(task, groups, shares)
         first = block * block_tiles
         count = (tiles - first).minimum(block_tiles)
-        gathered, later = 0, []
-        for reader, grid in zip(readers, inputs, strict=True):
-            channels = min(reader.spec.channels, blocking.inputs)
-            for i, tile in grid.tiles(reader.volume + group * blocking.inputs, first, count):
-                spectra = multiply.spectra.at(i, 0)
-                transforms.gather(k, tile, to_points, channels, space.spectra, spectra, gathered, reader.pending)
-            gathered += channels
-            if spec.packed:  # otherwise the weights outweigh the volume
-                following = (first + count).minimum(tiles - 1)
-                later.append(grid.prefetcher(reader.volume, following, count, methods[2].points))
+        volumes = [reader.volume + group * blocking.inputs for reader in readers]
+        for i, parts in tiles_side_by_side(inputs, volumes, first, count):
+            spectra = multiply.spectra.at(i, 0)
+            if spec.in_pairs:
+                gather(parts, [identity(len(to_points[0][0])), *to_points[1:]], space.stage, multiply.stage)
+                staged, narrowed = (space.stage, multiply.stage), (space.spectra, spectra)
+                pairs.narrow_tile(k, blocking, to_points, staged, narrowed, multiply.scales.at(i, 0))
+            else:
+                gather(parts, to_points, space.spectra, spectra)
+        following = (first + count).minimum(tiles - 1)
+        later = [
+            grid.prefetcher(reader.volume, following, count, methods[2].points)
+            for reader, grid in zip(readers, inputs, strict=True)
+            if spec.packed  # otherwise the weights outweigh the volume
+        ]
         for output, channels in blocking.output_share(k, share, shares):
             multiply(count, group, output, channels, later)
             first_channel = group * blocking.outputs + output
             for i, tile in outputs.tiles(y.cast(spec.output_dtype) + first_channel, first, count):
-                finish = finisher.of_tile(tile, outputs, block, first_channel)
-                transforms.scatter(k, tile, to_outputs, channels, space.products, multiply.products.at(i, 0), finish)
-    with k.when(finisher.saw_non_finite()):
-        non_finite[0] = 1
+                finish, products, maps = (
+                    finisher.of_tile(tile, outputs, block, first_channel),
+                    multiply.products.at(i, 0),
+                    to_outputs,
+                )
+                if spec.in_pairs:
+                    pairs.widen_tile(
+                        k, to_outputs, channels, (space.products, products), space.stage, multiply.scales.at(i, 0)
+                    )
+                    maps = [identity(len(to_outputs[0])), *to_outputs[1:]]
+                transforms.scatter(k, tile, maps, channels, space.products, products, finish)
+    finisher.report(flags)

@@ -6,7 +6,7 @@ A plan's compiled part never depends on the thread count, so neither do a forwar
 import functools
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import microkernel
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
-from voxboost.cpu.convolution import dense, direct, narrow, packing, tiling
+from voxboost.cpu.convolution import dense, direct, finishing, narrow, packing, pairs, tiling
 from voxboost.cpu.convolution.algorithms import Scheme, algorithm
 from voxboost.cpu.convolution.costs import Choice
 from voxboost.cpu.convolution.partitions import SHARED_CACHE_SHARES, Strides, blocking_of, output_shares
@@ -48,11 +48,24 @@ def forward(
     return _Dense(geometry, choice, strides, dtype, threads)
 
 
+def _weight_floats(geometry: Convolution, choice: Choice) -> int:
+    """Once they are transformed."""
+    points = math.prod(algorithm(scheme).points for scheme in choice.schemes(geometry))
+    return geometry.groups * points * geometry.inputs * round_up(geometry.outputs, machine.host().isa.lanes)
+
+
+def is_packed(geometry: Convolution, choice: Choice) -> bool:
+    """Packing pays when the result stays in cache and several blocks of tiles use it."""
+    isa, size = machine.host().isa, _weight_floats(geometry, choice) * (2 if choice.in_pairs else 4)
+    return size <= (2 * isa.level2_bytes if choice.has_few_tiles else SHARED_CACHE_SHARES * isa.block_bytes)
+
+
 class _Forward:
     """What the two forward kernels share: tables, sources, the epilogue and the sums of moments."""
 
     block_tiles: int
     description: str
+    weight_form: Hashable  # plans that agree in it can share prepared weights
 
     def __init__(self, geometry: Convolution, schemes: tuple[Scheme, ...], strides: tuple[Strides, ...]) -> None:
         self.tiles, self._reads, self._writes = tiling.tables(geometry, schemes, strides[:-1], strides[-1])
@@ -84,6 +97,10 @@ class _Forward:
                 total += partial_moments[sample + first : sample + stop].sum(0)
         return stands
 
+    def prepared(self, weight: torch.Tensor) -> torch.Tensor:
+        """What a call takes as its weights. It may be scratch, which lasts until this thread prepares others."""
+        raise NotImplementedError
+
     def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
         raise NotImplementedError
 
@@ -98,12 +115,14 @@ class _Narrow(_Forward):
         self.block_tiles = ceil_div(_NARROW_TASK_VOXELS, voxels)
         self.scratch = sum(shape.floats(lanes))
         self.work = self.tiles * voxels * math.prod(geometry.weight_shape) // lanes
-        self.weight_order = (2, 3, 0, 4, 1) if geometry.transposed else (2, 3, 1, 4, 0)
+        self.weight_form = self.weight_order = (2, 3, 0, 4, 1) if geometry.transposed else (2, 3, 1, 4, 0)
+
+    def prepared(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.detach().permute(self.weight_order).float().contiguous()
 
     def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
-        taps = weight.detach().permute(self.weight_order).float().contiguous()
         tasks = ceil_div(self.tiles, self.block_tiles)
-        narrow.convolve(narrow.Spec(self.shape, *ends), tasks, self.work, self.scratch, weight=taps, **arguments)
+        narrow.convolve(narrow.Spec(self.shape, *ends), tasks, self.work, self.scratch, weight=weight, **arguments)
         return True
 
 
@@ -114,17 +133,16 @@ class _Dense(_Forward):
         schemes = choice.schemes(geometry)
         super().__init__(geometry, schemes, strides)
         isa, groups = machine.host().isa, geometry.groups
-        tiles, points = self.tiles, math.prod(algorithm(scheme).points for scheme in schemes)
-        weight_floats = groups * points * geometry.inputs * round_up(geometry.outputs, isa.lanes)
+        tiles, weight_floats = self.tiles, _weight_floats(geometry, choice)
         self.work = tiles * weight_floats // isa.lanes
-        # Packing pays when the result stays in cache and several blocks of tiles use it.
-        packed = 4 * weight_floats <= SHARED_CACHE_SHARES * isa.block_bytes and (
-            not choice.has_few_tiles or 4 * weight_floats <= 2 * isa.level2_bytes
-        )
-        panel = microkernel.panel_width(isa)
-        blocking = blocking_of(geometry, schemes, *(_PACKED_CHANNELS if packed else (_UNPACKED_INPUTS, panel)), dtype)
-        space = dense.Workspace(blocking, packed, isa)
-        self.blocking, self.packer = blocking, packing.Packer(blocking, groups) if packed else None
+        packed = is_packed(geometry, choice)
+        limits = _PACKED_CHANNELS if packed else (_UNPACKED_INPUTS, microkernel.panel_width(isa))
+        if in_pairs := choice.in_pairs:
+            limits, weight_floats = (pairs.MOST_INPUTS, limits[1]), weight_floats // 2
+        blocking = blocking_of(geometry, schemes, *limits, dtype, in_pairs)
+        space = dense.Workspace(blocking, packed, isa, in_pairs)
+        self.blocking, self.packer = blocking, packing.Packer(blocking, groups, in_pairs) if packed else None
+        self.in_pairs, self.weight_form = in_pairs, (blocking, packed, in_pairs)
 
         tall, _ = microkernel.tile_heights(isa, space.block.panel)
         tile_bytes = 4 * space.per_tile
@@ -144,20 +162,23 @@ class _Dense(_Forward):
         self.tasks = blocks * groups * self.shares
         self.block_rows = microkernel.covered_rows(isa, space.block.panel, self.block_tiles)
         self.scratch, self.groups = space.floats(self.block_rows), groups
-        self.description = blocking.description
+        self.description = blocking.description + (", 16-bit" if in_pairs else "")
+
+    def prepared(self, weight: torch.Tensor) -> torch.Tensor:
+        return self.packer(weight) if self.packer else weight
 
     def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
-        non_finite = array("q", [0])
+        flags = array("q", [0, 0])
         dense.convolve(
-            dense.Spec(self.blocking, self.packer is not None, *ends),
+            dense.Spec(self.blocking, self.packer is not None, *ends, self.in_pairs),
             self.tasks,
             self.work,
             self.scratch,
-            weight=self.packer(weight) if self.packer else weight,
+            weight=weight,
             block_rows=self.block_rows,
             groups=self.groups,
             shares=self.shares,
-            non_finite=non_finite,
+            flags=flags,
             **arguments,
         )
-        return not non_finite[0]
+        return not flags[finishing.SPOILT] and bool(flags[finishing.IN_RANGE] or not ends[2].checks_range)

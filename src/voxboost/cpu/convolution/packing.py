@@ -3,7 +3,7 @@
 import torch
 
 from voxboost.core.arithmetic import ceil_div
-from voxboost.cpu.convolution import weights
+from voxboost.cpu.convolution import pairs, weights
 from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.jit import buffers, machine
 from voxboost.jit.builder import Builder, unravel
@@ -37,15 +37,21 @@ def _pack(k: Builder, blocking: Blocking, weight: Pointer, packed: Pointer) -> N
 
 
 class Packer:
-    def __init__(self, blocking: Blocking, groups: int) -> None:
+    def __init__(self, blocking: Blocking, groups: int, in_pairs: bool) -> None:
         block = blocking.block(machine.host().isa)
         piece = block._replace(inputs=PIECE)
         self.blocking = blocking
         self.tasks = groups * blocking.output_blocks * ceil_div(blocking.inputs, PIECE)
         self.floats = groups * blocking.output_blocks * blocking.input_blocks * blocking.points * block.size
         self.scratch = blocking.taps * piece.size + weights.Transform.plane_floats(blocking.methods, piece)
+        self.matrices = self.floats // block.size
+        self.words = self.matrices * pairs.block_of(blocking, machine.host().isa).size if in_pairs else 0
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
         packed = buffers.scratch("weights", 4 * self.floats)
         _pack(self.blocking, self.tasks, self.floats, self.scratch, weight=weight, packed=packed)
-        return packed
+        if not self.words:
+            return packed
+        narrow = buffers.scratch("narrow weights", 4 * self.words)
+        pairs.narrow_weights(self.blocking, self.matrices, self.floats, wide=packed, narrow=narrow)
+        return narrow

@@ -27,11 +27,17 @@ def _block_size(total: int, limit: int, multiple: int) -> int:
 
 
 def blocking_of(
-    geometry: Convolution, schemes: tuple[Scheme, ...], inputs: int, outputs: int, dtype: torch.dtype
+    geometry: Convolution,
+    schemes: tuple[Scheme, ...],
+    inputs: int,
+    outputs: int,
+    dtype: torch.dtype,
+    in_pairs: bool = False,
 ) -> Blocking:
     """Cuts the channels into blocks of about these sizes at most."""
-    panel = microkernel.panel_width(machine.host().isa)
-    input_block = _block_size(geometry.inputs, inputs, packing.PIECE)
+    isa = machine.host().isa
+    panel = microkernel.panel_width(isa)
+    input_block = _block_size(geometry.inputs, inputs, max(packing.PIECE, 2 * isa.lanes if in_pairs else 0))
     output_block = _block_size(geometry.outputs, outputs, panel)
     return Blocking(schemes, geometry.inputs, geometry.outputs, input_block, output_block, dtype)
 

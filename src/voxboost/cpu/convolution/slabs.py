@@ -3,7 +3,8 @@
 An output's pages exist only once they are written, so the two together never take much more than one.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,14 +24,21 @@ class Job(NamedTuple):
     epilogue: Epilogue
 
 
-def consuming(job: Job, tile: int) -> Iterator[Job]:
+Cut = Callable[[Job], Job]  # gives one slab of a job
+
+
+def uncut(job: Job) -> Job:
+    return job
+
+
+def consuming(job: Job, tile: int) -> Iterator[Cut]:
     """Each slab must have been run before the next is asked for. It holds whole tiles of this depth."""
     geometry, volumes = job.geometry, [source.volume for source in job.sources]
-    axis, sample_bytes = geometry.axes[0], job.y[0].nbytes
-    is_worth_it = min(sample_bytes, sum(volume[0].nbytes for volume in volumes)) >= _LEAST_SLABS * SLAB_BYTES
+    axis, sample_bytes = geometry.axes[0], 4 * job.y[0].numel()
+    is_worth_it = min(sample_bytes, sum(4 * volume[0].numel() for volume in volumes)) >= _LEAST_SLABS * SLAB_BYTES
     is_dense_input = all(is_dense(volume, channels_first=False) for volume in volumes)
     if not (is_worth_it and is_dense_input and geometry.padding_mode == "zeros"):
-        yield job
+        yield uncut
         return
     period = tile * axis.outputs_per_step(geometry.transposed)
     planes = max(axis.output * SLAB_BYTES // sample_bytes // period, 1) * period
@@ -39,7 +47,7 @@ def consuming(job: Job, tile: int) -> Iterator[Job]:
     released = 0  # in planes of the whole batch
     for sample in range(geometry.batch):
         for slab, next_read in zip(slabs, [*next_reads, axis.input], strict=True):
-            yield _slab(job, sample, slab)
+            yield functools.partial(_slab, sample=sample, outputs=slab)
             finished = sample * axis.input + next_read
             for volume in volumes:
                 plane_bytes = volume[0].nbytes // axis.input

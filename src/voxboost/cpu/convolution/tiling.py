@@ -131,15 +131,8 @@ class Grid:
         return Tile(sample, origin, depth, height, width, self.outside.cast(volume.dtype), self.ahead)
 
     def tiles(self, volume: Pointer, first: Value, count: Value) -> Iterator[tuple[Value, Tile]]:
-        """Numbers `count` consecutive tiles from 0. It divides only once for each row of them."""
-        k = self.k
-        done = k.variable(0)
-        for start in k.until(done, count):
-            leftmost = self.tile(volume, first + start)
-            run = (self.counts[2] - (first + start) % self.counts[2]).minimum(count - start)
-            for i in k.range(run):
-                yield start + i, leftmost._replace(width=leftmost.width + i * self.lengths[2])
-            done.value = start + run
+        for i, (tile,) in tiles_side_by_side([self], [volume], first, count):
+            yield i, tile
 
     def prefetcher(self, volume: Pointer, first: Value, count: Value, parts: int) -> Prefetcher:
         """Fetches the rows of a later block of tiles, a part at each point, while the processor only multiplies."""
@@ -154,3 +147,17 @@ class Grid:
                     (start + offset + pair // 2).prefetch(level=2)
 
         return prefetch
+
+
+def tiles_side_by_side(
+    grids: Sequence[Grid], volumes: Sequence[Pointer], first: Value, count: Value
+) -> Iterator[tuple[Value, list[Tile]]]:
+    """Numbers `count` consecutive tiles from 0, each with its part of every volume. It divides only once for a row."""
+    k, row, length = grids[0].k, grids[0].counts[2], grids[0].lengths[2]
+    done = k.variable(0)
+    for start in k.until(done, count):
+        leftmost = [grid.tile(volume, first + start) for grid, volume in zip(grids, volumes, strict=True)]
+        run = (row - (first + start) % row).minimum(count - start)
+        for i in k.range(run):
+            yield start + i, [tile._replace(width=tile.width + i * length) for tile in leftmost]
+        done.value = start + run

@@ -43,15 +43,19 @@ class Exporter:
         plans.check_supported(predictor.plans_manager.plans, predictor.configuration_manager.configuration)
         if not versions.resamples_as_planned(predictor.configuration_manager, "probabilities"):
             raise plans.Unsupported("its resampling is not the one in its plans")
+        own, planned = predictor.label_manager, predictor.plans_manager.get_label_manager(predictor.dataset_json)
+        if type(own) is not type(planned) or vars(own) != vars(planned):
+            raise plans.Unsupported("its label manager is not the one in its plans")
         self._predictor, self._with_probabilities = predictor, with_probabilities
 
     @functools.cached_property
     def _folds(self) -> list[nn.Module]:
         """Loaded once for all scans."""
         states, network = self._predictor.list_of_parameters or [], _network(self._predictor)
-        if len(states) == 1:
-            network.load_state_dict(states[0])
-        return [_twin(network, state) for state in states] if len(states) > 1 else [network]
+        twins = [_twin(network, state) for state in states[:-1]]
+        if states:  # nnU-Net too leaves the last one loaded
+            network.load_state_dict(states[-1])
+        return [*twins, network]
 
     @torch.inference_mode()
     def label(self, volume: torch.Tensor, properties: dict[str, Any]) -> Labelled:
@@ -130,10 +134,13 @@ def _network(predictor: Any) -> nn.Module:
 
 def _twin(network: nn.Module, state: Mapping[str, torch.Tensor]) -> nn.Module:
     """With another fold's weights. It uses the checkpoint's own tensors wherever they fit, and so takes no memory."""
+    overwritten = {each.data_ptr() for each in network.parameters()}
     shared = {
         id(own): nn.Parameter(state[name], requires_grad=False)
         for name, own in network.named_parameters()
-        if name in state and all(getattr(own, each) == getattr(state[name], each) for each in _LIKENESS)
+        if name in state
+        and state[name].data_ptr() not in overwritten
+        and all(getattr(own, each) == getattr(state[name], each) for each in _LIKENESS)
     }
     twin = copy.deepcopy(network, shared)
     twin.load_state_dict(state)

@@ -173,7 +173,7 @@ def _read_arrays(
         raise plans.Unsupported("it is given the labels of an earlier stage")
     scans = list(zip(_listed(image_or_list_of_images), _listed(properties_or_list_of_properties), strict=False))
     outputs = truncated_ofname and _listed(truncated_ofname)
-    return _read_ahead(lambda scan: preparation.of_array(predictor, *scan), scans, outputs)
+    return _read_ahead(lambda scan: preparation.of_array(predictor, scan[0], dict(scan[1])), scans, outputs)
 
 
 def _listed(one_or_list: Any) -> list[Any]:

@@ -20,7 +20,7 @@ def of_files(predictor: Any, channels: Sequence[str]) -> Prepared:
 
 
 def of_array(predictor: Any, image: numpy.ndarray, properties: dict[str, Any]) -> Prepared:
-    (preprocessor, *managers), properties = _tools(predictor), dict(properties)
+    preprocessor, *managers = _tools(predictor)
     data, _, *returned = preprocessor.run_case_npy(image, None, properties, *managers)  # before 2.6, it only edits them
     return _as_tensor(data), returned[0] if returned else properties
 

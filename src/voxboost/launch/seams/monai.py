@@ -18,13 +18,13 @@ def install(module: Any, settings: Settings) -> Callable[[], None]:
 
     @functools.wraps(patch.stock)
     def slide(*args: Any, **kwargs: Any) -> Any:
-        if patch.is_on:
-            from voxboost.integrations import monai_windows
+        if not patch.is_on:
+            return patch.stock(*args, **kwargs)
+        from voxboost.integrations import monai_windows
 
-            result = monai_windows.blended(signature.bind(*args, **kwargs), settings)
-            if result is not None:
-                return result
-        return patch.stock(*args, **kwargs)  # where the network is still accelerated, as any module is
+        result = monai_windows.blended(given := signature.bind(*args, **kwargs), settings)
+        # In MONAI's own loop the network is still accelerated, as any module is.
+        return patch.stock(*given.args, **given.kwargs) if result is None else result
 
     unpatch = patch.apply(slide)
     _replace_in_monai(patch.stock, slide)

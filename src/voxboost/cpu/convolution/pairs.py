@@ -1,0 +1,196 @@
+"""Sixteen-bit multiplication: two channels share each 32-bit word, and one instruction multiplies both.
+
+Transforms stay in float32. Each line of points along a tile's depth is then scaled by its largest value and rounded.
+Weights are scaled by their sum of magnitudes over a block of inputs, so no sum can leave 32 bits, whatever the data.
+A NaN or an infinity goes into a scale, and so into the results, where the kernel notices it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from voxboost.core.arithmetic import round_up
+from voxboost.core.fusion import Source
+from voxboost.cpu.convolution import linear_maps, weights
+from voxboost.cpu.convolution.algorithms import Rows, transposed
+from voxboost.cpu.convolution.blocking import Blocking
+from voxboost.cpu.convolution.transforms import Slots
+from voxboost.jit.builder import Builder, unravel
+from voxboost.jit.kernel import Kernel
+from voxboost.jit.machine import InstructionSet
+from voxboost.jit.values import Index, Pointer, Value
+
+MOST_INPUTS = 128  # in a block. Each doubling costs both factors half a bit.
+_LARGEST_INT16 = 32767
+_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
+_LEAST_SCALED = 1e-30  # keeps the reciprocal of a scale finite
+_LEAST_BALANCE = 2.0**-24
+
+Stored = tuple[Slots, Pointer]  # a tile
+
+
+class _Chunk(NamedTuple):
+    """Word `i` of it holds channels `first + i` and `first + words + i`, so that packing moves no lane."""
+
+    first: Index
+    channels: int
+    words: int
+
+
+def _chunks(k: Builder, channels: int) -> Iterator[_Chunk]:
+    for first, count in k.blocks(channels, 2 * k.lanes):
+        yield _Chunk(first, count, k.lanes if count > k.lanes else k.lanes // 2)
+
+
+def words(channels: int, isa: InstructionSet) -> int:
+    return round_up(channels, isa.lanes) // 2
+
+
+def in_words(blocking: Blocking, isa: InstructionSet) -> Blocking:
+    """As the multiplication sees it. With several input blocks, each must be of whole chunks."""
+    return blocking._replace(inputs=words(blocking.inputs, isa), input_block=words(blocking.input_block, isa))
+
+
+def block_of(blocking: Blocking, isa: InstructionSet) -> weights.Block:
+    """Each panel of weights ends with a row of float32 scales."""
+    block = in_words(blocking, isa).block(isa)
+    return block._replace(inputs=block.inputs + 1)
+
+
+def _largest_value(blocking: Blocking) -> int:
+    """Values and weights share 31 bits, in the parts that gave the least error on trained networks."""
+    return min(_LARGEST_INT16, int(2**16.5 / math.sqrt(blocking.input_block)))
+
+
+def _gains(rows: Rows) -> list[float]:
+    """By how much each point of a transform outgrows its inputs, as a share of the most that any does."""
+    norms = [math.hypot(*row) for row in rows]
+    return [norm / max(norms) for norm in norms]
+
+
+def _magnitude(x: Value) -> Value:
+    """As an integer, in whose order NaN is the largest."""
+    return x.reinterpret("i32") & 0x7FFFFFFF
+
+
+def _rounded(x: Value, factor: Value) -> Value:
+    return (x * factor + _ROUNDER).reinterpret("i32")
+
+
+def _packed(low: Value, high: Value) -> Value:
+    return ((low & 0xFFFF) | (high << 16)).reinterpret("float")
+
+
+def narrow_tile(
+    k: Builder, blocking: Blocking, maps: Sequence[Rows], staged: Stored, narrowed: Stored, scales: Pointer
+) -> None:
+    """Ends a tile's transform, along the depth, and writes its words and a scale for each line."""
+    (wide, source), (slots, target), along_depth = staged, narrowed, maps[0]
+    gains, top = _gains(along_depth), _largest_value(blocking)
+    for line in _lines(k, maps[1:], wide):
+        start = source + line * wide.pitch
+        peaks = [k.variable(k.vector(0, "i32")) for _ in gains]
+        for channel, lanes in k.vectors(blocking.inputs):
+            vectors = [(start + d * wide.plane + channel).load(lanes) for d in range(len(along_depth[0]))]
+            for d, vector in enumerate(linear_maps.apply(k, along_depth, vectors)):
+                (start + d * wide.plane + channel).store(vector)
+                peaks[d].value = peaks[d].value.maximum(_magnitude(vector))
+        peak = k.vector(_LEAST_SCALED).reinterpret("i32")
+        for each, gain in zip(peaks, gains, strict=True):
+            peak = peak.maximum(_magnitude(each.value.reinterpret("float") * (1 / gain)))
+        largest = peak.total(Value.maximum).reinterpret("float")
+        scales[line] = largest * (1 / top)
+        factor = k.vector(top / largest)
+        factors = [factor * (1 / gain) for gain in gains]
+        for chunk in _chunks(k, blocking.inputs):
+            for d, factor in enumerate(factors):
+                values = start + d * wide.plane + chunk.first
+                low = _rounded(values.load(), factor)
+                if chunk.words == k.lanes:
+                    high = _rounded((values + k.lanes).load(), factor)
+                else:
+                    high = low.shuffle(low, range(chunk.words, chunk.words + k.lanes))
+                cell = target + d * slots.plane + line * slots.pitch + chunk.first // 2
+                cell.store(_packed(low, high), chunk.words)
+
+
+def widen_tile(
+    k: Builder, maps: Sequence[Rows], channels: int, products: Stored, stage: Slots, scales: Pointer
+) -> None:
+    """Begins a tile's transform back, along the depth, and undoes each line's scale."""
+    (slots, points), along_depth = products, maps[0]
+    has_one_line = math.prod(stage.extents) == 1
+    for line in _lines(k, [transposed(rows) for rows in maps[1:]], slots):
+        scale = k.vector(scales[0 if has_one_line else line])
+        for channel in k.range(0, channels, k.lanes):
+            start = points + line * slots.pitch + channel
+            vectors = [(start + d * slots.plane).load() for d in range(len(along_depth[0]))]
+            for d, vector in enumerate(linear_maps.apply(k, along_depth, vectors)):
+                (start + d * slots.plane).store(vector * scale)
+
+
+def _lines(k: Builder, to_points: Sequence[Rows], slots: Slots) -> Iterator[Value]:
+    """The slot of each point in a plane."""
+    for h in k.range(len(to_points[0])):
+        for w in k.range(len(to_points[1])):
+            yield h * slots.extents[2] + w
+
+
+@Kernel
+def narrow_weights(k: Builder, blocking: Blocking, wide: Pointer, narrow: Pointer) -> None:
+    """From packed float32 weights. A task takes one point of one block."""
+    source_block, block, depth = blocking.block(k.isa), block_of(blocking, k.isa), blocking.methods[0]
+    shares_input = all(method.inputs == 1 for method in blocking.methods)
+    gains = k.constants([1.0] * depth.points if shares_input else _gains(depth.to_points), torch.float32)
+    # Rounding may add a half to each weight, and float32's own error a little to their sum.
+    largest_sum = (2**31 - 1) / (_largest_value(blocking) + 1) * 0.999 - blocking.input_block
+
+    def narrow_vector(source: Pointer, target: Pointer, inputs: int, gain: Value) -> None:
+        total, peak = k.variable(k.vector(0.0)), k.variable(k.vector(_LEAST_SCALED))
+        for input in k.range(inputs):
+            magnitude = abs((source + input * block.panel).load())
+            total.value, peak.value = total.value + magnitude, peak.value.maximum(magnitude)
+        step = (total.value * (1 / largest_sum)).maximum(peak.value * (1 / (_LARGEST_INT16 - 1)))
+        (target + (block.inputs - 1) * block.panel).store(step * gain)
+        factor = 1 / step
+
+        def weight(chunk: _Chunk, index: Value) -> Value:
+            values = (source + (chunk.first + index.minimum(chunk.channels - 1)) * block.panel).load()
+            return _rounded((index < chunk.channels).choose(values, 0.0), factor)
+
+        for chunk in _chunks(k, inputs):
+            for word in k.range(chunk.words):
+                packed = _packed(weight(chunk, word), weight(chunk, word + chunk.words))
+                (target + (chunk.first // 2 + word) * block.panel).store(packed)
+
+    for task in k.tasks():
+        column, row, d, _ = unravel(task, blocking.input_blocks, depth.points, blocking.points // depth.points)
+        outputs = (blocking.outputs - column * blocking.output_block).minimum(blocking.output_block)
+        for inputs in k.block_at(row * blocking.input_block, blocking.inputs, blocking.input_block):
+            for output in k.range(0, outputs, k.lanes):
+                source = wide + task * source_block.size + source_block.offset(0, output)
+                narrow_vector(source, narrow + task * block.size + block.offset(0, output), inputs, gains[d])
+
+
+class Balance:
+    """The same convolution, with each input channel scaled down by as much as its weights are scaled up.
+
+    Channels share a scale, so one of raw CT values would otherwise drown another that is small but heavily weighted.
+    A pending activation is positively homogeneous, so the factor can join the affine map before it.
+    """
+
+    def __init__(self, weight: torch.Tensor, transposed: bool) -> None:
+        weight, axis = weight.detach().float(), 0 if transposed else 1
+        sizes = weight.abs().sum(1 - axis).flatten(1).sum(1)
+        self._factors = (sizes / sizes.max()).nan_to_num(1).clamp_min(_LEAST_BALANCE)
+        self.weight = weight / self._factors.view(-1, *[1] * (4 - axis))
+
+    def sources(self, sources: Sequence[Source]) -> list[Source]:
+        unchanged = torch.tensor([[1.0], [0.0]], dtype=torch.float32).expand(len(sources[0].volume), 2, 1)
+        parts = self._factors.split([source.volume.shape[1] for source in sources])
+        return [
+            source._replace(affine=(unchanged if source.affine is None else source.affine) * factors)
+            for source, factors in zip(sources, parts, strict=True)
+        ]
