@@ -35,6 +35,8 @@ def _target_machine(machine: Machine) -> Any:
     triple, features = machine.triple, machine.features
     if "windows" in triple:
         triple += "-elf"  # the JIT loads no COFF
+    if triple.startswith("x86_64"):  # or else LLVM splits VNNI's multiply-add in two, to shorten a chain that we hide
+        features = ",".join(filter(None, [features, "+fast-dpwssd"]))
     if triple.startswith("aarch64"):
         features = ",".join(filter(None, [features, "-outline-atomics"]))  # those live in libgcc
     return (

@@ -89,7 +89,8 @@ def narrow_tile(
     """Ends a tile's transform, along the depth, and writes its words and a scale for each line."""
     (wide, source), (slots, target), along_depth = staged, narrowed, maps[0]
     gains, top = _gains(along_depth), _largest_value(blocking)
-    for line in _lines(k, maps[1:], wide):
+
+    def measure(line: Value) -> None:
         start = source + line * wide.pitch
         peaks = [k.variable(k.vector(0, "i32")) for _ in gains]
         for channel, lanes in k.vectors(blocking.inputs):
@@ -100,9 +101,10 @@ def narrow_tile(
         peak = k.vector(_LEAST_SCALED).reinterpret("i32")
         for each, gain in zip(peaks, gains, strict=True):
             peak = peak.maximum(_magnitude(each.value.reinterpret("float") * (1 / gain)))
-        largest = peak.total(Value.maximum).reinterpret("float")
-        scales[line] = largest * (1 / top)
-        factor = k.vector(top / largest)
+        scales[line] = peak.total(Value.maximum).reinterpret("float") * (1 / top)
+
+    def pack(line: Value) -> None:
+        start, factor = source + line * wide.pitch, k.vector(1 / scales[line])
         factors = [factor * (1 / gain) for gain in gains]
         for chunk in _chunks(k, blocking.inputs):
             for d, factor in enumerate(factors):
@@ -114,6 +116,12 @@ def narrow_tile(
                     high = low.shuffle(low, range(chunk.words, chunk.words + k.lanes))
                 cell = target + d * slots.plane + line * slots.pitch + chunk.first // 2
                 cell.store(_packed(low, high), chunk.words)
+
+    # A row at a time, so that no line waits for its own maximum and its own division.
+    for h in k.range(len(maps[1])):
+        for step in (measure, pack):
+            for w in k.range(len(maps[2])):
+                step(h * wide.extents[2] + w)
 
 
 def widen_tile(
