@@ -16,6 +16,7 @@ from voxboost import functional
 from voxboost.core.geometry import Samples
 from voxboost.core.settings import Settings
 from voxboost.cpu import labels, layout
+from voxboost.cpu.convolution import pairs
 from voxboost.eager import watching
 from voxboost.jit import compiler, machine, symbols
 from voxboost.jit.kernel import Kernel
@@ -30,7 +31,7 @@ TARGETS = {
     "Apple silicon": Machine(machine.NEON, "arm64-apple-darwin23.0.0", "apple-m1"),
     "Windows": Machine(machine.AVX2, "x86_64-pc-windows-msvc", "haswell"),
     "Windows with AVX-512": Machine(machine.AVX512, "x86_64-pc-windows-msvc", "skylake-avx512"),
-    "Zen 4": Machine(machine.AVX512, "x86_64-unknown-linux-gnu", "znver4"),
+    "Zen 4": Machine(machine.AVX512_VNNI, "x86_64-unknown-linux-gnu", "znver4"),
 }
 
 
@@ -104,7 +105,16 @@ def test_every_kernel_compiles_without_unresolved_symbols(name, monkeypatch):
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, spec, *_, **__: launched.add((kernel, spec)))
     with fresh_plans():
         exercise_every_kernel()
-    assert {kernel for kernel, _ in launched} == set(all_kernels())
+        with torch.no_grad():
+            watching.call(
+                torch.conv3d, (volume(1, 40, 18, 18, 18), torch.ones(32, 40, 3, 3, 3)), {}, Settings(precision="half")
+            )
+        monkeypatch.setattr("voxboost.jit.threads.count", lambda: 64)
+        functional.conv3d(
+            volume(1, 256, 10, 10, 10), torch.ones(256, 256, 3, 3, 3, requires_grad=True)
+        ).sum().backward()
+    unused = set() if TARGETS[name].isa.pair_multiplier else {pairs.narrow_weights}
+    assert {kernel for kernel, _ in launched} == set(all_kernels()) - unused
     for kernel, spec in launched:
         assert symbols.unresolved(kernel.compile(spec, TARGETS[name])) == []
 

@@ -154,3 +154,16 @@ def test_a_large_first_layer_stays_on_kernels(monkeypatch):
 def test_explain_gives_the_reason_but_no_advice():
     report = voxboost.explain(nn.Sequential(nn.Conv3d(2, 2, 1), nn.GroupNorm(1, 2)), torch.randn(1, 2, 2, 2, 2))
     assert str(report).count(handover.REASON) == 2
+
+
+@pytest.mark.parametrize("batch, outputs", [(1, 7), (50, 1), (50, 40)])
+def test_a_bilinear_layer_that_is_one_matrix_product(batch, outputs, monkeypatch):
+    monkeypatch.setattr("voxboost.ops.handover.ENABLED", True)
+    tensors = [
+        torch.randn(shape, requires_grad=True) for shape in [(batch, 5), (batch, 6), (outputs, 5, 6), (outputs,)]
+    ]
+    with recorder.recording() as steps:
+        y = voxboost.functional.bilinear(*tensors)
+    assert [step.fallback for step in steps] == ["one matrix product is faster for this shape"]
+    results = [(each, *torch.autograd.grad(each.sin().sum(), tensors)) for each in (y, torch.bilinear(*tensors))]
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)

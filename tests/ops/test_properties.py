@@ -207,3 +207,44 @@ def test_fused_convolution(kernel, seed, monkeypatch):
     gradient = torch.randn(y.shape)
     ours = torch.autograd.grad(y, [layer.weight, *volumes], gradient)
     assert max(map(distance, ours, torch.autograd.grad(expected, [exact.weight, *operands], gradient.double()))) < 1e-5
+
+
+@torch.no_grad()
+def test_sixteen_bit_products_and_storage(draw, monkeypatch):
+    """Two layers with a norm between them, and a second source for the last."""
+    monkeypatch.setattr("voxboost.cpu.convolution.LEAST_NARROWED_BYTES", 0)
+    monkeypatch.setattr(slabs, "SLAB_BYTES", draw.choice([1 << 12, 1 << 24]))
+    inputs, middle, outputs = (draw.choice([16, 17, 24, 30, 32, 33, 48, 70, 150]) for _ in range(3))
+    kernel, stride, is_transposed = draw.choice(
+        [(3, 1, False)] * 3 + [(3, 2, False), (5, 1, False), (2, 2, True), (3, 2, True)]
+    )
+    x = random_volume(draw, inputs, (8, 8, 8), ["last", "first"])[:2]
+    first = torch.randn(middle, inputs, 3, 3, 3) / (27 * inputs) ** 0.5
+    second = torch.randn(outputs, middle + inputs, *[kernel] * 3)
+
+    def layers(x, first, second):
+        both = torch.cat([F.leaky_relu(F.instance_norm(F.conv3d(x, first, padding=1))), x], 1)
+        if is_transposed:
+            return F.conv_transpose3d(both, second.transpose(0, 1), stride=stride)
+        return F.conv3d(both, second, stride=stride, padding=kernel // 2)
+
+    with on_kernels():
+        y, again = (watching.call(layers, (x, first, second), {}, Settings(precision="half")) for _ in range(2))
+    assert y.dtype == torch.float32 and torch.equal(y, again)
+    assert distance(y, layers(x.double(), first.double(), second.double())) < 2e-3
+
+
+def test_many_threads_change_no_bit_of_a_deep_layer(draw, monkeypatch):
+    inputs, outputs = draw.choice([128, 192, 200, 256]), draw.choice([160, 200, 256])
+    x, weight = random_volume(draw, inputs, (4, 4, 4), ["last"])[:1], torch.randn(outputs, 2 * inputs, 3, 3, 3)
+    stride, results = draw.choice([1, 1, 2]), []
+
+    def layer(x, weight):
+        return F.conv3d(torch.cat([F.relu(F.instance_norm(x)), x], 1), weight, stride=stride, padding=1)
+
+    for count in (1, draw.choice([16, 64])):
+        monkeypatch.setattr("voxboost.jit.threads.count", lambda count=count: count)
+        monkeypatch.setattr("voxboost.jit.threads.run", lambda function, frame, _: function.call(frame))
+        y = watching.call(layer, (x, weight.requires_grad_()), {}, Settings())
+        results.append((y, *torch.autograd.grad(y, weight, y.detach().sin())))
+    assert torch.equal(results[0][0], results[1][0]) and distance(results[1][1], results[0][1]) < 1e-5

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from voxboost.accelerate import accelerate
-from voxboost.bench.workloads import COMPILED, EINSUMS, ONE_THREAD, OURS, Workload
+from voxboost.bench.workloads import COMPILED, EINSUMS, HALF, INT8, ONE_THREAD, OURS, Workload
 from voxboost.jit import buffers
 
 
@@ -86,7 +86,7 @@ def _onnxruntime(setting: Setting) -> Callable[..., torch.Tensor]:
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
-def _openvino(setting: Setting) -> Callable[..., torch.Tensor]:
+def _openvino(setting: Setting, in_int8: bool = False) -> Callable[..., torch.Tensor]:
     modules: dict[str, Any] = sys.modules
     modules["openvino_telemetry"] = None  # OpenVINO then uses its stand-in, which sends nothing
     import openvino
@@ -96,7 +96,16 @@ def _openvino(setting: Setting) -> Callable[..., torch.Tensor]:
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
     }
-    request = openvino.Core().compile_model(_onnx_file(setting), "CPU", options).create_infer_request()
+    core = openvino.Core()
+    model = core.read_model(_onnx_file(setting))
+    if in_int8:  # calibrated on the very input that it is timed on, which is the kindest case
+        import nncf
+
+        advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE)
+        model = nncf.quantize(
+            model, nncf.Dataset([setting.inputs[0].numpy()]), subset_size=1, advanced_parameters=advanced
+        )
+    request = core.compile_model(model, "CPU", options).create_infer_request()
     return lambda x: torch.from_numpy(request.infer([x.numpy()], share_inputs=True, share_outputs=True)[0])
 
 
@@ -122,9 +131,11 @@ PEERS = {
     "torchscript-optimised": Peer(lambda setting: torch.jit.optimize_for_inference(setting.model)),  # type: ignore[arg-type]
     "onnxruntime": Peer(_onnxruntime, environment=(("ORT_DISABLE_TELEMETRY", "1"),)),
     "openvino": Peer(_openvino),
+    INT8: Peer(partial(_openvino, in_int8=True), environment=(("NNCF_CI", "1"),)),  # which turns its telemetry off
     **{name: Peer(partial(_einsum, name.removeprefix("einsum-"))) for name in EINSUMS},
     "memory-floor": Peer(_memory_floor, channels_last=True),
     OURS: Peer(_voxboost, channels_last=True),
+    HALF: Peer(lambda setting: accelerate(setting.model, precision="half"), channels_last=True),
     COMPILED: Peer(_compiled),
     ONE_THREAD: Peer(_on_one_thread),
     "voxboost-float32": Peer(lambda setting: _float32(setting._replace(model=_voxboost(setting)))),

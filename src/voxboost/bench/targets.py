@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from voxboost.bench.runner import Result
-from voxboost.bench.workloads import COMPILED, EINSUMS, LAYOUTS, ONE_THREAD, OURS, RIVALS, SCRIPT_RIVALS
+from voxboost.bench.workloads import COMPILED, EINSUMS, HALF, INT8, LAYOUTS, ONE_THREAD, OURS, RIVALS, SCRIPT_RIVALS
 
 _DISPATCH = 20e-6  # seconds a call that "no slower" allows
 
@@ -80,6 +80,7 @@ _KEEPS_UP = (
     _least("the back end", [COMPILED], 0.9),
     _at_most("peak memory, as a share of the back end's", _memory_beside_back_end, 1.25),
 )
+_HALF_GAINS = Target("least speed-up of half over float32", lambda r: r.speedup(OURS, of=HALF), 1.4)
 _BEST = "the best stock layout"
 TARGETS: dict[str, list[Target]] = {
     "convolution": [
@@ -102,7 +103,8 @@ TARGETS: dict[str, list[Target]] = {
     "bilinear-double-backward": [_never_slower(["stock", *EINSUMS])],
     "nnunet": [
         _least("stock", ["stock"], 5),
-        _least("OpenVINO", ["openvino"], 1.8),
+        _least("OpenVINO", ["openvino"], 4),
+        Target("half, over OpenVINO int8", lambda r: r.speedup(INT8, of=HALF), 1.5),
         _at_most(
             "extra seconds on a first call, empty cache",
             lambda r: _known(r.timings[OURS].first_call) - r.seconds(OURS),
@@ -118,7 +120,7 @@ TARGETS: dict[str, list[Target]] = {
         _memory(0.5, COMPILED),
         *_KEEPS_UP,
     ],
-    "monai": [_compiled("the fastest peer", RIVALS, 2), *_KEEPS_UP],
+    "monai": [_compiled("the fastest peer", RIVALS, 2), _HALF_GAINS, *_KEEPS_UP],
     "functional": [*_KEEPS_UP],
     "deepbet": [_least("stock", ["stock"], 3), _least("the fastest peer", SCRIPT_RIVALS, 1)],
     "nnunet-training": [_least("stock", ["stock"], 6.5), _memory(0.55)],
@@ -132,6 +134,8 @@ TARGETS: dict[str, list[Target]] = {
     "meshnet": [
         _least("stock", ["stock"], 4),
         Target("share of labels equal", lambda r: _known(r.timings[OURS].labels_equal), 0.9999),
+        Target("share of labels equal in half", lambda r: _known(r.timings[HALF].labels_equal), 0.9995),
+        _HALF_GAINS,
         _compiled("the fastest peer", RIVALS, 2),
         _memory(1),
     ],

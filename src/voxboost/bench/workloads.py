@@ -15,12 +15,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from voxboost.bench import networks
 
 OURS, COMPILED, ONE_THREAD = "voxboost", "voxboost-compiled", "voxboost-compiled-one-thread"
+HALF, INT8 = "voxboost-half", "openvino-int8"
 LAYOUTS = ("stock", "stock-channels-last")
 EINSUMS = ("einsum-first", "einsum-second", "einsum-outer")  # by what meets the weight first
 _LAYER_PEERS = (*LAYOUTS, OURS)
 RIVALS = (*LAYOUTS, "stock-huge-pages", "inductor", "onnxruntime", "openvino")
 SCRIPT_RIVALS = (*LAYOUTS, "stock-huge-pages", "torchscript-optimised", "onnxruntime", "openvino")
-_NETWORK_PEERS = (*RIVALS, OURS, COMPILED)
+_NETWORK_PEERS = (*RIVALS, INT8, OURS, HALF, COMPILED)
 
 # Input channels, size, output channels, kernel and stride of nnU-Net's layers at batch 2.
 CONVOLUTIONS = [

@@ -94,6 +94,7 @@ def _contract(
     shares: Value,
 ) -> None:
     """With T = Σ_q factor_q · core:  result_p += Σ_r T · factor_r,  result_r[share] += Σ_p T · factor_p."""
+    k.flush_denormals()
     panel = microkernel.panel_width(k.isa)
     left, weights_r, sums_r, slab = (Matrix(k.scratch() + i * _FACTOR_FLOATS, _PITCH) for i in range(4))
     dots = slab.start + _CORE_FLOATS
@@ -184,6 +185,7 @@ def _outer(
     parts: Value,
 ) -> None:
     """result[part][p, q, r] = Σ factor_p · factor_q · factor_r, over that part of the batch."""
+    k.flush_denormals()
     panel = microkernel.panel_width(k.isa)
     left, right = (Matrix(k.scratch() + i * _FACTOR_FLOATS, _PITCH) for i in range(2))
     scaled = Matrix(k.scratch() + 2 * _FACTOR_FLOATS, panel)

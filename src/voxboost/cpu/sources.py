@@ -62,6 +62,10 @@ class Reader:
         self._alpha = k.vector(self._slopes[0] if spec.activation in ("leaky_relu", "elu") else 0.0)
         self.pending = self._pending if spec.has_affine else None
 
+    def pending_from(self, first: Index) -> Callable[[Value, Index, int], Callable[[Value], Value]] | None:
+        """For a reader that counts channels from this one."""
+        return self.pending and (lambda sample, channel, lanes: self._pending(sample, channel + first, lanes))
+
     def _pending(self, sample: Value, channel: Index, lanes: int) -> Callable[[Value], Value]:
         """What is still to be done to a vector of these channels."""
         spec = self.spec

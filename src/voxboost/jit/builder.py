@@ -15,6 +15,8 @@ from voxboost.jit import frame
 from voxboost.jit.machine import InstructionSet
 from voxboost.jit.values import INT, Code, Index, Operand, Pointer, Type, Value
 
+_FLUSH_BITS = 0x8040  # of x86's control register: one for results, and one for operands
+
 
 class Variable:
     """A value that changes as loops run. LLVM keeps it in a register."""
@@ -38,6 +40,7 @@ class Builder:
         self.isa, self.lanes = isa, isa.lanes
         self._code = Code(isa.lanes)
         self._variables: list[str] = []
+        self._ending: list[str] = []
         self._frame = Pointer(self._code, "%frame", torch.int64)
         self._thread = self._claim(self._frame + frame.NEXT_THREAD)
 
@@ -142,6 +145,20 @@ class Builder:
                 yield current
                 task.value = first + self._claim(counter)
 
+    def flush_denormals(self) -> None:
+        """From here to the kernel's end, numbers under 1.2e-38 count as zero, since Intel is slow over them."""
+        if not self.isa.slows_on_denormals:
+            return
+        saved, flushing = self._code.fresh("%control"), self._code.fresh("%control")
+        self._variables += [f"{saved} = alloca i32", f"{flushing} = alloca i32"]
+        self._code.globals.update(
+            dict.fromkeys(f"declare void @llvm.x86.sse.{each}mxcsr(ptr)" for each in ("st", "ld"))
+        )
+        self._code.lines.append(f"call void @llvm.x86.sse.stmxcsr(ptr {saved})")
+        Pointer(self._code, flushing, torch.int32)[0] = Pointer(self._code, saved, torch.int32)[0] | _FLUSH_BITS
+        self._code.lines.append(f"call void @llvm.x86.sse.ldmxcsr(ptr {flushing})")
+        self._ending = [f"call void @llvm.x86.sse.ldmxcsr(ptr {saved})"]
+
     def scratch(self) -> Pointer:
         """This thread's private memory, aligned to a cache line. It holds rubbish at first."""
         start = self._frame[frame.SCRATCH] + self._thread * self._frame[frame.SCRATCH_BYTES]
@@ -157,7 +174,9 @@ class Builder:
         # Without these attributes LLVM turns loops into calls to memset, and halves 512-bit vectors.
         attributes = 'nounwind "no-builtins" "prefer-vector-width"="512" "min-legal-vector-width"="512"'
         header = f"define void @{frame.ENTRY_POINT}(ptr %frame) {attributes} {{"
-        return "\n".join([*self._code.globals, header, *self._variables, *self._code.lines, "ret void", "}"])
+        return "\n".join(
+            [*self._code.globals, header, *self._variables, *self._code.lines, *self._ending, "ret void", "}"]
+        )
 
     def address(self, word: Value, dtype: torch.dtype) -> Pointer:
         """The memory at an address that was passed as a number."""

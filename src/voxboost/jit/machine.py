@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 
 from voxboost.core import ledger
 from voxboost.core.messages import KernelUnavailable
+from voxboost.jit import resources
 
 CACHE_LINE = 64
+SHARED_CACHE_SHARES = 6  # weights or their gradients, which all threads share, may take this many threads' cache
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class InstructionSet:
     # The intrinsic that multiplies pairs of 16-bit integers and adds each pair, where that outruns float32.
     # With VNNI, LLVM joins it to the addition that follows.
     pair_multiplier: str | None = None
+    slows_on_denormals: bool = True
 
 
 _MIB = 1 << 20
@@ -38,7 +41,7 @@ AVX512_VNNI = replace(
 )
 AVX2 = InstructionSet("avx2", 8, 6, 2, 3 * _MIB, _MIB // 2, ("avx2", "fma", "f16c"), "haswell", "x86.avx2.pmadd.wd")
 SSE = InstructionSet("sse", 4, 6, 2, 2 * _MIB, _MIB // 4, ("sse4.2",), "nehalem", "x86.sse2.pmadd.wd")
-NEON = InstructionSet("neon", 4, 6, 4, 3 * _MIB, _MIB, (), "generic")
+NEON = InstructionSet("neon", 4, 6, 4, 3 * _MIB, _MIB, (), "generic", slows_on_denormals=False)
 _WIDEST_FIRST = {"x86_64": (AVX512_VNNI, AVX512, AVX2, SSE), "aarch64": (NEON,), "arm64": (NEON,)}
 
 
@@ -76,10 +79,20 @@ def host() -> Machine:
         raise KernelUnavailable(f"no kernels for this processor ({triple})")
     widest = Machine(next(iter(usable.values())), triple, llvm.get_host_cpu_name(), features.flatten())
     if not (forced := os.environ.get("VOXBOOST_ISA", "").strip().lower()):
-        return widest
+        return replace(widest, isa=_with_own_caches(widest.isa))
     if forced not in usable:
         raise ValueError(f"VOXBOOST_ISA is {forced!r}, but this processor runs only: {', '.join(usable)}")
     return replace(widest, isa=usable[forced], cpu=usable[forced].baseline_cpu, features="")
+
+
+def _with_own_caches(isa: InstructionSet) -> InstructionSet:
+    """Within the range that blocks were tuned for. Shared data then never outgrows the last cache."""
+    level2, level3 = (
+        resources.cache_bytes(2) or isa.level2_bytes,
+        resources.cache_bytes(3) or SHARED_CACHE_SHARES * isa.block_bytes,
+    )
+    share = min(max(level3 // SHARED_CACHE_SHARES, _MIB), isa.block_bytes)
+    return replace(isa, level2_bytes=min(max(level2, _MIB // 4), 2 * _MIB), block_bytes=share)
 
 
 @functools.cache

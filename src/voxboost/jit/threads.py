@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import torch
 
 from voxboost.core import torch_versions
+from voxboost.jit import resources
 from voxboost.jit.compiler import Function
 
 _forked = False
@@ -25,7 +26,8 @@ if hasattr(os, "register_at_fork"):
 
 def count() -> int:
     # A forked child inherits the pool's state without its threads, and would wait for them for ever.
-    return 1 if _forked else torch.get_num_threads()
+    asked = 1 if _forked else torch.get_num_threads()
+    return min(asked, resources.cpu_quota() or asked)
 
 
 @functools.cache

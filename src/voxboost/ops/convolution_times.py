@@ -13,6 +13,7 @@ from voxboost.core.arithmetic import round_up
 from voxboost.core.geometry import Axis, Convolution
 from voxboost.cpu.convolution import costs, depthwise
 from voxboost.jit import machine
+from voxboost.ops import handover
 
 
 class _Rates(NamedTuple):
@@ -54,7 +55,7 @@ def stock_is_faster(geometry: Convolution, winograd: bool, trains: bool, channel
 
     def variable_time(rates: _Rates, converted: int, steps: float, gathered: float = 0) -> float:
         counts = math.prod(geometry.weight_shape), read + written, converted, steps, gathered
-        return sum(rate * count for rate, count in zip(rates[1:], counts, strict=True))
+        return sum(rate * count for rate, count in zip(rates[1:], counts, strict=True)) / handover.thread_gain()
 
     method = _stock_method(geometry)
     stock, unfolds = _STOCK[method][trains], method == "unfolding"
@@ -69,7 +70,7 @@ def stock_is_faster(geometry: Convolution, winograd: bool, trains: bool, channel
     counts = windows * products * narrowing, gathered * (narrowing if method == "depthwise" else 1)
     stock_time = stock.call + variable_time(stock, converted_input + converted_output, *counts)
     if method == "depthwise" and geometry.transposed and not channels_first:
-        stock_time += gathered * _DEPTHWISE_UPSAMPLING
+        stock_time += gathered * _DEPTHWISE_UPSAMPLING / handover.thread_gain()
 
     if geometry.is_depthwise:
         ours, cycles = _OURS["depthwise"][trains], float(depthwise.cycles(geometry, isa))
@@ -78,7 +79,9 @@ def stock_is_faster(geometry: Convolution, winograd: bool, trains: bool, channel
         ours = _OURS["narrow" if choice.is_narrow else "dense"][trains]
         cycles = groups * costs.cycles(geometry, choice, isa)
     if (unfolds or channels_first) and not (leaves and channels_first):
-        stock_time += written * ours.converted  # its result is channels-first, and the next layer's is not
+        stock_time += (
+            written * ours.converted / handover.thread_gain()
+        )  # its result is channels-first, and the next layer's is not
     our_time = variable_time(ours, converted_input + converted_output * leaves, cycles)
     return stock_time < ours.call * _CLEAR_WIN[trains] + our_time * _caution(geometry, trains, channels_first, leaves)
 

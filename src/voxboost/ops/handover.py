@@ -1,7 +1,7 @@
 """Leaves a call to stock where stock is expected to finish first, as it does before a kernel could start.
 
-A rule looks only at shapes, strides and options, never at a clock or the thread count, so a call always takes
-the same path. Times are nanoseconds on two Zen 3 cores, fitted to `voxboost bench sweep`.
+A rule looks only at shapes, strides, options and the thread count, but never at a clock, so a call always
+takes the same path. Times are nanoseconds on two Zen 3 cores, fitted to `voxboost bench sweep`.
 """
 
 import math
@@ -12,6 +12,7 @@ import torch
 
 from voxboost.core import devices
 from voxboost.core.geometry import Windows, has_adjacent_channels
+from voxboost.jit import threads
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.ops.checks import Declined
 from voxboost.pending import placeholders
@@ -24,6 +25,7 @@ _LAUNCH = {False: 70e3, True: 260e3}  # by whether a backward pass follows
 _LEAST_NORM = {False: 100_000, True: 200_000}  # elements; a norm is several launches and their small sums
 _FRESH_PAGES = 1 << 23  # elements from which the allocator maps new memory, so that our huge pages count
 _STOCK_LANES = 8
+_FITTED_THREADS = 2
 
 Rule = Callable[..., bool]
 
@@ -40,7 +42,17 @@ def applies(rule: Rule, x: torch.Tensor, *options: Any) -> bool:
     x = placeholders.likeness(x)
     trains = x.requires_grad and torch.is_grad_enabled()
     try:
-        key: Hashable = rule, x.shape, x.stride(), x.dtype, x.is_cpu, trains, torch.is_autocast_enabled("cpu"), options
+        key: Hashable = (
+            rule,
+            x.shape,
+            x.stride(),
+            x.dtype,
+            x.is_cpu,
+            trains,
+            torch.is_autocast_enabled("cpu"),
+            threads.count(),
+            options,
+        )
         answer = _answers.get(key)
     except TypeError:  # an option is a list
         answer = _answers.get(key := repr(key))
@@ -62,8 +74,20 @@ def _decide(rule: Rule, x: torch.Tensor, trains: bool, options: tuple[Any, ...])
         return False
 
 
+def thread_gain() -> float:
+    """How much quicker work is than on the two cores of the fit. The Python before a launch is no quicker.
+
+    The calls in doubt are too small to keep many threads busy, hence the root.
+    """
+    return math.sqrt(threads.count() / _FITTED_THREADS)
+
+
+def _launch(trains: bool) -> float:
+    return _LAUNCH[trains] * thread_gain()
+
+
 def norm(x: torch.Tensor, trains: bool) -> bool:
-    return x.numel() < _LEAST_NORM[trains] or x.is_contiguous()
+    return x.numel() < _LEAST_NORM[trains] * thread_gain() or x.is_contiguous()
 
 
 def activation(x: torch.Tensor, trains: bool) -> bool:
@@ -82,11 +106,11 @@ def resampling(x: torch.Tensor, trains: bool, method: str, where: Windows) -> bo
         spans = (axis.input / axis.output if where.adaptive else min(axis.kernel, axis.input) for axis in where.axes)
         each = 0.7 * math.prod(spans) + (7 if is_interleaved else 2)
         steps = sum(divmod(channels, _STOCK_LANES)) if is_interleaved and method == "max" else channels
-        return outputs * steps * each < _LAUNCH[trains] + 0.5 * x.numel() * (not is_interleaved)
+        return outputs * steps * each < _launch(trains) + 0.5 * x.numel() * (not is_interleaved)
     if not is_interleaved:  # our pass along the width takes one value at a time, which only beats a trilinear gradient
-        return method != "trilinear" or not trains or outputs * channels * 9 < _LAUNCH[trains]
+        return method != "trilinear" or not trains or outputs * channels * 9 < _launch(trains)
     # We spend less on each voxel, and in a forward pass a little more on each channel.
     is_in_cache = outputs * channels < _FRESH_PAGES
     per_voxel, per_channel = (12, 0.08) if method == "trilinear" else (6, 0.15)
     gain = per_voxel + channels * (0.1 if trains else -per_channel if is_in_cache else 0.5)
-    return outputs * gain < _LAUNCH[trains]
+    return outputs * gain < _launch(trains)

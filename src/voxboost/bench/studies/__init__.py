@@ -15,6 +15,7 @@ _FUNCTIONS = {
     "run-totalsegmentator": "tools.totalsegmentator_full",
     "run-totalsegmentator-fast": "tools.totalsegmentator_fast",
     "run-training": "tools.nnunet_training",
+    "scaling": "scaling.run",
     "scan": "scans.beside_nnunet",
     "scan-large": "scans.large",
     "scan-trained": "scans.trained",

@@ -76,7 +76,7 @@ class Workspace:
         return self.margins + self.staged + self.taps + self.plane + self.row + rows * self.per_tile + 2 * LINE_FLOATS
 
 
-class _Multiplier:
+class Multiplier:
     """Multiplies a task's tiles by the weights, point by point."""
 
     def __init__(self, k: Builder, space: Workspace, weight: Pointer, scratch: Pointer, rows: Value) -> None:
@@ -90,7 +90,16 @@ class _Multiplier:
         self.spectra = Matrix(spectra, space.spectra.tile_stride)
         self.products = Matrix(products, space.products.tile_stride)
 
-    def __call__(self, tiles: Value, group: Value, output: Value, outputs: int, later: Sequence[Prefetcher]) -> None:
+    def __call__(
+        self,
+        tiles: Value,
+        group: Value,
+        output: Value,
+        outputs: int,
+        later: Sequence[Prefetcher],
+        depth: Value | None = None,
+    ) -> None:
+        """At every point, or with unpacked weights only at those of one `depth`."""
         k, space, blocking, block = self.k, self.space, self.space.blocking, self.space.block
         for input, inputs in k.blocks(blocking.inputs, blocking.input_block):
             if space.packed:
@@ -107,7 +116,7 @@ class _Multiplier:
                     left = self.spectra.after(0, point * space.spectra.pitch + input)
                     multiply(left, matrices + point * block.size, self.products, run, point + input > 0)
                 continue
-            for d, h, row in self._rows_of_points(matrices, inputs, outputs):
+            for d, h, row in self._rows_of_points(matrices, inputs, outputs, depth):
                 for w in k.range(blocking.methods[2].points):
                     for prefetch in later:
                         prefetch(d, h, w)
@@ -116,11 +125,13 @@ class _Multiplier:
                     add = input > 0 if blocking.input_blocks > 1 else None
                     multiply(self.spectra.after(0, input + slot), row + w * block.size, products, 1, add)
 
-    def _rows_of_points(self, matrices: Pointer, inputs: int, outputs: int) -> Iterator[tuple[Value, Value, Pointer]]:
+    def _rows_of_points(
+        self, matrices: Pointer, inputs: int, outputs: int, depth: Value | None
+    ) -> Iterator[tuple[Value, Value, Pointer]]:
         k, methods, block = self.k, self.space.blocking.methods, self.space.block
         if self.space.row:
             transform = weights.Transform(k, methods, block, inputs, outputs)
-            for d, h in transform.to_points(matrices, self.plane, weights.Rows(self.row, 0, 0, block)):
+            for d, h in transform.to_points(matrices, self.plane, weights.Rows(self.row, 0, 0, block), depth):
                 yield d, h, self.row
         else:
             rows = weights.Rows.stored(matrices, methods, block)
@@ -169,6 +180,23 @@ class _Multiplier:
                 sums.store(products.after(row, column), add)
 
 
+def gather(
+    k: Builder,
+    readers: Sequence[Reader],
+    parts: Sequence[Tile],
+    maps: Sequence[Rows],
+    inputs: int,
+    slots: Slots,
+    points: Pointer,
+) -> None:
+    """One tile of each source, with their channels side by side. A group has `inputs` of them."""
+    gathered = 0
+    for reader, tile in zip(readers, parts, strict=True):
+        channels = min(reader.spec.channels, inputs)
+        transforms.gather(k, tile, maps, channels, slots, points, gathered, reader.pending)
+        gathered += channels
+
+
 @Kernel
 def convolve(
     k: Builder,
@@ -191,6 +219,7 @@ def convolve(
     flags: Table,
 ) -> None:
     """A task takes one block of tiles, one group, and one of `shares` runs of that group's outputs."""
+    k.flush_denormals()
     blocking, methods = spec.blocking, spec.blocking.methods
     space = Workspace(blocking, spec.packed, k.isa, spec.in_pairs)
     zeros, discarded = transforms.margins(k, blocking.inputs)
@@ -199,17 +228,10 @@ def convolve(
     outputs = Grid(k, writes, [method.outputs for method in methods], discarded)
     to_points = [identity(1) if space.shares_input else method.to_points for method in methods]
     to_outputs = [identity(1) if space.sums_points else method.to_outputs for method in methods]
-    multiply = _Multiplier(k, space, weight, k.scratch() + space.margins, block_rows)
+    multiply = Multiplier(k, space, weight, k.scratch() + space.margins, block_rows)
     epilogue = spec.epilogue.bind(scale, shift, slopes, alpha)
     is_exact = blocking.is_direct and not spec.in_pairs
     finisher = Finisher(k, spec.epilogue, epilogue, groups * blocking.outputs, residual, moments, is_exact)
-
-    def gather(tiles: Sequence[Tile], maps: Sequence[Rows], slots: Slots, points: Pointer) -> None:
-        gathered = 0
-        for reader, tile in zip(readers, tiles, strict=True):
-            channels = min(reader.spec.channels, blocking.inputs)
-            transforms.gather(k, tile, maps, channels, slots, points, gathered, reader.pending)
-            gathered += channels
 
     for task in k.tasks():
         block, group, share = unravel(task, groups, shares)
@@ -219,11 +241,19 @@ def convolve(
         for i, parts in tiles_side_by_side(inputs, volumes, first, count):
             spectra = multiply.spectra.at(i, 0)
             if spec.in_pairs:
-                gather(parts, [identity(len(to_points[0][0])), *to_points[1:]], space.stage, multiply.stage)
+                gather(
+                    k,
+                    readers,
+                    parts,
+                    [identity(len(to_points[0][0])), *to_points[1:]],
+                    blocking.inputs,
+                    space.stage,
+                    multiply.stage,
+                )
                 staged, narrowed = (space.stage, multiply.stage), (space.spectra, spectra)
                 pairs.narrow_tile(k, blocking, to_points, staged, narrowed, multiply.scales.at(i, 0))
             else:
-                gather(parts, to_points, space.spectra, spectra)
+                gather(k, readers, parts, to_points, blocking.inputs, space.spectra, spectra)
         following = (first + count).minimum(tiles - 1)
         later = [
             grid.prefetcher(reader.volume, following, count, methods[2].points)

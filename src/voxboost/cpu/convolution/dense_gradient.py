@@ -32,6 +32,7 @@ class Spec(NamedTuple):
     blocking: Blocking
     sources: tuple[SourceSpec, ...]
     gradient_dtype: torch.dtype
+    splits_inputs: bool = False  # a task takes one block of input channels, which lies within one source
 
 
 class Workspace:
@@ -69,6 +70,7 @@ def accumulate(
     shares: Value,
 ) -> None:
     """A task sums one slice of the tiles, in order, into its own part of `partials`."""
+    k.flush_denormals()
     blocking, methods, block = spec.blocking, spec.blocking.methods, spec.blocking.block(k.isa)
     space = Workspace(blocking, k.isa)
     zeros, _ = transforms.margins(k, max(blocking.inputs, block.outputs))
@@ -129,8 +131,25 @@ def accumulate(
             for _ in transform.from_points(sums, plane, taps, done >= _KEPT_BLOCKS):
                 pass
 
+    def gather_inputs(first: Value, count: Value, group: Value, own_input: Value) -> None:
+        gathered = 0
+        for reader, grid in zip(readers, inputs, strict=True):
+            channels = min(reader.spec.channels, blocking.inputs)
+            if spec.splits_inputs:
+                with k.when((own_input >= gathered) & (own_input < gathered + channels)):
+                    skipped = own_input - gathered
+                    for i, tile in grid.tiles(reader.volume + skipped, first, count):
+                        points, pending = spectra.at(i, own_input), reader.pending_from(skipped)
+                        transforms.gather(k, tile, to_points, blocking.input_block, space.spectra, points, 0, pending)
+            else:
+                for i, tile in grid.tiles(reader.volume + group * blocking.inputs, first, count):
+                    points = spectra.at(i, 0)
+                    transforms.gather(k, tile, to_points, channels, space.spectra, points, gathered, reader.pending)
+            gathered += channels
+
     for task in k.tasks():
-        number, group, share = unravel(task, groups, shares)
+        number, group, share, row = unravel(task, groups, shares, blocking.input_blocks if spec.splits_inputs else 1)
+        own_input = row * blocking.input_block
         start, stop = tiles * number // slices, tiles * (number + 1) // slices
         for first in k.range(start, stop, block_tiles):
             count = (stop - first).minimum(block_tiles)
@@ -138,18 +157,13 @@ def accumulate(
                 following = (first + count).minimum(tiles - 1), count, methods[2].points
                 volumes = *(reader.volume for reader in readers), gradient
                 later += [grid.prefetcher(at, *following) for grid, at in zip([*inputs, outputs], volumes, strict=True)]
-            gathered = 0
-            for reader, grid in zip(readers, inputs, strict=True):
-                channels = min(reader.spec.channels, blocking.inputs)
-                for i, tile in grid.tiles(reader.volume + group * blocking.inputs, first, count):
-                    points = spectra.at(i, 0)
-                    transforms.gather(k, tile, to_points, channels, space.spectra, points, gathered, reader.pending)
-                gathered += channels
+            gather_inputs(first, count, group, own_input)
             for output, columns in blocking.output_share(k, share, shares):
                 volume = gradient + group * blocking.outputs + output
                 for i, tile in outputs.tiles(volume, first, count):
                     transforms.gather(k, tile, from_outputs, columns, space.gradients, gradients.at(i, 0))
-                for input, rows in k.blocks(blocking.inputs, blocking.input_block):
+                own = [(own_input, blocking.input_block)]
+                for input, rows in own if spec.splits_inputs else k.blocks(blocking.inputs, blocking.input_block):
                     place = blocking.block_number(number * groups + group, input, output)
                     taps, done = partials + place * (blocking.taps * block.size), (first - start) // block_tiles
                     add_block(taps, input, output, (rows, columns, count), done, first + count >= stop)

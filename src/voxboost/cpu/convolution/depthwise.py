@@ -101,6 +101,7 @@ def _convolve(
     slopes: Pointer,
     alpha: Real,
 ) -> None:
+    k.flush_denormals()
     depth, height, width = spec.schemes
     patch, results = _patches(k, spec)
     zeros, discarded = transforms.margins(k, _CHANNEL_BLOCK)
@@ -149,6 +150,7 @@ def _accumulate(
     slices: Value,
 ) -> None:
     """A task adds one slice of the tiles, in order, to its own copy of the weight gradient."""
+    k.flush_denormals()
     depth, height, width = spec.schemes
     patch, gradients = _patches(k, spec)
     zeros, _ = transforms.margins(k, _CHANNEL_BLOCK)

@@ -17,12 +17,13 @@ from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import microkernel
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
-from voxboost.cpu.convolution import dense, direct, finishing, narrow, packing, pairs, tiling
+from voxboost.cpu.convolution import dense, direct, finishing, narrow, packing, pairs, staged, tiling
 from voxboost.cpu.convolution.algorithms import Scheme, algorithm
 from voxboost.cpu.convolution.costs import Choice
-from voxboost.cpu.convolution.partitions import SHARED_CACHE_SHARES, Strides, blocking_of, output_shares
+from voxboost.cpu.convolution.partitions import Strides, blocking_of, output_shares
 from voxboost.cpu.sources import Addresses, SourceSpec
-from voxboost.jit import machine
+from voxboost.jit import buffers, machine
+from voxboost.jit.machine import SHARED_CACHE_SHARES
 
 _UNPACKED_CACHE_SHARES = 4  # a block of tiles may take this many, when each block transforms the weights
 _NARROW_TASK_VOXELS = 2048
@@ -33,6 +34,8 @@ _TILES_IF_UNPACKED = 192  # since each block pays for transforming the weights
 _TILES_IF_WEIGHTS_ARE_NEAR = 96
 _TILES_IF_COPIED = 48  # the products need room beside the inputs
 _TILES_IN_PLACE, _TILES_IN_PLACE_IF_WIDE = 12, 18  # two or three register tiles
+_MOST_STAGED_FLOATS = 24 << 20
+_LEAST_STAGED_THREADS = 4
 _WIDE_WEIGHTS = 1 << 20  # floats, from which reading them again costs more than a larger block does
 
 _Ends = tuple[tuple[SourceSpec, ...], torch.dtype, EpilogueSpec]  # how a kernel reads and writes
@@ -45,7 +48,8 @@ def forward(
     """`strides` are those of each source, and then the output's."""
     if choice.is_narrow:
         return _Narrow(geometry, choice.narrow_shape(geometry), strides)
-    return _Dense(geometry, choice, strides, dtype, threads)
+    plan = _Dense(geometry, choice, strides, dtype, threads)
+    return _Staged(geometry, choice, strides, plan, threads) if _Staged.suits(plan, threads) else plan
 
 
 def _weight_floats(geometry: Convolution, choice: Choice) -> int:
@@ -141,6 +145,7 @@ class _Dense(_Forward):
             limits, weight_floats = (pairs.MOST_INPUTS, limits[1]), weight_floats // 2
         blocking = blocking_of(geometry, schemes, *limits, dtype, in_pairs)
         space = dense.Workspace(blocking, packed, isa, in_pairs)
+        self.space = space
         self.blocking, self.packer = blocking, packing.Packer(blocking, groups, in_pairs) if packed else None
         self.in_pairs, self.weight_form = in_pairs, (blocking, packed, in_pairs)
 
@@ -181,4 +186,51 @@ class _Dense(_Forward):
             flags=flags,
             **arguments,
         )
-        return not flags[finishing.SPOILT] and bool(flags[finishing.IN_RANGE] or not ends[2].checks_range)
+        return finishing.stands(flags, ends[2])
+
+
+class _Staged(_Forward):
+    block_tiles = 1  # each tile sums its own moments
+
+    @staticmethod
+    def suits(plan: _Dense, threads: int) -> bool:
+        space = plan.space
+        is_possible = space.row > 0 and not (space.in_place or space.shares_input) and plan.groups == 1
+        is_starved = threads >= max(plan.tasks + 1, _LEAST_STAGED_THREADS)
+        return is_possible and is_starved and staged.shared_floats(space, plan.tiles) <= _MOST_STAGED_FLOATS
+
+    def __init__(
+        self, geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], plan: _Dense, threads: int
+    ) -> None:
+        super().__init__(geometry, choice.schemes(geometry), strides)
+        isa, space, blocking = machine.host().isa, plan.space, plan.blocking
+        self.blocking, self.work, self.weight_form, self.description = (
+            blocking,
+            plan.work,
+            plan.weight_form,
+            plan.description,
+        )
+        # Each run of tiles transforms the weights anew, so there are no more than the threads need.
+        per_run = blocking.output_blocks * blocking.methods[0].points
+        self.run_tiles = min(max(ceil_div(self.tiles, max(threads // per_run, 1)), 2 * isa.tile_rows), plan.block_tiles)
+        self.run_rows, runs = (
+            microkernel.covered_rows(isa, space.block.panel, self.run_tiles),
+            ceil_div(self.tiles, self.run_tiles),
+        )
+        self.tasks = {
+            staged.GATHER: self.tiles,
+            staged.MULTIPLY: runs * per_run,
+            staged.SCATTER: self.tiles * blocking.output_blocks,
+        }
+        self.scratch, self.shared = space.floats(0), staged.shared_floats(space, runs * self.run_rows)
+
+    def prepared(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight
+
+    def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
+        flags, spec = array("q", [0, 0]), dense.Spec(self.blocking, False, *ends)
+        arguments.update(weight=weight, flags=flags, run_tiles=self.run_tiles, run_rows=self.run_rows)
+        shared = buffers.scratch("stages", 4 * self.shared)
+        for stage, tasks in self.tasks.items():
+            staged.convolve(spec, tasks, self.work, self.scratch, stage=stage, shared=shared, **arguments)
+        return finishing.stands(flags, ends[2])

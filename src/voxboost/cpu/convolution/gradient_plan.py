@@ -12,7 +12,6 @@ from voxboost.core.geometry import Convolution
 from voxboost.cpu import layout
 from voxboost.cpu.convolution import costs, dense_gradient, tiling
 from voxboost.cpu.convolution.partitions import (
-    SHARED_CACHE_SHARES,
     TASKS_PER_THREAD,
     Strides,
     blocking_of,
@@ -20,6 +19,7 @@ from voxboost.cpu.convolution.partitions import (
 )
 from voxboost.cpu.sources import Addresses, SourceSpec
 from voxboost.jit import buffers, machine
+from voxboost.jit.machine import SHARED_CACHE_SHARES
 
 _TILES_IF_KEPT = 12
 
@@ -44,15 +44,23 @@ class WeightGradient:
         self.block_tiles = even_block(ceil_div(tiles, self.slices), _TILES_IF_KEPT if space.keeps_sums else limit)
         self.groups, self.shares = groups, output_shares(self.slices * groups, threads, blocking)
         self.scratch = space.floats(self.block_tiles)
+        self.tasks = self.slices * groups * self.shares
+        self.wants_more_tasks = self.tasks < threads and groups == 1 and not space.keeps_sums
         self.shape = geometry.weight_shape
 
     def __call__(self, sources: Sequence[Source], gradient: torch.Tensor) -> torch.Tensor | None:
         """None if Winograd has spread a NaN or an infinity."""
         blocking, floats = self.blocking, self.slices * self.slice_floats
         partials, addresses = buffers.scratch("weights", 4 * floats), Addresses(sources, self.tables.reads)
+        specs = tuple(map(SourceSpec.of, sources))
+        splits = (
+            self.wants_more_tasks
+            and blocking.input_blocks > 1
+            and not any(each.channels % blocking.input_block for each in specs)
+        )
         dense_gradient.accumulate(
-            dense_gradient.Spec(blocking, tuple(map(SourceSpec.of, sources)), gradient.dtype),
-            self.slices * self.groups * self.shares,
+            dense_gradient.Spec(blocking, specs, gradient.dtype, splits),
+            self.tasks * (blocking.input_blocks if splits else 1),
             self.work,
             self.scratch,
             sources=addresses.words,

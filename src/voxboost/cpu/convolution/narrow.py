@@ -149,6 +149,7 @@ def convolve(
     moments: Pointer,
 ) -> None:
     """`weight` is [depth][height][inputs][width][outputs]."""
+    k.flush_denormals()
     shape, planes = spec.shape, _Planes(k, spec.shape)
     zeros, discarded = transforms.margins(k, shape.inputs)
     readers = [Reader(k, source, sources, index) for index, source in enumerate(spec.sources)]

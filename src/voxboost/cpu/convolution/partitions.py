@@ -12,7 +12,6 @@ from voxboost.cpu.convolution.algorithms import Scheme
 from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.jit import machine
 
-SHARED_CACHE_SHARES = 6  # weights or their gradients, which all threads share, may take this many threads' cache
 TASKS_PER_THREAD = 4
 
 Strides = tuple[int, ...]

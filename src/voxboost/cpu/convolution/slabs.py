@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import torch
 
+from voxboost.core.arithmetic import ceil_div
 from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution, is_dense
-from voxboost.jit import buffers
+from voxboost.jit import buffers, threads
 
 SLAB_BYTES = 16 << 20
 _LEAST_SLABS = 4
+_THREADS_PER_SLAB = 4  # more get a thicker one, so that each has many tasks between barriers
 
 
 class Job(NamedTuple):
@@ -41,7 +43,8 @@ def consuming(job: Job, tile: int) -> Iterator[Cut]:
         yield uncut
         return
     period = tile * axis.outputs_per_step(geometry.transposed)
-    planes = max(axis.output * SLAB_BYTES // sample_bytes // period, 1) * period
+    slab_bytes = SLAB_BYTES * ceil_div(threads.count(), _THREADS_PER_SLAB)
+    planes = max(axis.output * slab_bytes // sample_bytes // period, 1) * period
     slabs = [range(start, min(start + planes, axis.output)) for start in range(0, axis.output, planes)]
     next_reads = [axis.reads(slab, geometry.transposed).start for slab in slabs[1:]]
     released = 0  # in planes of the whole batch

@@ -104,15 +104,17 @@ class Transform:
     def plane_floats(methods: Sequence[Algorithm], block: Block) -> int:
         return math.prod(method.taps for method in methods[1:]) * block.size
 
-    def to_points(self, taps: Pointer, plane: Pointer, rows: Rows) -> Iterator[tuple[Value, Value]]:
-        """Yields each depth and height point, once that row's matrices are written."""
+    def to_points(
+        self, taps: Pointer, plane: Pointer, rows: Rows, depth: Value | None = None
+    ) -> Iterator[tuple[Value, Value]]:
+        """Yields each depth and height point, or those of one `depth`, once that row's matrices are written."""
         k, size, target = self.k, self.block.size, rows.block
 
         def mix(factors: Sequence[Value], start: Pointer, stride: int) -> Value:
             first, *rest = (factor * (start + i * stride).load() for i, factor in enumerate(factors))
             return sum(rest, first)
 
-        for d, depth_factors in self._points(0):
+        for d, depth_factors in self._points(0, depth):
             for tap in k.range(0, self.plane_size, size):
                 for element in self._elements():
                     at = tap + self.block.offset(*element)
@@ -149,10 +151,10 @@ class Transform:
                     at = tap + self.block.offset(*element)
                     spread((plane + at).load(), depth_factors, taps + at, self.plane_size, add | (d > 0))
 
-    def _points(self, axis: int) -> Iterator[tuple[Value, list[Value]]]:
+    def _points(self, axis: int, only: Value | None = None) -> Iterator[tuple[Value, list[Value]]]:
         k, method = self.k, self.methods[axis]
         factors = k.constants([factor for row in method.weights_to_points for factor in row], torch.float32)
-        for point in k.range(method.points):
+        for point in k.range(method.points) if only is None else [only]:
             yield point, [k.vector(factors[point * method.taps + tap]) for tap in range(method.taps)]
 
     def _elements(self) -> Iterator[tuple[Value, Value]]:

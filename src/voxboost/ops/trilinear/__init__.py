@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from voxboost.core import devices, recorder, torch_versions
-from voxboost.ops import checks
+from voxboost.ops import checks, handover
 from voxboost.ops.gpu import contraction
 from voxboost.ops.operator import Call, How, aten, note_fallback, operator
-from voxboost.ops.trilinear import derivatives, notation
+from voxboost.ops.trilinear import derivatives, notation, stepwise
 from voxboost.ops.trilinear.stepwise import LARGEST_KEPT_BYTES
 
 
@@ -95,6 +95,12 @@ def _bilinear(call: Call, how: How) -> torch.Tensor:
 
 
 def _layer(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    is_plain = weight.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if handover.ENABLED and is_plain and not torch_versions.is_intercepted():
+        with recorder.step("bilinear"):
+            if (y := stepwise.as_one_matrix_product(weight, left, right)) is not None:
+                recorder.note_fallback("one matrix product is faster for this shape")
+                return y
     return _contract(("bi", "oij", "bj", "bo"), (left, weight, right))
 
 
@@ -143,8 +149,8 @@ def _contract(labels: Sequence[str], operands: Sequence[torch.Tensor]) -> torch.
         lonely = [i for i, label in enumerate(own) if everywhere.count(label) == 1]
         reduced.append(operand.sum(lonely) if lonely else operand)
         kept.append("".join(label for label in own if everywhere.count(label) > 1))
-    stepwise = _in_two_steps(kept, output, reduced) if torch.is_grad_enabled() else None
-    y = derivatives.contract((*kept, output), reduced) if stepwise is None else stepwise
+    in_steps = _in_two_steps(kept, output, reduced) if torch.is_grad_enabled() else None
+    y = derivatives.contract((*kept, output), reduced) if in_steps is None else in_steps
     return y if len(output) == len(labels[3]) else y.view([sizes[label] for label in labels[3]])
 
 

@@ -10,6 +10,19 @@ from voxboost.core.contraction import SLOTS, Labels, Slots, sizes_of
 from voxboost.ops import autocast
 
 LARGEST_KEPT_BYTES = 12 << 20
+_FEW_SAMPLES = 8  # with these a layer only reads its weights, and packing them for a kernel would read them twice
+_MANY_OUTPUTS = 4  # times the wider input, from which the outer product costs next to nothing
+
+
+def as_one_matrix_product(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
+    """A bilinear layer, for the shapes in which a kernel has no large intermediate to save. None for others."""
+    (outputs, rows, columns), batch, room = weight.shape, len(left), LARGEST_KEPT_BYTES // weight.itemsize
+    if outputs == 1 and batch * columns <= room:
+        return torch.linalg.vecdot(left @ weight.squeeze(0), right)[:, None]
+    is_worth_it = batch <= _FEW_SAMPLES or outputs >= _MANY_OUTPUTS * max(rows, columns)
+    if is_worth_it and batch * rows * columns <= room and weight.is_contiguous():
+        return torch.nn.functional.linear((left[:, :, None] * right[:, None]).flatten(1), weight.flatten(1))
+    return None
 
 
 def pair_of_derivatives(labels: Labels, tensors: Slots, wanted: Sequence[int]) -> dict[int, torch.Tensor]:

@@ -1,0 +1,73 @@
+"""What kernels take from the machine: its caches, its quota and its mode for tiny numbers."""
+
+import pytest
+import torch
+from support import thread_count, volume
+
+from voxboost import functional
+from voxboost.bench.studies import scaling
+from voxboost.jit import machine, resources, threads
+from voxboost.ops import handover
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+
+
+@pytest.mark.parametrize(
+    "files, quota",
+    [
+        ({}, None),
+        ({"cpu.max": "max 100000"}, None),
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"own": "0::/job/step", "job/cpu.max": "400000 100000", "job/step/cpu.max": "max 100000"}, 4),
+    ],
+)
+def test_threads_keep_within_a_containers_quota(files, quota, tmp_path, monkeypatch):
+    write(tmp_path, files)
+    monkeypatch.setattr(resources, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(resources, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(resources, "cpu_quota", resources.cpu_quota.__wrapped__)
+    with thread_count(8):
+        assert threads.count() == (quota or 8)
+
+
+def test_blocks_follow_the_real_caches(tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "_CACHES", tmp_path)
+    assert machine._with_own_caches(machine.AVX2) == machine.AVX2
+    write(tmp_path, {"index2/level": "2", "index2/size": "1280K", "index3/level": "3", "index3/size": "12288K"})
+    isa = machine._with_own_caches(machine.AVX2)
+    assert (isa.level2_bytes, isa.block_bytes) == (1280 << 10, 2 << 20)
+
+
+@pytest.mark.skipif(not machine.host().isa.slows_on_denormals, reason="nothing is flushed here")
+def test_denormals_are_flushed_inside_a_convolution_and_nowhere_else():
+    tiny = volume(1, 16, 24, 24, 24) * 1e-41
+    assert not functional.conv3d(tiny, torch.ones(16, 16, 1, 1, 1)).any()
+    assert torch.equal((tiny * 2) != 0, tiny != 0) and tiny.any()  # on every thread that ran the kernel
+
+
+def test_more_threads_leave_more_small_calls_to_stock(monkeypatch):
+    monkeypatch.setattr(handover, "ENABLED", True)
+    x, answers = volume(1, 32, 20, 20, 20), []
+    for count in (2, 64):
+        monkeypatch.setattr(threads, "count", lambda count=count: count)
+        answers.append(handover.applies(handover.norm, x))
+    assert answers == [False, True]
+
+
+def test_a_deep_layer_has_work_for_64_threads(monkeypatch):
+    x, weight, counts = volume(1, 256, 16, 16, 16), torch.randn(256, 256, 3, 3, 3, requires_grad=True), []
+    monkeypatch.setattr(threads, "count", lambda: 64)
+    monkeypatch.setattr(
+        threads, "run", lambda function, frame, _: counts.append(len(scaling.task_seconds(function, frame)))
+    )
+    y = functional.conv3d(x, weight, padding=1)
+    assert min(counts[-3:]) >= 48 and torch.allclose(y, torch.conv3d(x, weight, padding=1), atol=2e-2)
+    y.sum().backward()
+    assert min(counts[-2:]) >= 32
+    assert scaling.makespan([3, 1, 1, 1, 2], 2) == pytest.approx(5, abs=1e-3)
