@@ -26,6 +26,7 @@ class InstructionSet:
     # With VNNI, LLVM joins it to the addition that follows.
     pair_multiplier: str | None = None
     slows_on_denormals: bool = True
+    prefetches_blocks: bool = True  # the next tiles, under the multiplication. It gains on AMD, and costs Intel 4%.
 
 
 _MIB = 1 << 20
@@ -79,7 +80,8 @@ def host() -> Machine:
         raise KernelUnavailable(f"no kernels for this processor ({triple})")
     widest = Machine(next(iter(usable.values())), triple, llvm.get_host_cpu_name(), features.flatten())
     if not (forced := os.environ.get("VOXBOOST_ISA", "").strip().lower()):
-        return replace(widest, isa=_with_own_caches(widest.isa))
+        is_intel = "lake" in widest.cpu or "rapids" in widest.cpu
+        return replace(widest, isa=replace(_with_own_caches(widest.isa), prefetches_blocks=not is_intel))
     if forced not in usable:
         raise ValueError(f"VOXBOOST_ISA is {forced!r}, but this processor runs only: {', '.join(usable)}")
     return replace(widest, isa=usable[forced], cpu=usable[forced].baseline_cpu, features="")

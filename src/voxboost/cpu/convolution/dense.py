@@ -258,7 +258,7 @@ def convolve(
         later = [
             grid.prefetcher(reader.volume, following, count, methods[2].points)
             for reader, grid in zip(readers, inputs, strict=True)
-            if spec.packed  # otherwise the weights outweigh the volume
+            if k.isa.prefetches_blocks and spec.packed  # otherwise the weights outweigh the volume
         ]
         for output, channels in blocking.output_share(k, share, shares):
             multiply(count, group, output, channels, later)

@@ -153,7 +153,7 @@ def accumulate(
         start, stop = tiles * number // slices, tiles * (number + 1) // slices
         for first in k.range(start, stop, block_tiles):
             count = (stop - first).minimum(block_tiles)
-            if space.keeps_sums:
+            if space.keeps_sums and k.isa.prefetches_blocks:
                 following = (first + count).minimum(tiles - 1), count, methods[2].points
                 volumes = *(reader.volume for reader in readers), gradient
                 later += [grid.prefetcher(at, *following) for grid, at in zip([*inputs, outputs], volumes, strict=True)]
