@@ -111,12 +111,12 @@ MONAI = {
 
 # At these sizes the shipped rule rightly leaves many of their layers to stock, or for the last group, all of them.
 SMALL_NETWORKS = {
-    *("AutoEncoder", "AutoencoderKL", "Classifier", "ControlNet", "Critic", "DAF3D", "DenseNet", "DiNTS", "MedNeXt"),
+    *("AutoEncoder", "AutoencoderKL", "Classifier", "ControlNet", "Critic", "DAF3D", "DiNTS", "MedNeXt"),
     *("DiffusionModelUNet", "Discriminator", "EfficientNetBN", "GlobalNet", "MultiScalePatchDiscriminator", "UNet"),
     *("Regressor", "ResNet", "SPADEAutoencoderKL", "SPADEDiffusionModelUNet", "VQVAE", "VarAutoEncoder"),
     *("VISTA3D", "VoxelMorphUNet"),
 }
-TINY_NETWORKS = {"ConvNeXt", "MaskedAutoEncoderViT", "PatchDiscriminator", "SPADENet", "ViT", "ViTAutoEnc"}
+TINY_NETWORKS = {"ConvNeXt", "DenseNet", "MaskedAutoEncoderViT", "PatchDiscriminator", "SPADENet", "ViT", "ViTAutoEnc"}
 
 
 def tensors(result):

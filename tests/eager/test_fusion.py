@@ -153,4 +153,4 @@ def test_a_spent_input_is_given_back_slab_by_slab(entrance, poisoned, monkeypatc
         x[1, 0, 15, 4, 4] = torch.nan
     ours = ENTRANCES[entrance](copy.deepcopy(model), x)(x)
     torch.testing.assert_close(ours, model(x), atol=1e-4, rtol=1e-4, equal_nan=True)
-    assert len(released) == 24 and sum(released) == 2 * x.nbytes  # the input's copy, and the first result
+    assert len(released) == 12 and sum(released) == 2 * x.nbytes  # the input's copy, and the first result

@@ -153,7 +153,7 @@ def test_an_unknown_instruction_set_is_named(monkeypatch):
 
 
 def test_importing_loads_nothing_heavy():
-    code = "import sys, torch; before = set(sys.modules); import voxboost; print(*set(sys.modules) - before)"
+    code = "import sys, torch; before = set(sys.modules); import voxboost.functional; print(*set(sys.modules) - before)"
     loaded = python("-c", code).split()
     assert "voxboost.functional" in loaded
     assert not [name for name in loaded if name.startswith(("llvmlite", "torch._dynamo", "sympy", "rich"))]

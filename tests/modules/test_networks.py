@@ -40,7 +40,7 @@ def test_nnunet_is_as_near_to_float64_as_stock():
         with on_kernels() as records:
             y = ours(x)
         assert distance(y, exact(x.double())) < 1e-5
-    assert [record.operator for record in records].count("convert") == 1
+    assert not any(record.conversions for record in records)
 
 
 def test_nnunet_with_residual_encoder_and_deep_supervision():

@@ -13,6 +13,7 @@ from support import VIEWS, as_view, check, distance, last, on_kernels
 from torch import nn
 
 from voxboost import functional
+from voxboost.core import recorder
 from voxboost.core.settings import Settings
 from voxboost.cpu.convolution import costs, slabs
 from voxboost.eager import watching
@@ -248,3 +249,43 @@ def test_many_threads_change_no_bit_of_a_deep_layer(draw, monkeypatch):
         y = watching.call(layer, (x, weight.requires_grad_()), {}, Settings())
         results.append((y, *torch.autograd.grad(y, weight, y.detach().sin())))
     assert torch.equal(results[0][0], results[1][0]) and distance(results[1][1], results[0][1]) < 1e-5
+
+
+@torch.no_grad()
+def test_a_head_writes_channels_first(draw, monkeypatch):
+    monkeypatch.setattr(slabs, "SLAB_BYTES", draw.choice([1 << 10, 1 << 24]))
+    x = random_volume(draw, draw.choice(CHANNELS[1:]), (1, 11, 12), ["first"])
+    head = nn.Conv3d(x.shape[1], draw.choice(CHANNELS[1:]), 1, bias=draw.random() < 0.7)
+    x[0, 0, 0, 0, 0] = draw.choice([0.0, torch.nan])
+
+    first = nn.Sequential(nn.Conv3d(x.shape[1], x.shape[1], 1), nn.InstanceNorm3d(x.shape[1]), nn.LeakyReLU())
+    model = nn.Sequential(first[: draw.choice([0, 3])], head)
+
+    with recorder.recording() as steps:
+        y = watching.call(model, (x,), {}, Settings())
+    assert steps[-1].method == "direct, to channels-first"
+    assert y.is_contiguous() and not any(each.to == "channels-first" for step in steps for each in step.conversions)
+    torch.testing.assert_close(y, model(x), atol=1e-5, rtol=1e-5, equal_nan=True)
+
+
+@torch.no_grad()
+def test_an_upsampled_volume_is_never_written(draw, monkeypatch):
+    monkeypatch.setattr(slabs, "SLAB_BYTES", 64)
+    stride, middle = three(draw, 1, 2, 2, 3), draw.choice(CHANNELS[1:])
+    x = random_volume(draw, draw.choice(CHANNELS[1:]), (3, 3, 3), ["last"])
+    up = nn.ConvTranspose3d(x.shape[1], middle, stride, stride)
+    skip, parts = torch.randn(len(x), 3, *up(x).shape[2:]), draw.choice([(0,), (0, 1), (1, 0)])
+    skip[-1, 0, -1, 0, 0] = draw.choice([0.0, torch.nan])
+    window = {"kernel_size": draw.choice([2, 3]), "stride": draw.choice([1, 1, 2]), "padding": draw.randint(0, 3)}
+    after = nn.Conv3d(middle + 3 * (len(parts) - 1), draw.choice(CHANNELS[6:]), **window)
+    monkeypatch.setattr("voxboost.ops.convolution._FEW_WEIGHTS", math.inf)
+
+    def decode(x, skip):
+        both = up(F.relu(F.instance_norm(x))), skip
+        return after(torch.cat([both[i] for i in parts], 1) if len(parts) > 1 else both[0])
+
+    with on_kernels() as steps:
+        y = watching.call(decode, (x, skip), {}, Settings())
+    (fused,) = (step.fused for step in steps if step.operator == "convolution")
+    assert "input's transposed convolution" in fused
+    torch.testing.assert_close(y, decode(x, skip), atol=2e-5, rtol=1e-5, equal_nan=True)

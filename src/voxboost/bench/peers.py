@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ from torch import nn
 from voxboost.accelerate import accelerate
 from voxboost.bench.workloads import COMPILED, EINSUMS, HALF, INT8, ONE_THREAD, OURS, Workload
 from voxboost.jit import buffers
+
+NO_NNCF_TELEMETRY = (("NNCF_CI", "1"),)
 
 
 class Setting(NamedTuple):
@@ -67,12 +69,12 @@ def _einsum(order: str, setting: Setting) -> Callable[..., torch.Tensor]:
     return run
 
 
-def _onnx_file(setting: Setting) -> str:
-    path = setting.folder / "model.onnx"
+def onnx_file(model: nn.Module, inputs: Sequence[torch.Tensor], folder: Path) -> str:
+    path = folder / "model.onnx"
     if not path.exists():
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
-            torch.onnx.export(setting.model, tuple(setting.inputs), path, input_names=["x"], dynamo=False)
+            torch.onnx.export(model, tuple(inputs), path, input_names=["x"], dynamo=False)
     return str(path)
 
 
@@ -82,29 +84,35 @@ def _onnxruntime(setting: Setting) -> Callable[..., torch.Tensor]:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(_onnx_file(setting), options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(onnx_file(*setting[1:]), options, providers=["CPUExecutionProvider"])
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
 def _openvino(setting: Setting, in_int8: bool = False) -> Callable[..., torch.Tensor]:
+    """int8 is calibrated on the very input that it is timed on, which is the kindest case."""
+    precision = "bf16" if setting.workload.autocast else "f32"
+    return openvino_function(onnx_file(*setting[1:]), precision, setting.inputs if in_int8 else [])
+
+
+def openvino_function(path: str, precision: str, calibration: Sequence[torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """With inputs for `calibration`, the model is quantised to int8."""
     modules: dict[str, Any] = sys.modules
     modules["openvino_telemetry"] = None  # OpenVINO then uses its stand-in, which sends nothing
     import openvino
 
     options = {
-        "INFERENCE_PRECISION_HINT": "bf16" if setting.workload.autocast else "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
     }
     core = openvino.Core()
-    model = core.read_model(_onnx_file(setting))
-    if in_int8:  # calibrated on the very input that it is timed on, which is the kindest case
+    model = core.read_model(path)
+    if calibration:
         import nncf
 
         advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE)
-        model = nncf.quantize(
-            model, nncf.Dataset([setting.inputs[0].numpy()]), subset_size=1, advanced_parameters=advanced
-        )
+        samples = nncf.Dataset([x.numpy() for x in calibration])
+        model = nncf.quantize(model, samples, subset_size=len(calibration), advanced_parameters=advanced)
     request = core.compile_model(model, "CPU", options).create_infer_request()
     return lambda x: torch.from_numpy(request.infer([x.numpy()], share_inputs=True, share_outputs=True)[0])
 
@@ -131,7 +139,7 @@ PEERS = {
     "torchscript-optimised": Peer(lambda setting: torch.jit.optimize_for_inference(setting.model)),  # type: ignore[arg-type]
     "onnxruntime": Peer(_onnxruntime, environment=(("ORT_DISABLE_TELEMETRY", "1"),)),
     "openvino": Peer(_openvino),
-    INT8: Peer(partial(_openvino, in_int8=True), environment=(("NNCF_CI", "1"),)),  # which turns its telemetry off
+    INT8: Peer(partial(_openvino, in_int8=True), environment=NO_NNCF_TELEMETRY),
     **{name: Peer(partial(_einsum, name.removeprefix("einsum-"))) for name in EINSUMS},
     "memory-floor": Peer(_memory_floor, channels_last=True),
     OURS: Peer(_voxboost, channels_last=True),

@@ -113,6 +113,12 @@ class Convolution(NamedTuple):
         return self.inputs == self.outputs == 1 and self.groups > 1
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether each voxel's outputs are one matrix times its own inputs."""
+        is_same = all(axis[1:5] == (axis.input, 1, 1, 0) for axis in self.axes)
+        return is_same and self.groups == 1 and not self.transposed
+
+    @property
     def is_unpadded(self) -> bool:
         spans = ((axis.span(range(axis.output), False), axis.input) for axis in self.axes)
         return not self.transposed and all(span.start == 0 and span.stop <= size for span, size in spans)

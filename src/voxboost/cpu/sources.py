@@ -43,10 +43,10 @@ class Addresses:
         self.words = array("q", map(address, self._memory))
 
 
-def _slopes(source: Source) -> torch.Tensor | None:
+def _slopes(source: Source) -> torch.Tensor | array | None:
     kind, alpha, slopes = source.activation
     if kind in ("leaky_relu", "elu"):
-        return torch.tensor([alpha], dtype=torch.float32)
+        return array("f", [alpha])
     return per_channel(slopes, source.volume.shape[1])
 
 

@@ -16,6 +16,7 @@ from voxboost.core.fusion import DEFERRED_ACTIVATIONS, IDENTITY, Activation, Epi
 from voxboost.cpu import convolution as convolutions
 from voxboost.cpu import layout, self_test
 from voxboost.cpu import sources as combinations
+from voxboost.cpu.convolution import slabs
 from voxboost.jit import machine
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.pending import definitions
@@ -166,30 +167,50 @@ def _convolution(result: Value, top: Value, residual: Value | None, activation: 
     norm, value = (None, top) if isinstance(top.recipe, Convolve) else (top.recipe, top.inputs[0])
     recipe, geometry = value.recipe, value.recipe.geometry
     read = convolution_readings(value.inputs[0], geometry.groups)
+    is_spent = all(each.is_spent for each in read)
+    streams = is_spent and geometry.groups == 1 and slabs.suits(geometry)
+    upsampled = next((each for each in read if streams and _is_upsampling(each)), None)
+    before = convolution_readings(upsampled.base.inputs[0], 1) if upsampled else []
+    written = [each for each in read if each is not upsampled]
 
     def run() -> torch.Tensor:
-        sources, fused = _sources(read)
+        sources, fused = _sources(written)
+        operands: list[Source | slabs.Unwritten] = list(sources)
+        if upsampled:
+            first = upsampled.base.recipe
+            operands.insert(
+                read.index(upsampled),
+                convolutions.Upsampled(_sources(before)[0], first.weight, first.bias, first.geometry),
+            )
+            fused.append("input's transposed convolution")
         scale, shift = norm.folded(recipe.bias) if norm else (None, recipe.bias)
         # Half precision rounds after the sums are taken.
         if value.dtype == torch.float32 and geometry.groups == 1 and any(map(_needs_statistics, result.readers)):
             result.sums = torch.zeros(value.shape[0], 2, value.shape[1], dtype=torch.float64)
         epilogue = Epilogue(scale, shift, activation, residual.tensor if residual else None, result.sums)
-        is_spent = all(each.is_spent for each in read)
         with recorder.step("convolution", value.origin) as step:
             if step:
-                step.products = geometry.products
+                step.products = geometry.products + (upsampled.base.recipe.geometry.products if upsampled else 0)
                 parts = {"bias": recipe.bias, "batch norm": norm, "residual add": residual, activation.kind: True}
-                parts |= {**dict.fromkeys(fused, True), "cat": sources[1:] or None, "norm statistics": result.sums}
+                parts |= {**dict.fromkeys(fused, True), "cat": read[1:] or None, "norm statistics": result.sums}
                 step.fused = [name for name, part in parts.items() if part is not None and name != "identity"]
             return convolutions.convolve(
-                *(sources, recipe.weight, geometry, epilogue, value.dtype, recipe.winograd, is_spent),
+                *(operands, recipe.weight, geometry, epilogue, value.dtype, recipe.winograd, is_spent),
                 half=recipe.is_half,
                 may_narrow=recipe.is_half and result.may_be_narrow,
+                may_be_planar=result.may_be_planar,
             )
 
-    bases = [each.base for each in read]
+    bases = [each.base for each in (*written, *before)]
     takes_narrow = [each for each in bases if each is not residual and geometry.groups == 1]
     return _Plan([*bases, *([residual] if residual else [])], run, takes_narrow)
+
+
+def _is_upsampling(reading: Reading) -> bool:
+    """Whether its reader can compute it slab by slab. In half precision it is small enough to be written."""
+    value, recipe = reading.base, reading.base.recipe
+    is_plain = reading.norm is None and isinstance(recipe, Convolve) and value.dtype == torch.float32
+    return is_plain and not recipe.is_half and convolutions.Upsampled.suits(recipe.geometry)
 
 
 def _needs_statistics(reader: object) -> bool:

@@ -116,6 +116,7 @@ class Cell:
 
     def _memory(self) -> torch.Tensor:
         """The value in the placeholder's layout, in memory that nothing else uses."""
+        self.value.may_be_planar = self.channels_first and self.value.has_one_reader
         x = fusion.compute(self.value)
         if is_dense(x, self.channels_first) and self.value.has_one_reader and torch_storage.is_sole_owner(x):
             return x

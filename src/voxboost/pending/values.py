@@ -32,6 +32,7 @@ class Value:
         self.is_pinned = False  # something that is not among the readers needs it, so it stays as it is
         self.is_borrowed = False  # its memory is the user's
         self.may_be_narrow = False  # its tensor may be float16, though it is float32: `fusion.compute` widens it
+        self.may_be_planar = False  # its last reader wants it channels-first
         self.serial, self.origin = next(_serials), recorder.here()
         self.depth: int = 1 + max((each.depth for each in inputs if each.tensor is None), default=0)
         for each in inputs:

@@ -136,9 +136,7 @@ def settings_of(model: nn.Module, otherwise: Settings | None = None) -> Settings
 
 
 def _head_of(value: Value) -> _Head | None:
-    if not isinstance(recipe := value.recipe, Convolve) or recipe.geometry.transposed or recipe.geometry.groups != 1:
-        return None
-    if any((axis.kernel, axis.stride, axis.output) != (1, 1, axis.input) for axis in recipe.geometry.axes):
+    if not isinstance(recipe := value.recipe, Convolve) or not recipe.geometry.is_pointwise:
         return None
     weight = recipe.weight.flatten(1).float()
     return _Head(weight, weight.new_zeros(len(weight)) if recipe.bias is None else recipe.bias.float())

@@ -2,6 +2,7 @@
 
 Each launch is planned for that many threads, and its tasks are timed one by one. They are then dealt out, each to the
 thread that is free first. It assumes that tasks slow each other no more than they do here, so memory never limits.
+Page faults are left out on both sides.
 """
 
 import ctypes
@@ -12,12 +13,11 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 
 from voxboost.accelerate import accelerate
 from voxboost.bench import networks
 from voxboost.bench.studies.findings import Findings, Inputs
-from voxboost.jit import frame, threads
+from voxboost.jit import buffers, frame, threads
 
 _GOALS = {16: 0.85, 64: 0.70}
 _BARRIER_SECONDS = 10e-6
@@ -26,7 +26,7 @@ _ROUNDS = 2
 
 class Prediction(NamedTuple):
     kernels: float  # seconds
-    rest: float  # Python and PyTorch's own operators, on one thread
+    rest: float  # Python, on one thread
 
 
 def task_seconds(function: Any, address: int) -> list[float]:
@@ -58,7 +58,17 @@ def predict(work: Callable[[], object], count: int) -> Prediction:
         rounds[-1].append((workers, task_seconds(function, address)))
         rests[-1] -= time.perf_counter() - start
 
-    with mock.patch.object(threads, "count", lambda: count), mock.patch.object(threads, "run", launch):
+    def allocate(*arguments: Any, untouched: Callable[..., torch.Tensor] = buffers.allocate) -> torch.Tensor:
+        """Whichever task met a new page first would otherwise be charged with all of its fault."""
+        start, tensor = time.perf_counter(), untouched(*arguments).zero_()
+        rests[-1] -= time.perf_counter() - start
+        return tensor
+
+    with (
+        mock.patch.object(threads, "count", lambda: count),
+        mock.patch.object(threads, "run", launch),
+        mock.patch.object(buffers, "allocate", allocate),
+    ):
         for _ in range(1 + _ROUNDS):  # the first compiles
             rounds.append([])
             rests.append(-time.perf_counter())
@@ -71,17 +81,13 @@ def predict(work: Callable[[], object], count: int) -> Prediction:
 
 def run(inputs: Inputs) -> Findings:
     found, model, before = Findings(), accelerate(networks.nnunet()), torch.get_num_threads()
-    patch, batch, labels = (
-        torch.randn(1, 1, 128, 128, 128),
-        torch.randn(2, 1, 96, 96, 96),
-        torch.randint(2, (2, 96, 96, 96)),
-    )
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.99, nesterov=True)
+    patch, batch = torch.randn(1, 1, 128, 128, 128), torch.randn(2, 1, 96, 96, 96)
+    gradient = torch.randn(2, 25, 96, 96, 96)
 
     def train() -> None:
-        optimiser.zero_grad()
-        F.cross_entropy(model(batch), labels).backward()
-        optimiser.step()
+        """Without the loss and the optimiser, which PyTorch shares among its threads in its own way."""
+        model.zero_grad()
+        model(batch).backward(gradient)
 
     torch.set_num_threads(1)
     try:

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from voxboost.core.fusion import Epilogue, Source
-from voxboost.core.geometry import Convolution
+from voxboost.core.geometry import Convolution, is_dense
 from voxboost.cpu import layout
-from voxboost.cpu.convolution import costs, depthwise, forward_plan, pairs, slabs
+from voxboost.cpu.convolution import costs, depthwise, forward_plan, pairs, planar, slabs
 from voxboost.cpu.convolution.algorithms import algorithm
 from voxboost.cpu.convolution.gradient_plan import WeightGradient
 from voxboost.jit import machine, threads
@@ -19,7 +19,7 @@ _LONGEST_PAIRED_TILE = 4  # six would double the error
 
 
 def convolve(
-    sources: Sequence[Source],
+    sources: Sequence[Source | slabs.Unwritten],
     weight: torch.Tensor,
     geometry: Convolution,
     epilogue: Epilogue,
@@ -29,19 +29,29 @@ def convolve(
     out: torch.Tensor | None = None,
     half: bool = False,
     may_narrow: bool = False,
+    may_be_planar: bool = False,
 ) -> torch.Tensor:
     """Reads the sources as if their channels were side by side. If they are `spent`, it may destroy them.
 
+    An unwritten source needs the others to be spent, and a geometry that `slabs.suits`.
     Several or pending sources, a residual and moments need a convolution with one group.
     Without a residual, `out` may be any part of a channels-last volume.
     With `half`, or under autocast, it multiplies in 16 bits where that is faster.
     With `may_narrow`, a large float32 result comes in float16 if its values fit.
+    With `may_be_planar`, the result comes channels-first if that costs no conversion.
     """
-    sources = [source._replace(volume=layout.adjacent_channels(source.volume)) for source in sources]
-    weight = weight.contiguous()
-    if geometry.is_depthwise:
+    sources = [_with_adjacent_channels(each) if isinstance(each, Source) else each for each in sources]
+    weight, first = weight.contiguous(), sources[0]
+    if isinstance(first, Source) and geometry.is_depthwise:
         y = layout.empty(geometry.output_shape, dtype) if out is None else out
-        depthwise.convolve(sources[0].volume, weight, y, geometry, epilogue)
+        depthwise.convolve(first.volume, weight, y, geometry, epilogue)
+        return y
+    is_one_volume = len(sources) == 1 and isinstance(first, Source) and is_dense(first.volume, channels_first=False)
+    if may_be_planar and is_one_volume and dtype == torch.float32 and planar.suits(geometry, epilogue):
+        y = layout.empty(geometry.output_shape, dtype, channels_first=True)
+        whole = slabs.Whole(sources, y, geometry, epilogue)
+        for cut in slabs.consuming(whole, 1) if spent else [slabs.uncut]:
+            planar.convolve(cut(whole), weight)
         return y
     if epilogue.residual is not None:
         epilogue = epilogue._replace(residual=layout.dense_as(epilogue.residual, channels_first=False))
@@ -53,7 +63,7 @@ def convolve(
     is_large = 4 * math.prod(geometry.output_shape) >= LEAST_NARROWED_BYTES and machine.host().converts_float16
     if may_narrow and is_large and dtype == torch.float32 and not choice.is_narrow and epilogue.residual is None:
         out, epilogue = layout.empty(geometry.output_shape, torch.float16), epilogue._replace(checks_range=True)
-    whole = slabs.Job(sources, layout.empty(geometry.output_shape, dtype) if out is None else out, geometry, epilogue)
+    whole = slabs.Whole(sources, layout.empty(geometry.output_shape, dtype) if out is None else out, geometry, epilogue)
     fast = _Runner(choice, weight)
     for cut in slabs.consuming(whole, choice.tiles[0]) if spent else [slabs.uncut]:
         if fast(cut(whole)):
@@ -66,6 +76,39 @@ def convolve(
         _Runner(costs.choose(geometry, isa, winograd=False), weight)(cut(whole))
         fast = _Runner(choice, weight)  # its prepared weights were in the same scratch
     return whole.y
+
+
+def _with_adjacent_channels(source: Source) -> Source:
+    return source._replace(volume=layout.adjacent_channels(source.volume))
+
+
+class Upsampled:
+    """A float32 transposed convolution whose windows do not overlap, as a source that is never written whole."""
+
+    def __init__(
+        self, sources: Sequence[Source], weight: torch.Tensor, bias: torch.Tensor | None, geometry: Convolution
+    ) -> None:
+        self._sources, self._bias, self._geometry = list(map(_with_adjacent_channels, sources)), bias, geometry
+        choice = costs.choose(geometry, machine.host().isa, winograd=False)
+        self._run, self._slab = _Runner(choice, weight.contiguous(), "upsampling weights"), torch.empty(0)
+
+    @staticmethod
+    def suits(geometry: Convolution) -> bool:
+        is_tiled = all((axis.kernel, axis.padding, axis.dilation) == (axis.stride, 0, 1) for axis in geometry.axes)
+        depth = geometry.axes[0]
+        return geometry.transposed and geometry.groups == 1 and is_tiled and depth.output == depth.input * depth.stride
+
+    def __call__(self, sample: int, planes: range) -> Source:
+        axis, *others = self._geometry.axes
+        inputs = axis.reads(planes, transposed=True)
+        part = axis._replace(input=len(inputs), output=len(inputs) * axis.stride)
+        geometry = self._geometry._replace(batch=1, axes=(part, *others))
+        if self._slab.numel() < math.prod(geometry.output_shape):
+            self._slab = layout.empty(geometry.output_shape, torch.float32)
+        sources, y = [slabs.planes_of(each, sample, inputs) for each in self._sources], self._slab[:, :, : part.output]
+        self._run(slabs.Job(sources, y, geometry, Epilogue(shift=self._bias)))  # which is direct, and so stands
+        skipped = planes.start - inputs.start * axis.stride
+        return Source(y[:, :, skipped : skipped + len(planes)])
 
 
 def _in_pairs_if_faster(geometry: Convolution, choice: costs.Choice) -> costs.Choice:
@@ -83,8 +126,9 @@ def _in_pairs_if_faster(geometry: Convolution, choice: costs.Choice) -> costs.Ch
 class _Runner:
     """Runs the slabs of one convolution, whose weights it prepares only once."""
 
-    def __init__(self, choice: costs.Choice, weight: torch.Tensor) -> None:
-        self._choice, self._weight = choice, weight
+    def __init__(self, choice: costs.Choice, weight: torch.Tensor, scratch: str = "weights") -> None:
+        """Runners that take turns need different `scratch`."""
+        self._choice, self._weight, self._scratch = choice, weight, scratch
         self._form: Hashable = None
         self._balance: pairs.Balance | None = None
 
@@ -96,7 +140,7 @@ class _Runner:
         strides = *(source.volume.stride() for source in sources), job.y.stride()
         plan = forward_plan.forward(job.geometry, self._choice, strides, weight.dtype, threads.count())
         if plan.weight_form != self._form:
-            self._form, self._prepared = plan.weight_form, plan.prepared(weight)
+            self._form, self._prepared = plan.weight_form, plan.prepared(weight, self._scratch)
         return plan(sources, self._prepared, job.y, job.epilogue)
 
 
@@ -106,7 +150,7 @@ def weight_gradient(
     """Several or pending sources need a convolution with one group that is not transposed."""
     if geometry.transposed:
         sources, gradient, geometry = [Source(gradient)], sources[0].volume, geometry.adjoint()
-    sources = [source._replace(volume=layout.adjacent_channels(source.volume)) for source in sources]
+    sources = list(map(_with_adjacent_channels, sources))
     gradient = layout.adjacent_channels(gradient)
     strides = *(source.volume.stride() for source in sources), gradient.stride()
     if geometry.is_depthwise:

@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from voxboost.core import recorder
@@ -17,6 +18,7 @@ from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import microkernel
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
+from voxboost.cpu.coefficients import Numbers, quietly
 from voxboost.cpu.convolution import dense, direct, finishing, narrow, packing, pairs, staged, tiling
 from voxboost.cpu.convolution.algorithms import Scheme, algorithm
 from voxboost.cpu.convolution.costs import Choice
@@ -78,8 +80,8 @@ class _Forward:
         """Whether the result stands. Winograd's does not, if it has spread a NaN or an infinity."""
         addresses, partial_moments = Addresses(sources, self._reads), None
         if epilogue.moments is not None:
-            rows = ceil_div(self.tiles, self.block_tiles) + len(y) - 1
-            partial_moments = torch.zeros(rows, 2, y.shape[1], dtype=torch.float64)
+            rows = ceil_div(self.tiles, self.block_tiles) + y.shape[0] - 1
+            partial_moments = array("d", bytes(8 * rows * 2 * y.shape[1]))
         if step := recorder.open_step():
             step.method = self.description
         stands = self._launch(
@@ -95,14 +97,18 @@ class _Forward:
             **epilogue_arguments(epilogue, y.shape[1]),
         )
         if stands and epilogue.moments is not None and partial_moments is not None:
-            tiles = self.tiles // len(y)
-            for sample, total in enumerate(epilogue.moments):
-                first, stop = sample * tiles // self.block_tiles, ceil_div((sample + 1) * tiles, self.block_tiles)
-                total += partial_moments[sample + first : sample + stop].sum(0)
+            self._add_moments(partial_moments, epilogue.moments.numpy())
         return stands
 
-    def prepared(self, weight: torch.Tensor) -> torch.Tensor:
-        """What a call takes as its weights. It may be scratch, which lasts until this thread prepares others."""
+    @quietly
+    def _add_moments(self, partial_moments: array, totals: Numbers) -> None:
+        rows, tiles = np.frombuffer(partial_moments).reshape(-1, *totals.shape[1:]), self.tiles // len(totals)
+        for sample, total in enumerate(totals):
+            first, stop = sample * tiles // self.block_tiles, ceil_div((sample + 1) * tiles, self.block_tiles)
+            total += rows[sample + first : sample + stop].sum(0)
+
+    def prepared(self, weight: torch.Tensor, scratch: str) -> torch.Tensor:
+        """What a call takes as its weights. It may lie in this thread's scratch of this name."""
         raise NotImplementedError
 
     def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
@@ -121,7 +127,7 @@ class _Narrow(_Forward):
         self.work = self.tiles * voxels * math.prod(geometry.weight_shape) // lanes
         self.weight_form = self.weight_order = (2, 3, 0, 4, 1) if geometry.transposed else (2, 3, 1, 4, 0)
 
-    def prepared(self, weight: torch.Tensor) -> torch.Tensor:
+    def prepared(self, weight: torch.Tensor, scratch: str) -> torch.Tensor:
         return weight.detach().permute(self.weight_order).float().contiguous()
 
     def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
@@ -169,8 +175,8 @@ class _Dense(_Forward):
         self.scratch, self.groups = space.floats(self.block_rows), groups
         self.description = blocking.description + (", 16-bit" if in_pairs else "")
 
-    def prepared(self, weight: torch.Tensor) -> torch.Tensor:
-        return self.packer(weight) if self.packer else weight
+    def prepared(self, weight: torch.Tensor, scratch: str) -> torch.Tensor:
+        return self.packer(weight, scratch) if self.packer else weight
 
     def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
         flags = array("q", [0, 0])
@@ -224,7 +230,7 @@ class _Staged(_Forward):
         }
         self.scratch, self.shared = space.floats(0), staged.shared_floats(space, runs * self.run_rows)
 
-    def prepared(self, weight: torch.Tensor) -> torch.Tensor:
+    def prepared(self, weight: torch.Tensor, scratch: str) -> torch.Tensor:
         return weight
 
     def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:

@@ -47,11 +47,11 @@ class Packer:
         self.matrices = self.floats // block.size
         self.words = self.matrices * pairs.block_of(blocking, machine.host().isa).size if in_pairs else 0
 
-    def __call__(self, weight: torch.Tensor) -> torch.Tensor:
-        packed = buffers.scratch("weights", 4 * self.floats)
+    def __call__(self, weight: torch.Tensor, scratch: str) -> torch.Tensor:
+        packed = buffers.scratch(scratch, 4 * self.floats)
         _pack(self.blocking, self.tasks, self.floats, self.scratch, weight=weight, packed=packed)
         if not self.words:
             return packed
-        narrow = buffers.scratch("narrow weights", 4 * self.words)
+        narrow = buffers.scratch(f"narrow {scratch}", 4 * self.words)
         pairs.narrow_weights(self.blocking, self.matrices, self.floats, wide=packed, narrow=narrow)
         return narrow
