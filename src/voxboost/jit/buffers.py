@@ -1,6 +1,7 @@
 """Memory for kernels: ordinary tensors on huge pages, and reusable scratch."""
 
 import ctypes
+import math
 import mmap
 import sys
 import threading
@@ -43,6 +44,11 @@ def release(tensor: torch.Tensor, start: int, stop: int) -> None:
 
 def flat(count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return allocate((count,), (1,), dtype)
+
+
+def beside(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """`tensor.new_empty`, for the large results of PyTorch's operators on any device."""
+    return flat(math.prod(shape), tensor.dtype).view(shape) if tensor.is_cpu else tensor.new_empty(shape)
 
 
 _kept = threading.local()

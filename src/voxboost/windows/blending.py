@@ -55,7 +55,7 @@ def finished_planes(sweep: Sweep, volume: torch.Tensor, axis: int) -> Iterator[t
         for sums, total_weight in slab.take(max(row, 0), next_row):
             sums = crew.total(sums)
             if crew.rank == 0:
-                yield ensemble.logits(sums / total_weight)
+                yield ensemble.logits(torch.div(sums, total_weight, out=buffers.beside(sums, sums.shape)))
 
 
 def _moved(volume: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
@@ -77,9 +77,7 @@ class _OpenSlab:
 
     def make_room(self, features: int) -> None:
         if features > (known := self.sums.shape[-1]):
-            count, before = self._weights.numel() * features, self.sums
-            memory = buffers.flat(count) if before.is_cpu else before.new_empty(count)
-            self.sums = memory.zero_().view(*self._weights.shape, features)
+            before, self.sums = self.sums, buffers.beside(self.sums, (*self._weights.shape, features)).zero_()
             self.sums[..., :known] = before
 
     def _runs(self, start: int, stop: int, longest: int) -> Iterator[tuple[slice, slice]]:

@@ -13,6 +13,7 @@ from voxboost.core.settings import Settings
 from voxboost.eager import watching
 from voxboost.graph import entrance as graphs
 from voxboost.modules import entrance as modules
+from voxboost.ops.convolution import conv3d
 from voxboost.pending import fusion, placeholders
 from voxboost.pending.values import Convolve, Value
 
@@ -120,9 +121,14 @@ class Ensemble:
         if not (width := len(self._members) * self._head_width):
             return features
         weights, biases = zip(*self._heads.values(), strict=True)
+        weight, bias = torch.cat(weights, 1), torch.stack(biases).mean(0)
         with torch.autocast(self.device.type, enabled=False):
-            logits = nn.functional.linear(features[..., :width], torch.cat(weights, 1), torch.stack(biases).mean(0))
-        return logits + features[..., width:] if features.shape[-1] > width else logits
+            if features.is_cpu:
+                volume = features[None, ..., :width].permute(0, 4, 1, 2, 3)
+                logits = conv3d(volume, weight[..., None, None, None], bias)[0].permute(1, 2, 3, 0)
+            else:  # where a convolution would round to TF32
+                logits = nn.functional.linear(features[..., :width], weight, bias)
+        return logits.add_(features[..., width:]) if features.shape[-1] > width else logits
 
 
 def ready(model: Any, settings: Settings | None = None) -> Any:

@@ -8,6 +8,7 @@ import numpy
 import torch
 
 from voxboost.core.geometry import Samples
+from voxboost.jit import buffers
 from voxboost.ops import labels as label_operators
 from voxboost.windows import blending
 from voxboost.windows.probabilities import Probabilities
@@ -80,9 +81,11 @@ def _blocks(
     depth, height, width = samples
     last_plane, seen, written = None, 0, 0
     for chunk in chunks:
-        if not chunk.mul(0).sum().isfinite():
+        if not torch.stack(chunk.aminmax()).isfinite().all():
             raise ValueError("the model gave NaN or infinite logits")
-        logits = chunk if last_plane is None else torch.cat([last_plane, chunk])
+        logits = chunk
+        if last_plane is not None and written < len(depth.below) and depth.below[written] < seen:
+            logits = torch.cat([last_plane, chunk], out=buffers.beside(chunk, (len(chunk) + 1, *chunk.shape[1:])))
         last_plane, seen = chunk[-1:], seen + len(chunk)
         ready = int(torch.searchsorted(depth.above, seen))
         step = max(_MOST_VALUES // (len(height.share) * len(width.share) * logits.shape[-1]), 2)

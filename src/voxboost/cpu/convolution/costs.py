@@ -71,7 +71,10 @@ def choose(geometry: Convolution, isa: InstructionSet, winograd: bool, dense_onl
 
 
 def is_ordinary(geometry: Convolution) -> bool:
-    return all(axis.output >= _ORDINARY_SIDE * axis.outputs_per_step(geometry.transposed) for axis in geometry.axes)
+    """An axis that the kernel does not span may be as thin as an image's depth."""
+    spanned = [axis for axis in geometry.axes if axis.kernel > 1 or axis.stride > 1]
+    is_long = all(axis.output >= _ORDINARY_SIDE * axis.outputs_per_step(geometry.transposed) for axis in spanned)
+    return is_long and math.prod(axis.output for axis in geometry.axes) >= _ORDINARY_SIDE**2
 
 
 def cycles(geometry: Convolution, choice: Choice, isa: InstructionSet) -> float:
