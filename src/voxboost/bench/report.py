@@ -1,6 +1,7 @@
 """A run's results as plain data, for the table and for JSON."""
 
 import math
+import statistics
 from dataclasses import asdict
 from typing import Any
 
@@ -16,9 +17,12 @@ def describe(result: Result, limits: Limits) -> dict[str, Any]:
 
 
 def _describe_timing(result: Result, timing: Timing, limits: Limits) -> dict[str, Any]:
-    described = {**asdict(timing), **dict.fromkeys(["seconds", "spread", "relative_time", "share_of_peak"])}
+    described = {
+        **asdict(timing),
+        **dict.fromkeys(["seconds", "back_to_back", "spread", "relative_time", "share_of_peak"]),
+    }
     if timing.rounds:
-        described.update(seconds=timing.seconds, spread=timing.spread)
+        described.update(seconds=timing.seconds, back_to_back=statistics.median(timing.repeats), spread=timing.spread)
         # An operator without arithmetic to speak of is held against the time to read its input once.
         read = 4 * sum(map(math.prod, result.workload.shapes)) / limits.bandwidth
         flops = result.workload.flops

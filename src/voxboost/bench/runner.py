@@ -17,6 +17,7 @@ _SETTLING = 0.02  # seconds for the last peer's threads to stop spinning
 @dataclass
 class Timing:
     rounds: list[float] = field(default_factory=list)
+    repeats: list[float] = field(default_factory=list)  # each straight after its round
     first_call: float | None = None
     peak_bytes: int | None = None
     difference: float | None = None  # the largest relative L2 distance from the first peer's results
@@ -100,9 +101,10 @@ class Runner:
                     _compare(timing, results, reference)
         for _ in range(self.rounds):
             for peer, timing in timings.items():
-                if sum(timing.rounds) < self.budget and (answer := ask(peer, "time")):
+                if sum(timing.rounds + timing.repeats) < self.budget and (answer := ask(peer, "time")):
                     timing.rounds.append(answer[0])
-                    timing.peak_bytes = answer[1]
+                    timing.repeats.append(answer[1])
+                    timing.peak_bytes = answer[2]
         for peer in timings:
             ask(peer, "finish")
         return Result(workload, timings)

@@ -94,15 +94,22 @@ class _Session:
         labels = results[0].max(1).indices.byte().numpy() if workload.scan else None
         return seconds, samples, labels
 
-    def time(self) -> tuple[float, int | None]:
-        """Seconds for one call, and the most bytes held beyond the model and its input."""
+    def time(self) -> tuple[float, float, int | None]:
+        """Seconds for a call after waiting and for one straight after it, and the most bytes held beyond the input.
+
+        A virtual machine may take back the memory that a waiting process has freed, which only the first pays for.
+        """
         reset_peak_memory()
+        after_waiting, again = self._mean_seconds(), self._mean_seconds()
+        peak = memory("VmHWM")
+        held = None if peak is None or self._baseline is None else max(peak - self._baseline, 0)
+        return after_waiting, again, held
+
+    def _mean_seconds(self) -> float:
         times = [self._step()[0]]
         while sum(times) < _SHORTEST_ROUND:
             times.append(self._step()[0])
-        peak = memory("VmHWM")
-        held = None if peak is None or self._baseline is None else max(peak - self._baseline, 0)
-        return sum(times) / len(times), held
+        return sum(times) / len(times)
 
     def finish(self) -> None:
         del self._step

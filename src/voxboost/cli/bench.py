@@ -138,12 +138,17 @@ def _study_table(title: str, rows: dict[str, dict[str, Any]]) -> Any:
     return table
 
 
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{3 if seconds < 0.01 else 1}f}"
+
+
 def _table(title: str, described: list[dict[str, Any]]) -> Any:
     from rich import box
     from rich.table import Column, Table
 
     formats = {
-        "seconds": ("ms", lambda seconds: f"{seconds * 1e3:,.{3 if seconds < 0.01 else 1}f}"),
+        "seconds": ("ms", _milliseconds),
+        "back_to_back": ("again", _milliseconds),
         "spread": ("spread", "{:.0%}".format),
         "relative_time": ("÷ ours", "{:.2f}".format),
         "peak_bytes": ("MB", lambda count: f"{count / 1e6:,.0f}"),
