@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from voxboost.core.settings import Settings
 from voxboost.eager import watching
 from voxboost.ops.operator import Operator
 from voxboost.ops.table import OPERATORS
@@ -32,7 +33,22 @@ def _as_function(operator: Operator) -> Callable[..., Any]:
     return function
 
 
+def _for_images(name: str) -> Callable[..., Any]:
+    stock = getattr(torch.nn.functional, name)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return stock(*args, **kwargs)
+        return watching.call(stock, args, kwargs, Settings(), is_lone_layer=True, minds_ties=False)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"As `torch.nn.functional.{name}`, with its result in the same layout."
+    return function
+
+
 _FUNCTIONS = {name: _as_function(operator) for name, operator in OPERATORS.items() if operator.is_public}
+_LOWER_RANKS = [name.replace("3d", ending) for name in _FUNCTIONS if name.endswith("3d") for ending in ("1d", "2d")]
+_FUNCTIONS |= {name: _for_images(name) for name in _LOWER_RANKS}
 globals().update(_FUNCTIONS)
 __all__ = ["bilinear", "trilinear"]
 __all__ += _FUNCTIONS

@@ -11,14 +11,20 @@ from torch import nn
 _VOLUME_LAYERS = (
     *(nn.Conv3d, nn.ConvTranspose3d, nn.BatchNorm3d, nn.InstanceNorm3d, nn.Bilinear),
     *(nn.MaxPool3d, nn.AdaptiveMaxPool3d, nn.AvgPool3d, nn.AdaptiveAvgPool3d),
+    *(nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d),  # an image is a thin volume
 )
+_UNPOOLINGS = (nn.MaxUnpool1d, nn.MaxUnpool2d, nn.MaxUnpool3d)
+_NAMES_OF_INDICES = {
+    "return_indices",
+    *(name.format(rank) for name in ("max_unpool{}d", "max_pool{}d_with_indices") for rank in (1, 2, 3)),
+}
 
 
 def is_volume_layer(module: nn.Module) -> bool:
     if isinstance(module, _VOLUME_LAYERS):
         return True
     own = weights(module) if isinstance(module, torch.jit.ScriptModule) else module.parameters(recurse=False)
-    return any(not nn.parameter.is_lazy(each) and each.dim() == 5 for each in own)
+    return any(not nn.parameter.is_lazy(each) and each.dim() in (4, 5) for each in own)
 
 
 def may_take_volumes(module: nn.Module) -> bool:
@@ -39,12 +45,16 @@ def name_of(model: object) -> str:
     return getattr(model, "original_name", None) or type(model).__name__  # TorchScript keeps its class's there
 
 
+def index_pools(model: nn.Module) -> int:
+    return sum(bool(getattr(each, "return_indices", False)) for each in model.modules())
+
+
 def uses_pooling_indices(model: nn.Module) -> bool:
     """Winograd's rounding breaks ties between equal values, which moves the indices of a max pooling.
 
     That must be known before the first convolution runs. Where this look misses it, the session warns.
     """
-    if any(getattr(each, "return_indices", False) or isinstance(each, nn.MaxUnpool3d) for each in model.modules()):
+    if index_pools(model) or any(isinstance(each, _UNPOOLINGS) for each in model.modules()):
         return True
     classes = {
         base for each in model.modules() for base in type(each).__mro__ if not base.__module__.startswith("torch.")
@@ -63,4 +73,4 @@ def _mentions_indices(thing: Any) -> bool:
         return _code_mentions_indices(thing)
     if isinstance(thing, tuple):
         return any(map(_mentions_indices, thing))
-    return isinstance(thing, str) and thing in ("return_indices", "max_unpool3d", "max_pool3d_with_indices")
+    return isinstance(thing, str) and thing in _NAMES_OF_INDICES

@@ -96,7 +96,7 @@ def suggests_channels_last(volume: torch.Tensor) -> bool:
 def convolves_to_channels_last(x: torch.Tensor, weight: torch.Tensor, *window: Any) -> bool:
     """`window` is the stride, padding, dilation, whether it is transposed, the output padding and the groups."""
     back_end = torch._C._select_conv_backend(x, weight, None, *window)
-    return torch._C._conv_determine_backend_memory_format(x, weight, back_end) == torch.channels_last_3d
+    return torch._C._conv_determine_backend_memory_format(x, weight, back_end) != torch.contiguous_format
 
 
 def count_a_write(tensor: torch.Tensor) -> None:
@@ -148,6 +148,10 @@ def saved_tensor_hooks() -> Any:
 def saved_tensors_are_hooked() -> bool:
     """Whether checkpointing or offloading decides what autograd keeps."""
     return saved_tensor_hooks() is not None
+
+
+def keeping_version(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from voxboost.core import operator_names, torch_graphs, torch_versions
-from voxboost.core.geometry import is_channels_last, memory_order
+from voxboost.core.geometry import is_channels_last, is_dense, memory_order
 from voxboost.ops import checks, layout
 from voxboost.ops.checks import Declined, require
-from voxboost.pending import fusion, history, placeholders
+from voxboost.pending import fusion, history, placeholders, ranks
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
@@ -100,9 +100,8 @@ def run(function: Callable[..., Any], arguments: Arguments, tensors: Sequence[to
 
 
 def _is_channels_first(x: torch.Tensor) -> bool:
-    return memory_order(x) == "first" and not (
-        x.dim() == 5 and x.shape[1] == 1 and torch_versions.suggests_channels_last(x)
-    )
+    is_single_channel = x.dim() in (4, 5) and x.shape[1] == 1
+    return memory_order(x) == "first" and not (is_single_channel and torch_versions.suggests_channels_last(ranks.viewed(x, 5)))
 
 
 def _opened(arguments: Any) -> Any:
@@ -123,6 +122,10 @@ def _overwrite(function: Callable[..., Any], arguments: Arguments, tensors: Sequ
 
 def delivered(result: torch.Tensor, channels_first: bool, is_private: bool) -> torch.Tensor:
     """A new tensor in stock's layout. If that is not the one that it has, and it may, a placeholder for it."""
+    if result.dim() in (3, 4) and is_private and result.dtype in checks.DTYPES and not result.requires_grad:
+        volume = ranks.viewed(result, 5)
+        if volume.is_cpu and is_channels_last(volume) and is_dense(volume, channels_first=False):
+            return ranks.twin(history.wrap(ranks.twin(result, 5), channels_first), result.dim())
     if result.dim() != 5:
         return result.contiguous()
     if is_private and channels_first and result.dtype in checks.DTYPES and is_channels_last(result):

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,17 +11,13 @@ from voxboost.core import devices, ledger, recorder, torch_versions
 from voxboost.core.settings import Settings
 from voxboost.core.trees import tensors_in
 from voxboost.eager import blind
+from voxboost.eager.ties import Ties
 from voxboost.jit.machine import KernelUnavailable
-from voxboost.ops import checks, handover, layout
+from voxboost.ops import checks, handover, images, layout
 from voxboost.ops.checks import Declined
 from voxboost.ops.operator import Call, How
-from voxboost.ops.table import BINDERS, bound
-from voxboost.pending import history, placeholders
-
-_TIES = (
-    "this model asks for pooling indices after a Winograd convolution has run, whose rounding may move them among "
-    "equal values. Pass winograd=False to voxboost."
-)
+from voxboost.ops.table import bound, knows
+from voxboost.pending import history, placeholders, ranks
 
 _lent = threading.local()
 
@@ -37,14 +32,22 @@ class Calls:
 
     def __init__(self, settings: Settings, is_lone_layer: bool, minds_ties: bool) -> None:
         """With `minds_ties`, a call for pooling indices is news."""
-        self._how, self._minds_ties = How(settings.winograd, is_lone_layer, settings.precision == "half"), minds_ties
+        self._how = How(settings.winograd, is_lone_layer, settings.precision == "half")
+        self.ties = Ties(settings, minds_ties)
         self.has_helped = False  # some call did not simply go to stock
-        self.has_used_kernel = self._has_convolved = False
+        self.has_used_kernel = False
 
     def answer(self, function: Any, types: Sequence[type], arguments: blind.Arguments, is_private: bool) -> Any:
         """With `is_private`, results may be placeholders."""
-        args, kwargs = arguments
         tensors = tensors_in(arguments)
+        result = self._through_subclass(function, types, arguments, tensors, is_private)
+        self.ties.note(blind.classify(function)[0], tensors, result)
+        return result
+
+    def _through_subclass(
+        self, function: Any, types: Sequence[type], arguments: blind.Arguments, tensors: list[torch.Tensor], is_private: bool
+    ) -> Any:
+        args, kwargs = arguments
         placeholders.reveal_those_of_other_threads(tensors)
         with placeholders.current.holdings.lock:
             held = [each for each in tensors if placeholders.cell_of(each)]
@@ -72,23 +75,28 @@ class Calls:
 
     @staticmethod
     def _may_help(function: Any, held: Sequence[torch.Tensor]) -> bool:
-        return function in BINDERS or (bool(held) and blind.may_run(function))
+        return knows(function) or (bool(held) and blind.may_run(function))
 
     def _answer(self, function: Any, arguments: blind.Arguments, tensors: list[torch.Tensor], is_private: bool) -> Any:
-        call = bound(function, *arguments)
-        if call is not None and not torch_versions.is_intercepted():
-            if getattr(call, "return_indices", False):
-                self._keep_ties()
+        if not torch_versions.is_intercepted():
             with contextlib.suppress(Declined):
-                return self._operate(call, function, arguments, is_private)
+                if image := images.lifted(function, *arguments, any(map(ranks.is_held_image, tensors))):
+                    return self._operate_on_image(image, function, arguments, is_private)
+                if (call := bound(function, *arguments)) is not None:
+                    return self._operate(call, function, arguments, is_private)
         if is_private and blind.may_run(function) and any(map(placeholders.cell_of, tensors)):
             with contextlib.suppress(Declined), _uncovered(function, arguments, tensors):
                 return blind.run(function, arguments, tensors)
         return self._on_stock(function, arguments, tensors)
 
+    def _operate_on_image(self, image: images.Lifted, function: Any, arguments: blind.Arguments, is_private: bool) -> Any:
+        with images.declining_errors():
+            return image.lowered(self._operate(image.call, function, arguments, is_private))
+
     def _operate(self, call: Call, function: Any, arguments: blind.Arguments, is_private: bool) -> Any:
         """Raises `Declined` for a call that is to be treated like one outside the table."""
-        operator, x, how = call.operator, call[0], self._how
+        operator, x = call.operator, call[0]
+        how = self._how._replace(winograd=self.ties.allows_winograd(x))
         checks.require(operator.covers(call))
         if operator.kernels:
             placeholders.reveal(call[1:] if operator.ranks else call)
@@ -106,11 +114,11 @@ class Calls:
         if is_private and operator.roles:
             with contextlib.suppress(Declined, KernelUnavailable):
                 result = operator.chosen(operator.roles, call, how)(call, how)
-                self._note_help(call)
+                self._note_help(call, how)
                 self.has_used_kernel = True
                 return result
         checks.require(operator.kernels and not getattr(call, "inplace", False))
-        self._note_help(call)
+        self._note_help(call, how)
         result, has_stocks_layout, is_ours = operator.run(operator.bind(history.opened(x), *call[1:]), how)
         self.has_used_kernel |= is_ours
         if (has_stocks_layout and not is_held) or not operator.ranks:
@@ -122,15 +130,9 @@ class Calls:
             return tuple(blind.delivered(each, channels_first, is_private) for each in result)
         return blind.delivered(result, channels_first, is_private)
 
-    def _note_help(self, call: Call) -> None:
+    def _note_help(self, call: Call, how: How) -> None:
         self.has_helped = True
-        self._has_convolved |= call.operator.label == "convolution"
-
-    def _keep_ties(self) -> None:
-        if self._minds_ties and self._how.winograd:
-            self._how = self._how._replace(winograd=False)
-            if self._has_convolved:
-                warnings.warn(_TIES, RuntimeWarning, stacklevel=2)
+        self.ties.has_used_winograd |= how.winograd and call.operator.label == "convolution"
 
     @staticmethod
     def _on_stock(function: Callable[..., Any], arguments: blind.Arguments, tensors: list[torch.Tensor]) -> Any:

@@ -15,7 +15,7 @@ from voxboost.core.settings import Settings
 from voxboost.core.trees import tensors_in
 from voxboost.eager import blind, guard
 from voxboost.eager.calls import Calls
-from voxboost.ops.table import BINDERS
+from voxboost.ops.table import knows
 from voxboost.pending import placeholders
 
 # A module runs this only if it has backward hooks. The old kind gets the operands of one node, which must be stock's.
@@ -33,11 +33,6 @@ def context() -> tuple[Any, ...]:
     """Checkpoints and custom autograd functions change it. They keep or repeat work unseen by a session."""
     hooks = torch_versions.saved_tensor_hooks()
     return hooks, torch_versions.is_outside_autograd_function(), torch.is_inference_mode_enabled()
-
-
-def _is_needed() -> bool:
-    """For a call outside the table."""
-    return bool(placeholders.unrevealed) or recorder.wants_every_call()
 
 
 class Session(TorchFunctionMode):
@@ -106,13 +101,17 @@ class Session(TorchFunctionMode):
         try:
             if outer is not self:  # torch calls us from code that is not the model's
                 placeholders.reveal(tensors_in((args, kwargs)))
-            elif function in BINDERS or (_is_needed() and ("out" in kwargs or not blind.is_metadata(function))):
+            elif knows(function) or (self._is_needed() and ("out" in kwargs or not blind.is_metadata(function))):
                 return self._answer(function, types, (args, kwargs))
             return function(*args, **kwargs)
         finally:
             if is_on_top and self._below_python:
                 torch_versions.push_dispatch_mode(self._below_python)
             state.watcher = outer
+
+    def _is_needed(self) -> bool:
+        """For a call outside the table."""
+        return bool(placeholders.unrevealed) or recorder.wants_every_call() or self.calls.ties.is_following
 
     def _answer(self, function: Any, types: Any, arguments: blind.Arguments) -> Any:
         is_guarded = self._guard is not self._profile and sys.getprofile() is self._guard

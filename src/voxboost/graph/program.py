@@ -24,7 +24,8 @@ class Program:
     def __init__(self, module: GraphModule, settings: Settings) -> None:
         nodes = list(module.graph.nodes)
         # Winograd's rounding breaks ties between equal values, which moves the indices of a max pooling.
-        self._settings = settings._replace(winograd=settings.winograd and not any(map(_gives_pooling_indices, nodes)))
+        uses_indices = any(map(_gives_pooling_indices, nodes))
+        self._settings = settings.minding_ties(sum(map(_is_index_pool, nodes))) if uses_indices else settings
         self.module = module
         self._dead: dict[Node, list[Node]] = {node: [] for node in nodes}  # what each node is the last to use
         last_users = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
@@ -95,11 +96,15 @@ def _checkpoint(program: Program, *inputs: Any, **options: Any) -> Any:
     return checkpoint(run, *others, **{**options, "use_reentrant": False})
 
 
+def _is_index_pool(node: Node) -> bool:
+    is_pair = isinstance(node.meta.get("example_value", node.meta.get("val")), (tuple, list))
+    return is_pair and "max_pool" in (operator_names.of_function(node.target) or "")
+
+
 def _gives_pooling_indices(node: Node) -> bool:
-    name = operator_names.of_function(node.target) or ""
-    if "max_pool3d" in name and isinstance(node.meta.get("example_value", node.meta.get("val")), (tuple, list)):
+    if _is_index_pool(node):
         return any(user.target is not operator.getitem or (user.args[1] != 0 and user.users) for user in node.users)
-    return name == "max_unpool3d"
+    return (operator_names.of_function(node.target) or "").startswith("max_unpool")
 
 
 def _plain(tree: Any) -> Any:

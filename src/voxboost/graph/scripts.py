@@ -104,9 +104,9 @@ def _converted(value: Any, wanted: Any) -> Any:
 
 
 def _gives_pooling_indices(node: Any) -> bool:
-    if "max_pool3d" in node.kind() and node.outputsSize() == 2:
+    if "max_pool" in node.kind() and node.outputsSize() == 2:
         return _is_read(node.outputsAt(1))
-    return bool(node.kind() == "aten::max_unpool3d")
+    return bool(node.kind().startswith("aten::max_unpool"))
 
 
 def _is_read(value: Any) -> bool:

@@ -17,11 +17,9 @@ from voxboost.modules import forwards, swap
 
 def enter(model: nn.Module, settings: Settings) -> None:
     leave(model)
-    options = swap.Options(
-        settings.winograd and not kinds.uses_pooling_indices(model),
-        settings.channels_last,
-        precision=settings.precision,
-    )
+    if kinds.uses_pooling_indices(model):
+        settings = settings.minding_ties(kinds.index_pools(model))
+    options = swap.Options(**settings._asdict())
     _enter(model, options, is_root=True, is_in_watched=False, seen=set())
 
 

@@ -24,10 +24,11 @@ class Options(NamedTuple):
     channels_last: bool = True
     is_watched: bool = True  # if not, the module steps out of the session around it
     precision: str = "float32"
+    index_pools: int = 0
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.winograd, self.channels_last, self.precision)
+        return Settings(self.winograd, self.channels_last, self.precision, self.index_pools)
 
 
 class Accelerated(nn.Module):

@@ -103,7 +103,10 @@ def _caution(geometry: Convolution, trains: bool, channels_first: bool, leaves: 
 
 def _stock_method(geometry: Convolution) -> str:
     depth, height, width = geometry.axes
-    is_large = geometry.batch > 1 or geometry.inputs * depth.input * height.input > _MOST_UNFOLDED
+    is_image = height.input == height.kernel == 1  # whose last two axes count
+    rows = depth.input * (width if is_image else height).input
+    is_large = geometry.batch > 1 or geometry.inputs * rows > _MOST_UNFOLDED
+    height = depth if is_image else height
     uses_onednn = is_large or geometry.groups > 1 or min(height.kernel, width.kernel) > 3
     if not (uses_onednn and torch.backends.mkldnn.is_available()):
         return "unfolding"

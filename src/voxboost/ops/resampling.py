@@ -91,7 +91,7 @@ def adaptive_avg_pool3d(input: torch.Tensor, output_size: Any) -> torch.Tensor:
     return F.adaptive_avg_pool3d(input, output_size)
 
 
-def _ignores_layout(call: Call) -> bool:
+def ignores_layout(call: Call) -> bool:
     """Channels-last, stock's nearest mode disregards a fractional scale that leaves an axis 1 or 2 times as long."""
     if call.mode != "nearest" or call.scale_factor is None or call.recompute_scale_factor:
         return True
@@ -106,7 +106,7 @@ def _ignores_layout(call: Call) -> bool:
     "interpolate",
     layout=lambda call: call.mode != "area" and follows_input(call),
     cost=_stock_is_faster,
-    is_stock_safe=_ignores_layout,
+    is_stock_safe=ignores_layout,
 )
 def interpolate(
     input: torch.Tensor,
@@ -125,7 +125,7 @@ def _unless_layout_matters(*args: Any, **kwargs: Any) -> Call | None:
     """Our kernel gives stock's channels-first result, and a model must get the one that it would have had."""
     call = interpolate.bind(*args, **kwargs)
     is_volume = isinstance(call.input, torch.Tensor) and call.input.dim() == 5
-    return call if is_volume and (_ignores_layout(call) or not follows_input(call)) else None
+    return call if is_volume and (ignores_layout(call) or not follows_input(call)) else None
 
 
 def _upsampling(mode: str, x: torch.Tensor, size: Any, *rest: Any) -> Call | None:

@@ -51,6 +51,8 @@ def _nearest(axis: Axis, factor: float, mode: str) -> Weights:
 
 
 def _linear(axis: Axis, factor: float, align_corners: bool) -> Weights:
+    if axis.input == axis.output == 1:
+        return [[(0, 1.0)]]
     if axis.input == axis.output:
         return [[(output, 1.0), (output, 0.0)] for output in range(axis.output)]
     rows = []

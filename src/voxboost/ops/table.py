@@ -6,12 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from voxboost import ops
+from voxboost.ops.images import LIFTERS
 from voxboost.ops.operator import BINDERS, OPERATORS, Call
 
 for _module in pkgutil.iter_modules(ops.__path__):
     importlib.import_module(f"voxboost.ops.{_module.name}")
 
-__all__ = ["BINDERS", "OPERATORS", "bound"]
+__all__ = ["BINDERS", "OPERATORS", "bound", "knows"]
+
+
+def knows(function: Any) -> bool:
+    return function in BINDERS or function in LIFTERS
 
 
 def bound(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:

@@ -7,7 +7,7 @@ import torch
 
 from voxboost.core import torch_storage, torch_versions
 from voxboost.core.fusion import Source
-from voxboost.core.geometry import has_adjacent_channels
+from voxboost.core.geometry import has_adjacent_channels, memory_order
 from voxboost.cpu import layout, self_test
 from voxboost.cpu import sources as combinations
 from voxboost.pending import fusion, placeholders
@@ -69,8 +69,10 @@ def record(
 def can_overwrite(x: torch.Tensor) -> bool:
     """Whether `record` can take it as a target. Other writes are for stock to judge."""
     cell = placeholders.cell_of(x)
-    if cell is None or not cell.is_whole(x):
-        return False
+    return cell is not None and cell.is_whole(x) and may_be_written(x)
+
+
+def may_be_written(x: torch.Tensor) -> bool:
     if torch.is_grad_enabled():
         return not torch_versions.is_view(x) and not (x.requires_grad and x.is_leaf)
     return not x.requires_grad
@@ -117,15 +119,17 @@ class VoxboostLink(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, data: torch.Tensor | None) -> torch.Tensor:
         cell = placeholders.cell_of(x)
         ctx.exposure = cell.exposure if cell else None
-        ctx.channels_first = x.dim() == 5 and not has_adjacent_channels(x)
+        ctx.channels_first = not has_adjacent_channels(x) if x.dim() == 5 else memory_order(x) == "first"
         ctx.set_materialize_grads(False)
         return alias_of(x, data)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
         is_private = ctx.exposure is not None and not ctx.exposure.is_revealed
-        if gradient is None or gradient.dim() != 5 or is_private:
+        if gradient is None or is_private:
             return gradient, None
+        if gradient.dim() != 5:
+            return gradient.contiguous() if ctx.channels_first else gradient, None
         return in_layout(gradient, ctx.channels_first), None
 
 
@@ -179,7 +183,7 @@ def operand(x: torch.Tensor) -> torch.Tensor:
     """For a stock operator that meets opened tensors, and so may give any operand a gradient in our layout."""
     if placeholders.cell_of(x):
         return opened(x)
-    return VoxboostLink.apply(x, x.detach()) if x.dim() == 5 and needs_gradient(x) and not x.is_leaf else x
+    return VoxboostLink.apply(x, x.detach()) if x.dim() >= 3 and needs_gradient(x) and not x.is_leaf else x
 
 
 class Kept:

@@ -17,7 +17,8 @@ from voxboost.core.geometry import Axis
 Rows = tuple[tuple[float, ...], ...]
 
 MOST_POINTS = 6  # with more on every axis, float32 error passes 1e-5
-LONG_TILE = 6  # of a 3-tap kernel, which one axis can afford: it saves a ninth of the work, and doubles the error
+# Of a 3-tap kernel. It saves a ninth of the work and doubles the error, so only one axis of a volume takes it.
+LONG_TILE = 6
 _A, _B = Fraction(2, 3), Fraction(3, 2)  # a third of the error of the customary 1 and 2
 _FINITE_POINTS = {
     3: (0, 1),

@@ -27,7 +27,7 @@ _SUMS_THAT_HIDE_LATENCY = 8
 _LONGEST_NARROW_KERNEL, _LONGEST_NARROW_STRIDE = 11, 4
 _MOST_TILE_POINTS = 1400
 _TILES_PER_WEIGHT_PASS = 64
-_LEAST_LONG_CHANNELS, _MOST_LONG_WEIGHTS = 32, 128 * 64
+_LEAST_LONG_CHANNELS, _MOST_LONG_WEIGHTS, _MOST_LONG_IMAGE_WEIGHTS = 32, 128 * 64, 512 * 256
 
 _ORDINARY_SIDE, _TYPICAL_SIDE = 16, 48
 _WORTH_COMPILING = 1.3  # a speed-up
@@ -91,12 +91,14 @@ def _cheapest(geometry: Convolution, isa: InstructionSet, winograd: bool, dense_
 
 
 def _dense_choices(geometry: Convolution, winograd: bool) -> Iterator[Choice]:
-    by_axis, depth = [_tiles(axis, winograd) for axis in geometry.axes], geometry.axes[0]
+    by_axis = [_tiles(axis, winograd) for axis in geometry.axes]
+    spanned = [i for i, axis in enumerate(geometry.axes) if axis.kernel > 1]
     # Narrower layers are bound by their transforms, and wider ones see volumes that long tiles would overhang.
-    channels = geometry.inputs, geometry.outputs
-    suits_long_tile = min(channels) >= _LEAST_LONG_CHANNELS and math.prod(channels) <= _MOST_LONG_WEIGHTS
-    if winograd and suits_long_tile and (depth.kernel, depth.stride) == (3, 1):
-        by_axis[0] += (LONG_TILE,)
+    channels, is_flat = (geometry.inputs, geometry.outputs), len(spanned) < 3
+    most_weights = _MOST_LONG_IMAGE_WEIGHTS if is_flat else _MOST_LONG_WEIGHTS
+    if winograd and min(channels) >= _LEAST_LONG_CHANNELS and math.prod(channels) <= most_weights:
+        for i in spanned if is_flat else [0]:
+            by_axis[i] += (LONG_TILE,) if (geometry.axes[i].kernel, geometry.axes[i].stride) == (3, 1) else ()
     plain, *others = map(Choice, itertools.product(*by_axis))
     yield plain
     for choice in others:

@@ -61,7 +61,7 @@ class _Router:
 
         if has_volumes and (kinds.uses_pooling_indices(model) or not self._careful.isdisjoint(map(id, parts))):
             self._careful.update(map(id, parts))
-        direct = self._settings._replace(winograd=False)
+        direct = self._settings.minding_ties(kinds.index_pools(model))
         return [
             (part, calls.call_for(part, self._stock, direct if id(part) in self._careful else self._settings))
             for part in parts
