@@ -289,3 +289,31 @@ def test_an_upsampled_volume_is_never_written(draw, monkeypatch):
     (fused,) = (step.fused for step in steps if step.operator == "convolution")
     assert "input's transposed convolution" in fused
     torch.testing.assert_close(y, decode(x, skip), atol=2e-5, rtol=1e-5, equal_nan=True)
+
+
+def test_a_large_stem(draw):
+    kernel, stride, padding = three(draw, 7, 7, 6, 8), three(draw, 1, 2), three(draw, 0, 3)
+    x = random_volume(draw, 1, [15 * s + k for s, k in zip(stride, kernel, strict=True)])[:2]
+    weight = torch.randn(draw.choice([32, 33]), 1, *kernel)
+    check("conv3d", x, weight, torch.randn(len(weight)), stride, padding)
+    x = x.clone()
+    x[0, 0, 9, 9, 9] = torch.inf
+    ours, stock = (module.conv3d(x, weight, None, stride, padding) for module in (functional, F))
+    assert torch.equal(ours.isfinite(), stock.isfinite())
+
+
+def test_grid_sample(draw):
+    x = random_volume(draw, draw.choice([1, 2, 3, 9]))
+    grid = torch.rand(len(x), *three(draw, 1, 5, 8, 19), 3) * 2.6 - 1.3
+    grid[0, 0, 0, 0, 0] = draw.choice([0.3, 1e30, -1e30])
+    options = {"padding_mode": draw.choice(["zeros", "border"]), "align_corners": draw.random() < 0.5}
+    ours, exact = ([kind(each).requires_grad_() for each in (x, grid)] for kind in (torch.detach, torch.Tensor.double))
+    with on_kernels():
+        y = watching.call(F.grid_sample, ours, options, Settings())
+    expected, gradient = F.grid_sample(*exact, **options), torch.randn(y.shape)
+    assert y.is_contiguous() and distance(y, expected, floor=0.1) < 1e-5
+    pairs = zip(torch.autograd.grad(y, ours, gradient), torch.autograd.grad(expected, exact, gradient.double()))  # noqa: B905
+    assert all(distance(mine, theirs, floor=0.1) < 1e-5 for mine, theirs in pairs)
+    grid[-1, -1, -1, -1, 1] = torch.nan
+    y = watching.call(F.grid_sample, (x, grid), options, Settings())
+    torch.testing.assert_close(y, F.grid_sample(x, grid, **options), equal_nan=True)

@@ -192,6 +192,11 @@ class Value:
         self.code.globals[f"declare {result} @llvm.{intrinsic}({halves}, {halves})"] = None
         return self.code.value(result, f"call {result} @llvm.{intrinsic}({left}, {right})")
 
+    def sqrt(self) -> Value:
+        function = f"{self.type} @llvm.sqrt.v{self.type.lanes}f32"
+        self.code.globals[f"declare {function}({self.type})"] = None
+        return self.code.value(self.type, f"call {function}({self})")
+
     def any(self) -> Value:
         mask = Type(f"i{self.type.lanes}")
         return ~self.code.value(mask, f"bitcast {self} to {mask}").equals(0)
@@ -274,6 +279,23 @@ class Pointer:
 
     def store(self, vector: Operand, lanes: int | None = None) -> None:
         self._write(self._computed(vector, self.code.lanes).resize(lanes or self.code.lanes))
+
+    def gather(self, offsets: Value, mask: Value) -> Value:
+        """Of float32. Lanes outside the mask are zero, and are not read."""
+        zeros = self.code.coerce(0.0, offsets.type.of("float"))
+        return self.code.value(zeros.type, self._masked("gather", offsets, mask, zeros))
+
+    def scatter(self, vector: Value, offsets: Value, mask: Value) -> None:
+        self.code.lines.append(self._masked("scatter", offsets, mask, vector))
+
+    def _masked(self, operation: str, offsets: Value, mask: Value, vector: Value) -> str:
+        lanes, kind = offsets.type.lanes, offsets.type.of("ptr")
+        cells = self.code.value(kind, f"getelementptr float, ptr {self.name}, {offsets}")
+        shared = [cells, self.code.coerce(4, Type("i32")), mask]  # the number is their alignment
+        result, operands = (vector.type, [*shared, vector]) if operation == "gather" else ("void", [vector, *shared])
+        function = f"{result} @llvm.masked.{operation}.v{lanes}f32.v{lanes}p0"
+        self.code.globals[f"declare {function}({', '.join(str(each.type) for each in operands)})"] = None
+        return f"call {function}({', '.join(map(str, operands))})"
 
     def prefetch(self, level: int = 1) -> None:
         """Asks for this cache line, in the cache of this level. Any address is safe."""

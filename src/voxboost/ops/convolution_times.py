@@ -11,7 +11,7 @@ import torch
 
 from voxboost.core.arithmetic import round_up
 from voxboost.core.geometry import Axis, Convolution
-from voxboost.cpu.convolution import costs, depthwise
+from voxboost.cpu.convolution import costs, depthwise, stems
 from voxboost.jit import machine
 from voxboost.ops import handover
 
@@ -75,9 +75,10 @@ def stock_is_faster(geometry: Convolution, winograd: bool, trains: bool, channel
     if geometry.is_depthwise:
         ours, cycles = _OURS["depthwise"][trains], float(depthwise.cycles(geometry, isa))
     else:
-        choice = costs.choose(geometry, isa, winograd)
+        computed = stems.folded(geometry) if winograd and stems.suits(geometry) else geometry
+        choice = costs.choose(computed, isa, winograd)
         ours = _OURS["narrow" if choice.is_narrow else "dense"][trains]
-        cycles = groups * costs.cycles(geometry, choice, isa)
+        cycles = groups * costs.cycles(computed, choice, isa)
     if (unfolds or channels_first) and not (leaves and channels_first):
         stock_time += (
             written * ours.converted / handover.thread_gain()

@@ -8,7 +8,7 @@ import torch
 from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution, is_dense
 from voxboost.cpu import layout
-from voxboost.cpu.convolution import costs, depthwise, forward_plan, pairs, planar, slabs
+from voxboost.cpu.convolution import costs, depthwise, forward_plan, pairs, planar, slabs, stems
 from voxboost.cpu.convolution.algorithms import algorithm
 from voxboost.cpu.convolution.gradient_plan import WeightGradient
 from voxboost.jit import machine, threads
@@ -56,6 +56,12 @@ def convolve(
     if epilogue.residual is not None:
         epilogue = epilogue._replace(residual=layout.dense_as(epilogue.residual, channels_first=False))
     isa = machine.host().isa
+    if winograd and isinstance(first, Source) and not first.is_pending and out is None and stems.suits(geometry):
+        y, small = layout.empty(geometry.output_shape, dtype), stems.folded(geometry)
+        choice = costs.choose(small, isa, winograd, dense_only=True)
+        run = _Runner(choice, stems.folded_weight(weight, geometry))
+        if run(slabs.Job([Source(stems.folded_input(first.volume, geometry))], y, small, epilogue)):
+            return y
     choice = costs.choose(geometry, isa, winograd)
     is_autocast = dtype != weight.dtype == torch.float32
     if (half or is_autocast) and winograd:
@@ -155,6 +161,10 @@ def weight_gradient(
     strides = *(source.volume.stride() for source in sources), gradient.stride()
     if geometry.is_depthwise:
         result = depthwise.weight_gradient(sources[0].volume, gradient, geometry, dtype)
+    elif winograd and not sources[0].is_pending and stems.suits(geometry):
+        x = stems.folded_input(sources[0].volume, geometry)
+        plan = WeightGradient(stems.folded(geometry), (x.stride(), gradient.stride()), dtype, True, threads.count())
+        result = None if (small := plan([Source(x)], gradient)) is None else stems.unfolded_weight(small, geometry)
     else:
         result = WeightGradient(geometry, strides, dtype, winograd, threads.count())(sources, gradient)
     if result is None:
