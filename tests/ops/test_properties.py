@@ -317,3 +317,37 @@ def test_grid_sample(draw):
     grid[-1, -1, -1, -1, 1] = torch.nan
     y = watching.call(F.grid_sample, (x, grid), options, Settings())
     torch.testing.assert_close(y, F.grid_sample(x, grid, **options), equal_nan=True)
+
+
+def _written_layer_norm(x, weight, gate):
+    mean = x.mean(1, keepdim=True)
+    return weight * ((x - mean) / torch.sqrt((x - mean).pow(2).mean(1, keepdim=True) + 1e-6)) + weight
+
+
+FORMULAS = [
+    _written_layer_norm,
+    lambda x, weight, gate: F.silu(F.normalize(x, dim=1) * 3.0 * weight + 0.5),
+    lambda x, weight, gate: x * torch.rsqrt(x.square().sum(dim=[1], keepdim=True) + 1),
+    lambda x, weight, gate: F.prelu(F.relu(F.instance_norm(x)) * gate, weight.flatten()),
+    lambda x, weight, gate: torch.maximum(1 - x, 2 / (1 + x.sigmoid())) - gate,
+    lambda x, weight, gate: (x * torch.sigmoid(x[:, :1]) + x) / 3,
+]
+
+
+@torch.no_grad()
+def test_a_formula_takes_one_pass(draw, request):
+    formula = FORMULAS[request.node.callspec.params["draw"] % len(FORMULAS)]
+    x = random_volume(draw, draw.choice(CHANNELS[3:]), (2, 2, 2), ["first"])
+    x = x[:, :, 0].contiguous() if draw.random() < 0.3 else x
+    units, channels = [1] * (x.dim() - 2), x.shape[1]
+    operands = x, torch.randn(channels, channels, *units), torch.randn(channels, *units), torch.randn(*x.shape[:2], *units)
+    x.view(-1)[-1] = draw.choice([0.0, 0.0, torch.nan])
+
+    def layers(x, mixing, weight, gate):
+        return formula((F.conv3d if x.dim() == 5 else F.conv2d)(x, mixing / channels**0.5), weight, gate)
+
+    with on_kernels() as steps:
+        y = watching.call(layers, operands, {}, Settings())
+    assert [step.operator for step in steps].count("element-wise") == 1 and y.is_contiguous()
+    expected = layers(*(each.double() for each in operands))
+    assert torch.equal(y.isnan(), expected.isnan()) and distance(y.nan_to_num(), expected.nan_to_num()) < 1e-5

@@ -49,7 +49,7 @@ def _expm1(x: Value) -> Value:
     return power * excess + (power - 1)
 
 
-def _sigmoid(x: Value) -> Value:
+def sigmoid(x: Value) -> Value:
     decay = _exp(-abs(x))
     return (x > 0).choose(1.0, decay) / (decay + 1)
 
@@ -61,7 +61,7 @@ def _normal_distribution(x: Value) -> Value:
 
 
 def _gelu_gate(x: Value) -> Value:
-    return _sigmoid(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
+    return sigmoid(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
 
 
 def activate(kind: str, x: Value, alpha: Operand) -> Value:
@@ -73,7 +73,7 @@ def activate(kind: str, x: Value, alpha: Operand) -> Value:
         return (x > 0).choose(x, x * alpha)
     if kind == "elu":
         return (x > 0).choose(x, _expm1(x) * alpha)
-    return x * {"silu": _sigmoid, "gelu": _normal_distribution, "gelu_tanh": _gelu_gate}[kind](x)
+    return x * {"silu": sigmoid, "gelu": _normal_distribution, "gelu_tanh": _gelu_gate}[kind](x)
 
 
 def backpropagate(kind: str, x: Value, alpha: Operand, gradient: Value) -> Value:
@@ -88,7 +88,7 @@ def backpropagate(kind: str, x: Value, alpha: Operand, gradient: Value) -> Value
         return (x > 0).choose(gradient, gradient * _exp(x) * alpha)
     if kind == "gelu":
         return gradient * (_normal_distribution(x) + x * _exp(x * x * -0.5) * (2 * math.pi) ** -0.5)
-    gate = _sigmoid(x) if kind == "silu" else _gelu_gate(x)
+    gate = sigmoid(x) if kind == "silu" else _gelu_gate(x)
     steepness = 1.0 if kind == "silu" else x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR
     return gradient * gate * (x * (1 - gate) * steepness + 1)
 

@@ -9,6 +9,7 @@ import torch
 
 from voxboost.core import operator_names, torch_graphs, torch_versions
 from voxboost.core.geometry import is_channels_last, is_dense, memory_order
+from voxboost.eager import formulas
 from voxboost.ops import checks, layout
 from voxboost.ops.checks import Declined, require
 from voxboost.pending import fusion, history, placeholders, ranks
@@ -30,6 +31,7 @@ _VIEWS_IF_CONTIGUOUS = {"contiguous", "reshape", "flatten"}
 _DROPOUTS = {"dropout", "dropout_", "dropout3d", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _KEEP_ORDER = {"cat", "pad", "constant_pad_nd", "flip", "sum", "mean", "amax", "amin", "dropout3d", "feature_dropout"}
+_KEEP_ORDER |= {"normalize"}
 _ALWAYS_CONTIGUOUS = {"layer_norm", "linear"}
 
 
@@ -97,6 +99,13 @@ def run(function: Callable[..., Any], arguments: Arguments, tensors: Sequence[to
     if not isinstance(result, torch.Tensor) or not (channels_first or result.shape == tensors[0].shape):
         raise Declined("its layout is not known")
     return delivered(result, channels_first, is_private=True)
+
+
+def deferred(function: Callable[..., Any], arguments: Arguments, tensors: list[torch.Tensor]) -> torch.Tensor:
+    """As a step of a formula, if it can be one. Otherwise it raises `Declined`."""
+    require(not torch_versions.is_intercepted() and arguments[1].get("out") is None)
+    require(all(checks.is_plain(each) and _is_channels_first(each) for each in tensors))
+    return formulas.later(str(classify(function)[0]), function, *arguments, tensors)
 
 
 def _is_channels_first(x: torch.Tensor) -> bool:

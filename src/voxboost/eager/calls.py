@@ -85,6 +85,9 @@ class Calls:
                 if (call := bound(function, *arguments)) is not None:
                     return self._operate(call, function, arguments, is_private)
         if is_private and blind.may_run(function) and any(map(placeholders.cell_of, tensors)):
+            with contextlib.suppress(Declined):
+                result, self.has_helped = blind.deferred(function, arguments, tensors), True
+                return result
             with contextlib.suppress(Declined), _uncovered(function, arguments, tensors):
                 return blind.run(function, arguments, tensors)
         return self._on_stock(function, arguments, tensors)

@@ -18,7 +18,7 @@ def evaluate(value: Value) -> torch.Tensor:
         return F.pad(x, list(recipe.amounts), recipe.mode)
     if isinstance(recipe, (Add, Cat)):
         return x + others[0] if isinstance(recipe, Add) else torch.cat([x, *others], 1)
-    return recipe.definition(x)
+    return recipe.definition(x, *others)
 
 
 def _convolve(x: torch.Tensor, recipe: Convolve) -> torch.Tensor:

@@ -14,13 +14,14 @@ import torch
 from voxboost.core import recorder
 from voxboost.core.fusion import DEFERRED_ACTIVATIONS, IDENTITY, Activation, Epilogue, Source
 from voxboost.cpu import convolution as convolutions
+from voxboost.cpu import formulas as formula_kernels
 from voxboost.cpu import layout, self_test
 from voxboost.cpu import sources as combinations
 from voxboost.cpu.convolution import slabs
 from voxboost.jit import machine
 from voxboost.jit.machine import KernelUnavailable
-from voxboost.pending import definitions
-from voxboost.pending.values import Activate, Add, Cat, Convolve, Normalize, Pad, Value
+from voxboost.pending import definitions, formulas
+from voxboost.pending.values import Activate, Add, Cat, Convolve, Map, Normalize, Pad, Value
 
 _MOST_PARTS = 5  # of a `cat` that a convolution reads; each adds a copy of the input transform to its code
 _LEAST_COMBINED = 1 << 16  # elements; below this, stock finishes before a kernel starts
@@ -134,6 +135,10 @@ def _plan(value: Value) -> _Plan:
     """Peels off what one kernel can do as it writes: activation(norm(convolution) + residual), or a part of that."""
     if value.recipe is None:
         raise RuntimeError("voxboost was interrupted while it computed this tensor")
+    if formulas.is_member(value) and value.shape[1] > 1 and not any(map(_takes_residual, value.inputs if isinstance(value.recipe, Add) else ())):
+        return _formula(value)
+    if isinstance(value.recipe, Map):  # with one channel, which would fill no vector
+        return _Plan(value.inputs, functools.partial(definitions.evaluate, value))
     rest, activation, residual = value, IDENTITY, None
     if isinstance(value.recipe, Activate):
         (rest,), activation = value.inputs, value.recipe.activation
@@ -250,6 +255,21 @@ def _combine(label: str, value: Value, read: Sequence[Reading], joined: bool, ac
         for name in fused if label == "activate" else (*fused, activation.kind):
             recorder.note_fused(name)
         return combinations.combine(sources, joined, activation, in_place=read[0].is_spent)
+
+
+def _formula(value: Value) -> _Plan:
+    formula = formulas.Formula(value)
+    read = [readings(leaf, any_activation=True)[0] for leaf in formula.leaves]
+    spent = next((i for i, each in enumerate(read) if each.is_spent and each.base.shape == value.shape), None)
+
+    def run() -> torch.Tensor:
+        sources, fused = _sources(read)
+        with recorder.step("element-wise", value.origin):
+            for name in (*fused, *formula.names):
+                recorder.note_fused(name)
+            return formula_kernels.evaluate(formula.steps, sources, formula.constants, value.shape, spent)
+
+    return _Plan([each.base for each in read], run)
 
 
 def _pad(value: Value) -> torch.Tensor:

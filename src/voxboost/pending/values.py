@@ -80,6 +80,21 @@ class Pad:
     mode: str
 
 
+@dataclass
+class Map:
+    """An element-wise function of torch's, or "sum" over the channels."""
+
+    name: str
+    constants: Sequence[torch.Tensor | float | None]  # its operands, with None in the place of each input
+
+    def definition(self, *inputs: torch.Tensor) -> torch.Tensor:
+        if self.name == "sum":
+            return inputs[0].sum(1, keepdim=True)
+        remaining = iter(inputs)
+        operands = [next(remaining) if each is None else torch.as_tensor(each, dtype=torch.float32) for each in self.constants]
+        return getattr(torch, self.name)(*operands)
+
+
 class Add:
     pass
 

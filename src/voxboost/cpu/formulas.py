@@ -1,0 +1,127 @@
+"""Evaluates a formula of element-wise steps and sums over the channels, in one pass over its volumes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from voxboost.core.arithmetic import ceil_div
+from voxboost.core.fusion import Source
+from voxboost.cpu import layout
+from voxboost.cpu.activation import activate, sigmoid
+from voxboost.cpu.sources import Addresses, Reader, SourceSpec
+from voxboost.jit.builder import Builder, unravel
+from voxboost.jit.kernel import Kernel
+from voxboost.jit.values import Index, Pointer, Table, Value
+
+_TASK_ELEMENTS = 1 << 16
+_PREFETCHED_ELEMENTS = 512
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "add": Value.__add__,
+    "sub": Value.__sub__,
+    "mul": Value.__mul__,
+    "div": Value.__truediv__,
+    "maximum": lambda a, b: a.either_nan(b).choose(a + b, a.maximum(b)),
+    "square": lambda x: x * x,
+    "sqrt": Value.sqrt,
+    "rsqrt": lambda x: 1 / x.sqrt(),
+    "sigmoid": lambda x: x.either_nan(x).choose(x, sigmoid(x)),
+}
+
+
+class Step(NamedTuple):
+    """`name` is "source", "constant", "sum", one of the functions, or an activation, which also takes its slope."""
+
+    name: str
+    operands: tuple[int, ...]  # earlier steps; or the number of a source or of a constant
+    is_wide: bool  # or else it has one value for each voxel
+
+
+class _Spec(NamedTuple):
+    steps: tuple[Step, ...]  # the last is the result
+    sources: tuple[SourceSpec, ...]
+    constants: int
+    channels: int
+
+    @property
+    def task_voxels(self) -> int:
+        return max(_TASK_ELEMENTS // self.channels, 1)
+
+
+class _Voxel:
+    """Steps with one value are computed once. Wide ones are computed anew for each sum, from the first cache."""
+
+    def __init__(
+        self, k: Builder, spec: _Spec, readers: Sequence[Reader], constants: Pointer, sample: Value, voxel: Value
+    ) -> None:
+        self._k, self._spec, self._readers, self._sample, self._voxel = k, spec, readers, sample, voxel
+        self._constants, self._known = constants + sample * (spec.constants * spec.channels), dict[int, Value]()
+        for index, step in enumerate(spec.steps):
+            if not step.is_wide:
+                self._known[index] = self._sum(step.operands[0]) if step.name == "sum" else self.value(index, 0, 1)
+
+    def _sum(self, index: int) -> Value:
+        k = self._k
+        total = k.variable(k.vector(0.0))
+        for channel, lanes in k.vectors(self._spec.channels):
+            total.value += self.value(index, channel, lanes).resize(lanes).resize(k.lanes)
+        return k.vector(total.value.total())
+
+    def value(self, index: int, channel: Index, lanes: int) -> Value:
+        known = dict(self._known)
+
+        def of(index: int) -> Value:
+            if index not in known:
+                name, operands, is_wide = self._spec.steps[index]
+                if name in ("source", "constant"):
+                    known[index] = self._read(name, operands[0], is_wide, channel, lanes)
+                else:
+                    values = list(map(of, operands))
+                    known[index] = _FUNCTIONS[name](*values) if name in _FUNCTIONS else activate(name, *values)
+            return known[index]
+
+        return of(index)
+
+    def _read(self, kind: str, number: int, is_wide: bool, channel: Index, lanes: int) -> Value:
+        if kind == "constant":
+            row = self._constants + number * self._spec.channels
+            return (row + channel).load(lanes) if is_wide else self._k.vector(row[0])
+        reader = self._readers[number]
+        if not is_wide:
+            return self._k.vector(reader.volume[self._voxel])
+        cell = reader.volume + self._voxel * self._spec.channels + channel
+        (cell + _PREFETCHED_ELEMENTS).prefetch()
+        return reader.pending(self._sample, channel, lanes)(cell.load(lanes)) if reader.pending else cell.load(lanes)
+
+
+@Kernel
+def _evaluate(k: Builder, spec: _Spec, sources: Table, constants: Pointer, y: Pointer, voxels: Value) -> None:
+    readers = [Reader(k, source, sources, index) for index, source in enumerate(spec.sources)]
+    for task in k.tasks():
+        sample, part = unravel(task, (voxels + spec.task_voxels - 1) // spec.task_voxels)
+        start, stop = part * spec.task_voxels, ((part + 1) * spec.task_voxels).minimum(voxels)
+        for voxel in k.range(sample * voxels + start, sample * voxels + stop):
+            own = _Voxel(k, spec, readers, constants, sample, voxel)
+            for channel, lanes in k.vectors(spec.channels):
+                (y + voxel * spec.channels + channel).store(own.value(len(spec.steps) - 1, channel, lanes), lanes)
+
+
+def evaluate(
+    steps: Sequence[Step],
+    sources: Sequence[Source],
+    constants: Sequence[torch.Tensor | float],
+    shape: Sequence[int],
+    spent: int | None,
+) -> torch.Tensor:
+    """All is float32. A constant broadcasts to [samples, channels]. The source numbered `spent` may be overwritten."""
+    sources = [source._replace(volume=layout.dense_as(source.volume, channels_first=False)) for source in sources]
+    table = torch.empty(shape[0], len(constants), shape[1], dtype=torch.float32)
+    for index, constant in enumerate(constants):
+        table[:, index] = constant
+    spec = _Spec(tuple(steps), tuple(map(SourceSpec.of, sources)), len(constants), shape[1])
+    y = layout.empty(shape, torch.float32) if spent is None else sources[spent].volume
+    voxels, addresses = math.prod(shape[2:]), Addresses(sources, [None] * len(sources))
+    tasks = shape[0] * ceil_div(voxels, spec.task_voxels)
+    _evaluate(spec, tasks, y.numel(), sources=addresses.words, constants=table, y=y, voxels=voxels)
+    return y
