@@ -340,7 +340,12 @@ def test_a_formula_takes_one_pass(draw, request):
     x = random_volume(draw, draw.choice(CHANNELS[3:]), (2, 2, 2), ["first"])
     x = x[:, :, 0].contiguous() if draw.random() < 0.3 else x
     units, channels = [1] * (x.dim() - 2), x.shape[1]
-    operands = x, torch.randn(channels, channels, *units), torch.randn(channels, *units), torch.randn(*x.shape[:2], *units)
+    operands = (
+        x,
+        torch.randn(channels, channels, *units),
+        torch.randn(channels, *units),
+        torch.randn(*x.shape[:2], *units),
+    )
     x.view(-1)[-1] = draw.choice([0.0, 0.0, torch.nan])
 
     def layers(x, mixing, weight, gate):

@@ -10,21 +10,21 @@ import torch.nn.functional as F
 from torch import nn
 
 
-def nnunet(classes: int = 25, features: tuple[int, ...] = (32, 64, 128, 256, 320, 320)) -> nn.Module:
+def nnunet(classes: int = 25, features: tuple[int, ...] = (32, 64, 128, 256, 320, 320), rank: int = 3) -> nn.Module:
     from dynamic_network_architectures.architectures.unet import PlainConvUNet
 
     return PlainConvUNet(
         input_channels=1,
         n_stages=len(features),
         features_per_stage=features,
-        conv_op=nn.Conv3d,
+        conv_op=nn.Conv3d if rank == 3 else nn.Conv2d,
         kernel_sizes=3,
         strides=[1] + [2] * (len(features) - 1),
         n_conv_per_stage=2,
         num_classes=classes,
         n_conv_per_stage_decoder=2,
         conv_bias=True,
-        norm_op=nn.InstanceNorm3d,
+        norm_op=nn.InstanceNorm3d if rank == 3 else nn.InstanceNorm2d,
         norm_op_kwargs={"affine": True},
         nonlin=nn.LeakyReLU,
         nonlin_kwargs={"inplace": True},

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from voxboost.bench.runner import Result
 from voxboost.bench.workloads import COMPILED, EINSUMS, HALF, INT8, LAYOUTS, ONE_THREAD, OURS, RIVALS, SCRIPT_RIVALS
+from voxboost.bench.zoo import IMAGE_NNUNET
 
 _DISPATCH = 20e-6  # seconds a call that "no slower" allows
 
@@ -81,6 +82,7 @@ _KEEPS_UP = (
     _at_most("peak memory, as a share of the back end's", _memory_beside_back_end, 1.25),
 )
 _HALF_GAINS = Target("least speed-up of half over float32", lambda r: r.speedup(OURS, of=HALF), 1.4)
+_ZOO_GOALS = {IMAGE_NNUNET: 4, "SwinUNETR": 3, "MedNeXt-S": 4.5, "Wan decoder": 3.5, "VoxelMorph": 5}
 _BEST = "the best stock layout"
 TARGETS: dict[str, list[Target]] = {
     "convolution": [
@@ -121,6 +123,12 @@ TARGETS: dict[str, list[Target]] = {
         *_KEEPS_UP,
     ],
     "monai": [_compiled("the fastest peer", RIVALS, 2), _HALF_GAINS, *_KEEPS_UP],
+    "zoo": [
+        _mean("stock", ["stock"], 4),
+        _least("OpenVINO", ["openvino"], 1),
+        *(_least(f"stock, {name}", ["stock"], goal, name) for name, goal in _ZOO_GOALS.items()),
+    ],
+    "zoo-training": [_least("stock", ["stock"], 3)],
     "functional": [*_KEEPS_UP],
     "deepbet": [_least("stock", ["stock"], 3), _least("the fastest peer", SCRIPT_RIVALS, 1)],
     "nnunet-training": [_least("stock", ["stock"], 6.5), _memory(0.55)],

@@ -82,13 +82,14 @@ class _Session:
     def start(self, workload: Workload, folder: Path) -> tuple[float, list[Any], Any]:
         """Sets up and calls once. Gives that call's seconds, samples of its results, and its labels."""
         torch.manual_seed(0)
-        model = workload.model().train(workload.passes == "training" or not workload.is_network)
-        inputs = [workload.scan()] if workload.scan else workloads.inputs(workload.shapes, self._peer.channels_last)
+        model = workload.model().train(workload.passes == "training" or not (workload.is_network or workload.is_in_zoo))
+        channels_last = self._peer.channels_last and not workload.is_in_zoo
+        inputs = [workload.scan()] if workload.scan else workloads.inputs(workload.shapes, channels_last)
         self._baseline = memory("VmRSS")
         forward = self._peer.prepare(Setting(workload, model, inputs, folder))
         if workload.autocast:
             forward = torch.autocast("cpu", torch.bfloat16)(forward)
-        self._step = _step(workload, forward, list(model.parameters()), inputs, self._peer.channels_last)
+        self._step = _step(workload, forward, list(model.parameters()), inputs, channels_last)
         seconds, results = self._step()
         samples = [_sample(result) for result in results]
         labels = results[0].max(1).indices.byte().numpy() if workload.scan else None

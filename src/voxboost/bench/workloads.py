@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from voxboost.bench import networks
+from voxboost.bench import networks, zoo
 
 OURS, COMPILED, ONE_THREAD = "voxboost", "voxboost-compiled", "voxboost-compiled-one-thread"
 HALF, INT8 = "voxboost-half", "openvino-int8"
@@ -46,6 +46,7 @@ class Workload(NamedTuple):
     passes: str = "forward"  # or "backward", "both", "twice" (double backward), "training" (with an optimiser)
     flops: float = 0  # of the direct algorithm
     is_network: bool = False
+    is_in_zoo: bool = False
     autocast: bool = False
     scan: Callable[[], torch.Tensor] | None = None  # a real input, whose labels are compared as well
     tags: tuple[str, ...] = ()
@@ -136,6 +137,12 @@ def _network(name: str, model: Callable[[], nn.Module], batch: int, side: int) -
     return Workload(name, model, ((batch, 1, side, side, side),), _NETWORK_PEERS, is_network=True)
 
 
+def _zoo_member(name: str) -> Workload:
+    """They share their workers, and count no arithmetic, since several cannot run without data."""
+    peers = "stock", "openvino", OURS
+    return Workload(name, partial(zoo.build, name), (zoo.ZOO[name].shape,), peers, is_in_zoo=True, tags=(name,))
+
+
 def suites(real_data: Path) -> dict[str, list[Workload]]:
     nnunet = _network("nnU-Net, 128³", networks.nnunet, 1, 128)
     training = _network("nnU-Net, 2×96³", networks.nnunet, 2, 96)._replace(passes="training", peers=_LAYER_PEERS)
@@ -158,6 +165,8 @@ def suites(real_data: Path) -> dict[str, list[Workload]]:
             nnunet._replace(autocast=True, peers=("stock-float32", "stock", "openvino", OURS, "voxboost-float32"))
         ],
         "monai": [_network(name, partial(networks.monai_network, name), batch, 96) for name, batch in batches.items()],
+        "zoo": list(map(_zoo_member, zoo.installed())),
+        "zoo-training": [_zoo_member(zoo.IMAGE_NNUNET)._replace(passes="training", peers=("stock", OURS))],
         "functional": [_network("U-Net of functions, 96³", networks.FunctionalUNet, 1, 96)],
         "meshnet": [meshnet._replace(scan=partial(networks.head_scan, real_data))],
         # `torch.compile` cannot enter TorchScript, and `accelerate` already optimises its whole graph.

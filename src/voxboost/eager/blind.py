@@ -110,7 +110,9 @@ def deferred(function: Callable[..., Any], arguments: Arguments, tensors: list[t
 
 def _is_channels_first(x: torch.Tensor) -> bool:
     is_single_channel = x.dim() in (4, 5) and x.shape[1] == 1
-    return memory_order(x) == "first" and not (is_single_channel and torch_versions.suggests_channels_last(ranks.viewed(x, 5)))
+    return memory_order(x) == "first" and not (
+        is_single_channel and torch_versions.suggests_channels_last(ranks.viewed(x, 5))
+    )
 
 
 def _opened(arguments: Any) -> Any:

@@ -45,7 +45,12 @@ class Calls:
         return result
 
     def _through_subclass(
-        self, function: Any, types: Sequence[type], arguments: blind.Arguments, tensors: list[torch.Tensor], is_private: bool
+        self,
+        function: Any,
+        types: Sequence[type],
+        arguments: blind.Arguments,
+        tensors: list[torch.Tensor],
+        is_private: bool,
     ) -> Any:
         args, kwargs = arguments
         placeholders.reveal_those_of_other_threads(tensors)
@@ -92,7 +97,9 @@ class Calls:
                 return blind.run(function, arguments, tensors)
         return self._on_stock(function, arguments, tensors)
 
-    def _operate_on_image(self, image: images.Lifted, function: Any, arguments: blind.Arguments, is_private: bool) -> Any:
+    def _operate_on_image(
+        self, image: images.Lifted, function: Any, arguments: blind.Arguments, is_private: bool
+    ) -> Any:
         with images.declining_errors():
             return image.lowered(self._operate(image.call, function, arguments, is_private))
 

@@ -63,13 +63,17 @@ def _mapped(name: str, *operands: Any) -> Value:
     require(volumes and len(channels) <= 1)
     first = volumes[0]
     shape = first.shape[0], 1 if name == "sum" else max(channels, default=1), *first.shape[2:]
-    constants = [None if isinstance(each, Value) else each if torch.is_tensor(each) else float(each) for each in operands]
+    constants = [
+        None if isinstance(each, Value) else each if torch.is_tensor(each) else float(each) for each in operands
+    ]
     return Value(shape, first.dtype, first.device, Map(name, constants), volumes)
 
 
 def _is_over_channels(x: Any, dim: Any, rank: int) -> bool:
     dims = list(dim) if isinstance(dim, (list, tuple)) else [dim]
-    return isinstance(x, Value) and x.shape[1] > 1 and len(dims) == 1 and type(dims[0]) is int and dims[0] in (1, 1 - rank)
+    return (
+        isinstance(x, Value) and x.shape[1] > 1 and len(dims) == 1 and type(dims[0]) is int and dims[0] in (1, 1 - rank)
+    )
 
 
 def _sum(rank: int, x: Any, dim: Any, keepdim: Any = False) -> Value:

@@ -16,7 +16,11 @@ def closing_line(folder: Path) -> str:
         return " ".join(f"{each}." for each in [f"accelerated {_listed(accelerated, ', ')}", *reasons[:_MOST_NAMES]])
     if not (reasons := reasons + ledger.facts(folder, ledger.EXCUSE)):
         has_torch = ledger.facts(folder, ledger.TORCH)
-        reasons = ["No model with convolutions or bilinear layers was called" if has_torch else "No Python that it reached imported torch"]
+        reasons = [
+            "No model with convolutions or bilinear layers was called"
+            if has_torch
+            else "No Python that it reached imported torch"
+        ]
     return f"accelerated nothing. {_listed(reasons, '. ')}."
 
 

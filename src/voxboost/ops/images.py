@@ -131,7 +131,9 @@ def _transposed(rank: int, *args: Any, **kwargs: Any) -> Lifted:
     return _convolution(rank, x, weight, bias, stride, padding, dilation, groups, output_padding=extra)
 
 
-def _general_convolution(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any) -> Lifted:
+def _general_convolution(
+    x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any
+) -> Lifted:
     require(isinstance(weight, torch.Tensor) and len(rest) >= 3)
     transposed, extra, groups = rest[:3]
     window = stride, padding, dilation, groups

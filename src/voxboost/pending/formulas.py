@@ -31,7 +31,11 @@ class Formula:
     def _number(self, value: Value) -> int:
         if value not in self._numbers:
             if value in self._members:
-                name = value.recipe.activation.kind if isinstance(value.recipe, Activate) else getattr(value.recipe, "name", "add")
+                name = (
+                    value.recipe.activation.kind
+                    if isinstance(value.recipe, Activate)
+                    else getattr(value.recipe, "name", "add")
+                )
                 operands = tuple(self._operands(value))
             else:
                 name, operands = "source", (len(self.leaves),)

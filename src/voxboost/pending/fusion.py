@@ -135,7 +135,11 @@ def _plan(value: Value) -> _Plan:
     """Peels off what one kernel can do as it writes: activation(norm(convolution) + residual), or a part of that."""
     if value.recipe is None:
         raise RuntimeError("voxboost was interrupted while it computed this tensor")
-    if formulas.is_member(value) and value.shape[1] > 1 and not any(map(_takes_residual, value.inputs if isinstance(value.recipe, Add) else ())):
+    if (
+        formulas.is_member(value)
+        and value.shape[1] > 1
+        and not any(map(_takes_residual, value.inputs if isinstance(value.recipe, Add) else ()))
+    ):
         return _formula(value)
     if isinstance(value.recipe, Map):  # with one channel, which would fill no vector
         return _Plan(value.inputs, functools.partial(definitions.evaluate, value))

@@ -91,7 +91,9 @@ class Map:
         if self.name == "sum":
             return inputs[0].sum(1, keepdim=True)
         remaining = iter(inputs)
-        operands = [next(remaining) if each is None else torch.as_tensor(each, dtype=torch.float32) for each in self.constants]
+        operands = [
+            next(remaining) if each is None else torch.as_tensor(each, dtype=torch.float32) for each in self.constants
+        ]
         return getattr(torch, self.name)(*operands)
 
 
