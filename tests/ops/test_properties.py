@@ -356,3 +356,24 @@ def test_a_formula_takes_one_pass(draw, request):
     assert [step.operator for step in steps].count("element-wise") == 1 and y.is_contiguous()
     expected = layers(*(each.double() for each in operands))
     assert torch.equal(y.isnan(), expected.isnan()) and distance(y.nan_to_num(), expected.nan_to_num()) < 1e-5
+
+
+@torch.no_grad()
+def test_a_bottleneck_is_one_kernel(draw):
+    inputs, hidden, outputs = (draw.choice([16, 17, 32, 33, 70, 128]) for _ in range(3))
+    x = random_volume(draw, inputs, (4, 4, 4))
+    activation = draw.choice([nn.GELU(), nn.PReLU(hidden), nn.LeakyReLU(0.3), nn.SiLU()])
+    layers = nn.Conv3d(inputs, hidden, 1, bias=draw.random() < 0.7), activation, nn.Conv3d(hidden, outputs, 1)
+    model = nn.Sequential(
+        nn.Conv3d(inputs, inputs, 1), nn.GroupNorm(1, inputs), *layers, nn.BatchNorm3d(outputs)
+    ).eval()
+    residual = torch.randn(len(x), outputs, *x.shape[2:])
+
+    def block(x, residual):
+        return F.relu(model(x) + residual)
+
+    with on_kernels() as steps:
+        y = watching.call(block, (x, residual), {}, Settings())
+    assert [step.method == "bottleneck" for step in steps if step.operator == "convolution"] == [False, True]
+    model.double()
+    assert distance(y, block(x.double(), residual.double())) < 1e-5

@@ -13,7 +13,7 @@ from voxboost.core.trees import tensors_in
 from voxboost.eager import blind
 from voxboost.eager.ties import Ties
 from voxboost.jit.machine import KernelUnavailable
-from voxboost.ops import checks, handover, images, layout
+from voxboost.ops import attention, checks, handover, images, layout
 from voxboost.ops.checks import Declined
 from voxboost.ops.operator import Call, How
 from voxboost.ops.table import bound, knows
@@ -84,6 +84,11 @@ class Calls:
 
     def _answer(self, function: Any, arguments: blind.Arguments, tensors: list[torch.Tensor], is_private: bool) -> Any:
         if not torch_versions.is_intercepted():
+            if is_private and attention.concerns(function, tensors):
+                with contextlib.suppress(Declined):
+                    result = attention.answer(function, blind.classify(function)[0], *arguments)
+                    self.has_helped = True
+                    return result
             with contextlib.suppress(Declined):
                 if image := images.lifted(function, *arguments, any(map(ranks.is_held_image, tensors))):
                     return self._operate_on_image(image, function, arguments, is_private)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from voxboost import ops
+from voxboost.ops.attention import PRODUCTS
 from voxboost.ops.images import LIFTERS
 from voxboost.ops.operator import BINDERS, OPERATORS, Call
 
@@ -16,7 +17,7 @@ __all__ = ["BINDERS", "OPERATORS", "bound", "knows"]
 
 
 def knows(function: Any) -> bool:
-    return function in BINDERS or function in LIFTERS
+    return function in BINDERS or function in LIFTERS or function in PRODUCTS
 
 
 def bound(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:

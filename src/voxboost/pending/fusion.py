@@ -17,11 +17,11 @@ from voxboost.cpu import convolution as convolutions
 from voxboost.cpu import formulas as formula_kernels
 from voxboost.cpu import layout, self_test
 from voxboost.cpu import sources as combinations
-from voxboost.cpu.convolution import slabs
+from voxboost.cpu.convolution import bottleneck, slabs
 from voxboost.jit import machine
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.pending import definitions, formulas
-from voxboost.pending.values import Activate, Add, Cat, Convolve, Map, Normalize, Pad, Value
+from voxboost.pending.values import Activate, Add, Cat, Convolve, Map, Normalize, Pad, Scores, Value
 
 _MOST_PARTS = 5  # of a `cat` that a convolution reads; each adds a copy of the input transform to its code
 _LEAST_COMBINED = 1 << 16  # elements; below this, stock finishes before a kernel starts
@@ -141,7 +141,7 @@ def _plan(value: Value) -> _Plan:
         and not any(map(_takes_residual, value.inputs if isinstance(value.recipe, Add) else ()))
     ):
         return _formula(value)
-    if isinstance(value.recipe, Map):  # with one channel, which would fill no vector
+    if isinstance(value.recipe, (Map, Scores)):  # a map of one channel would fill no vector
         return _Plan(value.inputs, functools.partial(definitions.evaluate, value))
     rest, activation, residual = value, IDENTITY, None
     if isinstance(value.recipe, Activate):
@@ -176,6 +176,8 @@ def _convolution(result: Value, top: Value, residual: Value | None, activation: 
     norm, value = (None, top) if isinstance(top.recipe, Convolve) else (top.recipe, top.inputs[0])
     recipe, geometry = value.recipe, value.recipe.geometry
     read = convolution_readings(value.inputs[0], geometry.groups)
+    if _is_expansion(read, value):
+        return _bottleneck(value, read[0].base, norm, residual, activation)
     is_spent = all(each.is_spent for each in read)
     streams = is_spent and geometry.groups == 1 and slabs.suits(geometry)
     upsampled = next((each for each in read if streams and _is_upsampling(each)), None)
@@ -213,6 +215,35 @@ def _convolution(result: Value, top: Value, residual: Value | None, activation: 
     bases = [each.base for each in (*written, *before)]
     takes_narrow = [each for each in bases if each is not residual and geometry.groups == 1]
     return _Plan([*bases, *([residual] if residual else [])], run, takes_narrow)
+
+
+def _is_expansion(read: Sequence[Reading], projection: Value) -> bool:
+    (base, is_spent, norm, _), *others = read
+    if others or norm or not (is_spent and isinstance(base.recipe, Activate) and _is_own(base.inputs[0], Convolve)):
+        return False
+    is_float32 = base.dtype == projection.dtype == base.inputs[0].inputs[0].dtype == torch.float32
+    return is_float32 and bottleneck.suits(base.inputs[0].recipe.geometry, projection.recipe.geometry)
+
+
+def _bottleneck(
+    projection: Value, hidden: Value, norm: Normalize | None, residual: Value | None, activation: Activation
+) -> _Plan:
+    (expansion,) = hidden.inputs
+    first, second, read = expansion.recipe, projection.recipe, readings(expansion.inputs[0], any_activation=True)
+
+    def run() -> torch.Tensor:
+        (source,), fused = _sources(read)
+        scale, shift = norm.folded(second.bias) if norm else (None, second.bias)
+        epilogue = Epilogue(scale, shift, activation, residual.tensor if residual else None)
+        with recorder.step("convolution", projection.origin) as step:
+            if step:
+                step.method, step.products = "bottleneck", first.geometry.products + second.geometry.products
+                parts = {"batch norm": norm, "residual add": residual, activation.kind: activation.kind != "identity"}
+                step.fused = [*fused, "input's convolution", *(name for name, part in parts.items() if part)]
+            inner = hidden.recipe.activation
+            return bottleneck.convolve(source, first.weight, first.bias, inner, second.weight, epilogue)
+
+    return _Plan([read[0].base, *([residual] if residual else [])], run)
 
 
 def _is_upsampling(reading: Reading) -> bool:

@@ -158,11 +158,22 @@ def value_of(x: torch.Tensor) -> Value:
             value.is_pinned = cell.value.is_pinned = True
             return value
         cell.reveal()
+    if has_adjacent_channels(x) and _may_borrow(x):
+        return borrowed(x)
+    with recorder.step("convert"):
+        return Value.of(_copy(x.detach(), channels_first=False))
+
+
+def _may_borrow(x: torch.Tensor) -> bool:
+    """NumPy and other processes write without telling torch. Memory that they may see is shared, or cannot resize."""
     storage = x.untyped_storage()
-    # NumPy and other processes write without telling torch. Memory that they may see cannot be resized, or is shared.
-    if not has_adjacent_channels(x) or not storage.resizable() or (x.is_cpu and storage.is_shared()):
-        with recorder.step("convert"):
-            return Value.of(_copy(x.detach(), channels_first=False))
+    return storage.resizable() and not (x.is_cpu and storage.is_shared())
+
+
+def borrowed(x: torch.Tensor) -> Value:
+    """One of the user's tensors, which is copied only if it may change while a recipe still needs it."""
+    if not _may_borrow(x):
+        return Value.of(x.detach().clone())
     value = Value.of(x.detach())
     value.is_pinned = value.is_borrowed = True
     current.holdings.borrowed.add(value)

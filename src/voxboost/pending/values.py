@@ -97,6 +97,23 @@ class Map:
         return getattr(torch, self.name)(*operands)
 
 
+@dataclass
+class Scores:
+    """Of attention: query @ key · scale + addends, which are its inputs in that order and need not be volumes."""
+
+    scale: float = 1.0
+    rows: Sequence[torch.Tensor] = ()  # for each addend, which of its matrices goes with each matrix of scores
+    is_softmax: bool = False
+
+    def definition(self, query: torch.Tensor, key: torch.Tensor, *addends: torch.Tensor) -> torch.Tensor:
+        scores = (query @ key).flatten(0, -3)
+        if self.scale != 1:
+            scores *= self.scale
+        for addend, rows in zip(addends, self.rows, strict=True):
+            scores += addend.reshape(-1, *addend.shape[-2:])[rows]
+        return (scores.softmax(-1) if self.is_softmax else scores)[None, None]
+
+
 class Add:
     pass
 
