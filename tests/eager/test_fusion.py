@@ -132,7 +132,7 @@ def test_slices_and_elementwise_calls_need_no_conversion():
     model = voxboost.accelerate(Layers(lambda m, x: m.b(m.a(x).sigmoid()[:, :, 1:] * 2)))
     with on_kernels() as steps:
         model(torch.randn(2, 5, 20, 30, 40))
-    assert [step.operator for step in steps] == ["convert", "convolution", "convolution", "convert"]
+    assert [step.operator for step in steps] == ["convert", "convolution", "element-wise", "convolution", "convert"]
 
 
 @pytest.mark.parametrize("poisoned", [False, True])

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import voxboost
 from voxboost.ops import handover
 
-SEEDS = range(*map(int, os.environ.get("VOXBOOST_TEST_SEEDS", "0:150").split(":")))
+SEEDS = range(*map(int, os.environ.get("VOXBOOST_TEST_SEEDS", "0:210").split(":")))
 CHANNELS = 6
 LAYERS = [
     *["{new} = m.convs[{i}]({a})"] * 5,
@@ -28,6 +28,14 @@ LAYERS = [
     "{new} = {a} * torch.sigmoid({b}.mean((2, 3, 4), keepdim=True))",
     "{new} = torch.tanh({a})",
     "{new} = F.layer_norm({a}.permute(0, 2, 3, 4, 1), [6]).permute(0, 4, 1, 2, 3)",
+    "{new} = ({a} - {a}.mean(1, keepdim=True)) * torch.rsqrt({b}.var(1, keepdim=True) + 1)",
+    "{new} = F.silu(F.normalize({a}, dim=1) * m.acts[1].weight.view(6, 1, 1, 1) - {b} / 2)",
+    "t = {a}.movedim(1, -1); {new} = (m.acts[1].weight * t / (t * t + 1).sum(-1, keepdim=True).sqrt()).movedim(-1, 1)",
+    "{new} = F.rms_norm({a}.movedim(1, -1), [6], eps=0.1).movedim(-1, 1).contiguous()",
+    "t = m.expand({a}.movedim(1, -1)); {new} = {b} + m.project(m.acts[{i} * 2 % 4](t)).movedim(-1, 1)",
+    "t = m.expand({a}.flatten(2).mT); m.kept.append(t[..., :3]); {new} = {b} * m.project(t.relu_()).mean()",
+    "t = {a}.flatten(2).mT; s = (t @ t.mT / 3).softmax(-1); {new} = (s @ t).mT.reshape({a}.shape).contiguous()",
+    "t = {a}.flatten(2); s = t.mT @ t + t[:, :1]; m.kept.append(s); {new} = {b} * (s.softmax(2) @ t.mT).mean()",
     "{new} = F.dropout({a}, 0.3, {i} == 0)",
     "{new} = torch.cat([{a}[:, :2], {b}[:, 2:]], dim=1)",
     "{new} = torch.cat({a}.chunk(2, 1)[::-1], 1)",
@@ -90,18 +98,28 @@ def program(rng):
     return "\n".join([*lines, "def forward(m, x):", *(f"    {line}" for line in (*own, ending))])
 
 
-def network(source):
+def for_images(source):
+    changes = {"3d": "2d", "[1] * 6": "[1] * 4", "tril": "bil", "(2, 3, 4)": "(2, 3)", "(6, 1, 1, 1)": "(6, 1, 1)"}
+    changes |= {"(0, 2, 3, 4, 1)": "(0, 2, 3, 1)", "(0, 4, 1, 2, 3)": "(0, 3, 1, 2)"}
+    for old, new in changes.items():
+        source = source.replace(old, new)
+    return source
+
+
+def network(source, rank):
     code = {"torch": torch, "F": F, "checkpoint": checkpoint, "contextlib": contextlib}
     exec(source, code)
     model, c = type("Parent", (nn.Module,), {"forward": code["forward"]})(), CHANNELS
     model.parts = nn.ModuleList(type("Child", (nn.Module,), {"forward": code[f"child{i}"]})() for i in range(2))
-    model.convs = nn.ModuleList([nn.Conv3d(c, c, 3, padding=1), nn.Conv3d(c, c, 1), nn.Conv3d(c, c, 3, 1, 1, groups=2)])
+    conv, batch_norm, instance_norm = (getattr(nn, f"{name}{rank}d") for name in ("Conv", "BatchNorm", "InstanceNorm"))
+    model.convs = nn.ModuleList([conv(c, c, 3, padding=1), conv(c, c, 1), conv(c, c, 3, 1, 1, groups=2)])
     # Stock's group norm crashes if a channels-last input needs no gradient but the weight does.
     group_norm = nn.GroupNorm(2, c, affine="layer_norm" not in source)
-    model.norms = nn.ModuleList([nn.InstanceNorm3d(c, affine=True), nn.BatchNorm3d(c), group_norm])
+    model.norms = nn.ModuleList([instance_norm(c, affine=True), batch_norm(c), group_norm])
     model.acts = nn.ModuleList([nn.LeakyReLU(0.2, inplace=True), nn.PReLU(c), nn.SiLU()])
-    model.wide = nn.Conv3d(2 * c, c, 3, padding=1)
-    model.block = nn.Sequential(nn.Conv3d(c, c, 3, padding=1), nn.BatchNorm3d(c), nn.ReLU(), nn.Conv3d(c, c, 1))
+    model.wide = conv(2 * c, c, 3, padding=1)
+    model.block = nn.Sequential(conv(c, c, 3, padding=1), batch_norm(c), nn.ReLU(), conv(c, c, 1))
+    model.expand, model.project = nn.Linear(c, 20), nn.Linear(20, c)
     model.kept, model.arrays, model.log, model.slopes = [], [], [], []
     return model
 
@@ -140,12 +158,14 @@ def strides(x):
 @pytest.mark.filterwarnings("ignore")
 def test_random_program(seed, monkeypatch):
     rng = random.Random(seed)
-    print(source := program(rng))
+    rank = 2 if seed % 3 == 0 else 3
+    print(source := for_images(program(rng)) if rank == 2 else program(rng))
+    monkeypatch.setattr("voxboost.cpu.convolution.pointwise._LEAST_CHANNELS", 2 if seed % 5 else 16)
     if seed % 4 == 0:  # any call may go either way
         monkeypatch.setattr(handover, "ENABLED", True)
         monkeypatch.setattr(handover, "_answers", {})
         monkeypatch.setattr(handover, "_decide", lambda *_: rng.random() < 0.4)
-    stock, x = network(source).train(rng.random() < 0.5), torch.randn(2, CHANNELS, 6, 6, 8)
+    stock, x = network(source, rank).train(rng.random() < 0.5), torch.randn(2, CHANNELS, *[6] * (rank - 1), 8)
     ours = voxboost.accelerate(copy.deepcopy(stock))
     mode = rng.choice([torch.enable_grad, torch.enable_grad, torch.no_grad, torch.inference_mode])
     may_convert = "layer_norm" in source  # which leaves volumes channels-last, but results take the input's layout

@@ -82,6 +82,18 @@ def exercise_every_kernel():
             exercise_fused_steps(volume(2, 20, 16, 16, 16).to(dtype))
 
 
+@torch.no_grad()
+def exercise_inference_kernels():
+    def layers(x, weight):
+        y = torch.conv3d(nn.functional.gelu(torch.conv3d(x, weight)), weight)
+        tokens = (y * y.mean(1, keepdim=True).sqrt().sigmoid()).flatten(2).mT[..., :8]
+        return torch.conv3d(y, weight).movedim(1, -1) * 1, (tokens @ tokens.mT).softmax(-1) @ tokens
+
+    for precision in ("float32", "half"):
+        operands = volume(1, 64, 4, 4, 4), torch.ones(64, 64, 1, 1, 1)
+        watching.call(layers, operands, {}, Settings(precision=precision))
+
+
 def exercise_fused_steps(x):
     def block(x, weight):
         pending = nn.functional.leaky_relu(nn.functional.instance_norm(x), 0.1)
@@ -105,6 +117,9 @@ def test_every_kernel_compiles_without_unresolved_symbols(name, monkeypatch):
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, spec, *_, **__: launched.add((kernel, spec)))
     with fresh_plans():
         exercise_every_kernel()
+        exercise_inference_kernels()
+        warped = [torch.zeros(shape, requires_grad=True) for shape in [(1, 2, 4, 4, 4), (1, 4, 4, 4, 3)]]
+        watching.call(nn.functional.grid_sample, warped, {"align_corners": True}, Settings()).sum().backward()
         with torch.no_grad():
             watching.call(
                 torch.conv3d, (volume(1, 40, 18, 18, 18), torch.ones(32, 40, 3, 3, 3)), {}, Settings(precision="half")

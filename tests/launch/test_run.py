@@ -164,7 +164,7 @@ print(int(torch.nn.Conv3d(32, 32, 3, bias=False)(x).count_nonzero()))"""
 @pytest.mark.parametrize(
     "call, reason",
     [
-        ("nn.Conv2d(1, 1, 1)(ones(1, 1, 1, 1)); assert 'voxboost.ops' not in sys.modules", "No model with 3D layers"),
+        ("nn.Linear(1, 1)(ones(1, 1)); assert 'voxboost.ops' not in sys.modules", "No model with convolutions"),
         (
             "nn.Conv3d(16, 16, 3).double()(ones(1, 16, 20, 20, 20).double())",
             "Conv3d is too small to gain, or has a dtype",

@@ -160,3 +160,29 @@ def test_each_trained_layer_errs_by_under_a_thousandth(name):
         layer.register_forward_hook(lambda layer, inputs, y: errors.append(distance(twins[layer](*inputs), y)))
     model(x)
     assert 1e-5 < max(errors) < 1e-3
+
+
+def linear_in_half(layer, x):
+    with on_kernels() as steps:
+        return half(nn.Sequential(layer))(x), paired(steps)
+
+
+@pytest.mark.parametrize("inputs", [64, 1000, 4096])
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
+def test_a_linear_layer_at_any_scale_and_with_the_largest_possible_sum(inputs, scale):
+    layer, x = nn.Linear(inputs, 80, bias=False), torch.randn(50, inputs) * scale
+    x[0], x[1], x[2] = layer.weight[0] * scale, 0, scale * F.one_hot(torch.tensor(3), inputs)
+    (y, count), expected = linear_in_half(layer, x), layer.double()(x.double())
+    assert count == 1 and max(map(distance, y, expected)) < 1e-3
+
+
+@pytest.mark.parametrize("fault", ["one feature drowns the others", float("nan"), float("inf"), 3e38])
+def test_a_linear_layer_returns_to_float32_where_16_bits_would_not_do(fault):
+    layer, x = nn.Linear(128, 128), torch.randn(50, 128)
+    if isinstance(fault, str):
+        x[:, 0], layer.weight[:, 0] = x[:, 0] * 3000, layer.weight[:, 0] / 3000
+    else:
+        x[7, 7] = fault
+    y, count = linear_in_half(layer, x)
+    torch.testing.assert_close(y, layer(x), equal_nan=True)
+    assert count == 0

@@ -2,6 +2,7 @@
 other instruction sets and between guard pages."""
 
 import copy
+import functools
 import math
 import os
 import random
@@ -324,13 +325,18 @@ def _written_layer_norm(x, weight, gate):
     return weight * ((x - mean) / torch.sqrt((x - mean).pow(2).mean(1, keepdim=True) + 1e-6)) + weight
 
 
+def _written_token_norm(x, weight):
+    return weight * (x - x.mean(-1, keepdim=True)) * torch.rsqrt(x.var(-1, keepdim=True, unbiased=False) + 1e-5)
+
+
 FORMULAS = [
     _written_layer_norm,
     lambda x, weight, gate: F.silu(F.normalize(x, dim=1) * 3.0 * weight + 0.5),
     lambda x, weight, gate: x * torch.rsqrt(x.square().sum(dim=[1], keepdim=True) + 1),
     lambda x, weight, gate: F.prelu(F.relu(F.instance_norm(x)) * gate, weight.flatten()),
     lambda x, weight, gate: torch.maximum(1 - x, 2 / (1 + x.sigmoid())) - gate,
-    lambda x, weight, gate: (x * torch.sigmoid(x[:, :1]) + x) / 3,
+    lambda x, weight, gate: (x * torch.sigmoid(x.mean(1, True)) + x) / 3,
+    lambda x, weight, gate: _written_token_norm(x.movedim(1, -1), weight.flatten()).movedim(-1, 1),
 ]
 
 
@@ -377,3 +383,57 @@ def test_a_bottleneck_is_one_kernel(draw):
     assert [step.method == "bottleneck" for step in steps if step.operator == "convolution"] == [False, True]
     model.double()
     assert distance(y, block(x.double(), residual.double())) < 1e-5
+
+
+@torch.no_grad()
+def test_a_pointwise_layer_in_both_precisions(draw):
+    parts, outputs = [draw.choice([16, 33, 64, 70, 300]) for _ in range(draw.randint(1, 2))], draw.choice([16, 65, 600])
+    x = random_volume(draw, sum(parts), (2, 2, 2))
+    layer, residual = nn.Conv3d(sum(parts), outputs, 1), last(torch.randn(len(x), outputs, *x.shape[2:]))
+
+    def block(x, residual):
+        first, *others = x.split(parts, 1)
+        return F.gelu(layer(torch.cat([F.relu(F.instance_norm(last(first))), *others], 1)) + residual)
+
+    exact, half = (watching.call(block, (x, residual), {}, Settings(precision=name)) for name in ("float32", "half"))
+    layer.double()
+    expected = block(x.double(), residual.double())
+    assert distance(exact, expected) < 1e-5 and distance(half, expected) < 1e-3
+
+
+@torch.no_grad()
+def test_linear_layers(draw):
+    inputs, hidden = draw.choice([16, 48, 70, 129]), draw.choice([17, 150, 1100])
+    activation = draw.choice([nn.GELU(), nn.ReLU(inplace=True), nn.SiLU()])
+    model = nn.Sequential(nn.Linear(inputs, hidden), activation, nn.Dropout(), nn.Linear(hidden, 65, bias=False)).eval()
+    x = torch.randn(inputs, *[draw.randint(2, 9) for _ in range(draw.randint(1, 4))]).movedim(0, -1)
+    x = x.contiguous() if draw.random() < 0.5 else x
+    with recorder.recording() as steps:
+        exact, half = (watching.call(model, (x,), {}, Settings(precision=name)) for name in ("float32", "half"))
+    expected = model.double()(x.double())
+    assert distance(exact, expected) < 1e-5 and distance(half, expected) < 1e-3 and exact.is_contiguous()
+    is_bottleneck = inputs < hidden < 1100 and x[..., 0].numel() >= 48
+    assert any(step.operator == "linear" for step in steps) and (steps[0].method == "bottleneck" or not is_bottleneck)
+
+
+@torch.no_grad()
+def test_attention(draw):
+    features, value_features = draw.choice([1, 7, 8, 16, 33]), draw.choice([1, 8, 16, 17, 70])
+    queries, keys = (max(2 * features, 16) + draw.randrange(110) for _ in range(2))
+    q, k = (torch.randn(2, count, 3, features).transpose(1, 2) for count in (queries, keys))
+    v = torch.randn(2, 3, value_features, keys).mT
+    shapes = draw.sample([(queries, keys), (3, queries, keys), (2, 1, 1, keys)], draw.randint(0, 2))
+
+    def layers(q, k, v, *addends):
+        return functools.reduce(torch.add, addends, q @ k.mT * 0.7).softmax(-1) @ v
+
+    operands = q, k, v, *(3 * torch.randn(shape) for shape in shapes)
+    with on_kernels() as steps:
+        y = watching.call(layers, operands, {}, Settings())
+    assert [step.operator for step in steps] == ["attention"]
+    assert distance(y, layers(*(x.double() for x in operands))) < 1e-5
+    k, v, mask = k.contiguous(), torch.randn(k.shape), operands[-1] if shapes else None
+    with on_kernels():
+        y = watching.call(F.scaled_dot_product_attention, (q, k, v, mask), {}, Settings())
+    stock = F.scaled_dot_product_attention(q, k, v, mask)
+    assert distance(y, stock) < 1e-5 and (y.stride() == stock.stride() or features == 1)

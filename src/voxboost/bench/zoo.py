@@ -42,11 +42,14 @@ def _monai(name: str, /, *args: Any, **kwargs: Any) -> nn.Module:
 
 def _without_torchvision(path: str, /, **kwargs: Any) -> nn.Module:
     """For packages that import it and never call it. It does not load beside a CPU-only torch."""
-    if "torchvision" not in sys.modules and importlib.util.find_spec("torchvision") is None:
-        parts = "", ".ops", ".ops.misc", ".models", ".models.feature_extraction", ".datasets", ".transforms"
-        stand_in = mock.MagicMock(FrozenBatchNorm2d=type("Frozen", (), {}), __spec__=None)
-        sys.modules.update({f"torchvision{part}": stand_in for part in (*parts, ".transforms.functional")})
-    return _made(path, **kwargs)
+    parts = "", ".ops", ".ops.misc", ".models", ".models.feature_extraction", ".datasets", ".transforms"
+    names = [] if importlib.util.find_spec("torchvision") else [f"torchvision{part}" for part in parts]
+    sys.modules.update(dict.fromkeys(names, mock.MagicMock(FrozenBatchNorm2d=type("Frozen", (), {}))))
+    try:
+        return _made(path, **kwargs)
+    finally:
+        for name in names:  # diffusers would take the stand-in for the package
+            del sys.modules[name]
 
 
 def _residual_nnunet() -> nn.Module:
@@ -127,11 +130,12 @@ ZOO = {
 
 
 def build(name: str) -> nn.Module:
-    """A layer that starts at zero would hide all that comes before it, so none is left so."""
+    """A layer that starts at zero, or a batch norm with no statistics, would hide the layers before it."""
     model = ZOO[name].build()
     for parameter in model.parameters():
         if not parameter.any():
             parameter.data.normal_(std=0.05)
+    torch.optim.swa_utils.update_bn([torch.randn(ZOO[name].shape)], model)
     return model
 
 

@@ -28,9 +28,7 @@ def is_volume_layer(module: nn.Module) -> bool:
 
 
 def may_take_volumes(module: nn.Module) -> bool:
-    return isinstance(module, (nn.GroupNorm, nn.Upsample, nn.Softmax, torch.jit.ScriptModule)) or is_volume_layer(
-        module
-    )
+    return isinstance(module, (nn.GroupNorm, nn.Upsample, torch.jit.ScriptModule)) or is_volume_layer(module)
 
 
 def weights(model: nn.Module) -> Iterator[torch.Tensor]:

@@ -39,7 +39,7 @@ def _exp_parts(x: Value) -> tuple[Value, Value]:
     return power, rest * _polynomial(rest, _EXPM1_SERIES)
 
 
-def _exp(x: Value) -> Value:
+def exp_of_negative(x: Value) -> Value:
     power, excess = _exp_parts(x)
     return (x < _UNDERFLOW).choose(0.0, power * excess + power)
 
@@ -50,13 +50,13 @@ def _expm1(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    decay = _exp(-abs(x))
+    decay = exp_of_negative(-abs(x))
     return (x > 0).choose(1.0, decay) / (decay + 1)
 
 
 def _normal_distribution(x: Value) -> Value:
     t = 1 / (abs(x) * _NORMAL_TAIL_RATE + 1)
-    tail = _exp(x * x * -0.5) * t * _polynomial(t, _NORMAL_TAIL)
+    tail = exp_of_negative(x * x * -0.5) * t * _polynomial(t, _NORMAL_TAIL)
     return (x > 0).choose(1 - tail, tail)
 
 
@@ -85,9 +85,9 @@ def backpropagate(kind: str, x: Value, alpha: Operand, gradient: Value) -> Value
     if kind in ("leaky_relu", "prelu"):
         return (x > 0).choose(gradient, gradient * alpha)
     if kind == "elu":
-        return (x > 0).choose(gradient, gradient * _exp(x) * alpha)
+        return (x > 0).choose(gradient, gradient * exp_of_negative(x) * alpha)
     if kind == "gelu":
-        return gradient * (_normal_distribution(x) + x * _exp(x * x * -0.5) * (2 * math.pi) ** -0.5)
+        return gradient * (_normal_distribution(x) + x * exp_of_negative(x * x * -0.5) * (2 * math.pi) ** -0.5)
     gate = sigmoid(x) if kind == "silu" else _gelu_gate(x)
     steepness = 1.0 if kind == "silu" else x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR
     return gradient * gate * (x * (1 - gate) * steepness + 1)

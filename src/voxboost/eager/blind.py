@@ -9,7 +9,7 @@ import torch
 
 from voxboost.core import operator_names, torch_graphs, torch_versions
 from voxboost.core.geometry import is_channels_last, is_dense, memory_order
-from voxboost.eager import formulas
+from voxboost.eager import formulas, permuted
 from voxboost.ops import checks, layout
 from voxboost.ops.checks import Declined, require
 from voxboost.pending import fusion, history, placeholders, ranks
@@ -31,7 +31,8 @@ _VIEWS_IF_CONTIGUOUS = {"contiguous", "reshape", "flatten"}
 _DROPOUTS = {"dropout", "dropout_", "dropout3d", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _KEEP_ORDER = {"cat", "pad", "constant_pad_nd", "flip", "sum", "mean", "amax", "amin", "dropout3d", "feature_dropout"}
-_KEEP_ORDER |= {"normalize"}
+_KEEP_ORDER |= {"normalize", "var", "std"}
+_REDUCTIONS = {"sum", "mean", "var", "std"}
 _ALWAYS_CONTIGUOUS = {"layer_norm", "linear"}
 
 
@@ -81,7 +82,17 @@ def _is_basic_index(index: object) -> bool:
 
 def may_run(function: Any) -> bool:
     name, kind = classify(function)
-    return kind is Kind.ELEMENTWISE or name in _KEEP_ORDER or name in _ALWAYS_CONTIGUOUS
+    return kind is Kind.ELEMENTWISE or name in _KEEP_ORDER or _is_always_contiguous(name)
+
+
+def _is_always_contiguous(name: str | None) -> bool:
+    return name in _ALWAYS_CONTIGUOUS or (name == "rms_norm" and _rms_norm_is_contiguous())
+
+
+@functools.cache
+def _rms_norm_is_contiguous() -> bool:
+    """In some versions of torch it follows its input."""
+    return torch.rms_norm(torch.ones(2, 3, dtype=torch.float32, device="cpu").T, [2]).is_contiguous()
 
 
 def run(function: Callable[..., Any], arguments: Arguments, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -91,7 +102,11 @@ def run(function: Callable[..., Any], arguments: Arguments, tensors: Sequence[to
     require(all(checks.is_plain(each, each) for each in tensors))
     if kwargs.get("inplace") or str(name).endswith("_"):
         return _overwrite(function, arguments, tensors)
-    channels_first = name in _ALWAYS_CONTIGUOUS or all(map(_is_channels_first, tensors))
+    is_permuted = permuted.decide_layout(tensors)
+    if is_permuted and (kind is Kind.ELEMENTWISE or name == "normalize"):
+        return _run_permuted(function, arguments)
+    is_reduced = is_permuted and name in _REDUCTIONS
+    channels_first = _is_always_contiguous(name) or is_reduced or all(map(_is_channels_first, tensors))
     is_decided_by_first = kind is Kind.ELEMENTWISE and tensors[0].dim() == 5 and memory_order(tensors[0]) == "last"
     require(channels_first or (is_decided_by_first and all(each.numel() <= tensors[0].numel() for each in tensors)))
     args, kwargs = _opened(arguments)
@@ -101,11 +116,26 @@ def run(function: Callable[..., Any], arguments: Arguments, tensors: Sequence[to
     return delivered(result, channels_first, is_private=True)
 
 
+def _run_permuted(function: Callable[..., Any], arguments: Arguments) -> torch.Tensor:
+    args, kwargs = _opened(arguments)
+    if not isinstance(result := function(*args, **kwargs), torch.Tensor):
+        raise Declined("its layout is not known")
+    volume = delivered(ranks.viewed(result.movedim(-1, 1), 5), channels_first=True, is_private=_may_be_viewed(result))
+    return ranks.viewed(volume, result.dim()).movedim(1, -1)
+
+
+def _may_be_viewed(result: torch.Tensor) -> bool:
+    """A node that saved its result must see later edits, which `history.wrap` arranges only for the volume itself."""
+    return result.dtype in checks.DTYPES and not torch_versions.saved_result(result)
+
+
 def deferred(function: Callable[..., Any], arguments: Arguments, tensors: list[torch.Tensor]) -> torch.Tensor:
     """As a step of a formula, if it can be one. Otherwise it raises `Declined`."""
     require(not torch_versions.is_intercepted() and arguments[1].get("out") is None)
-    require(all(checks.is_plain(each) and _is_channels_first(each) for each in tensors))
-    return formulas.later(str(classify(function)[0]), function, *arguments, tensors)
+    require(all(map(checks.is_plain, tensors)))
+    is_permuted = permuted.decide_layout(tensors)
+    require(is_permuted or all(map(_is_channels_first, tensors)))
+    return formulas.later(str(classify(function)[0]), function, *arguments, is_permuted)
 
 
 def _is_channels_first(x: torch.Tensor) -> bool:
@@ -133,7 +163,7 @@ def _overwrite(function: Callable[..., Any], arguments: Arguments, tensors: Sequ
 
 def delivered(result: torch.Tensor, channels_first: bool, is_private: bool) -> torch.Tensor:
     """A new tensor in stock's layout. If that is not the one that it has, and it may, a placeholder for it."""
-    if result.dim() in (3, 4) and is_private and result.dtype in checks.DTYPES and not result.requires_grad:
+    if result.dim() in (3, 4) and is_private and _may_be_viewed(result):
         volume = ranks.viewed(result, 5)
         if volume.is_cpu and is_channels_last(volume) and is_dense(volume, channels_first=False):
             return ranks.twin(history.wrap(ranks.twin(result, 5), channels_first), result.dim())

@@ -13,7 +13,7 @@ from voxboost.core.trees import tensors_in
 from voxboost.eager import blind
 from voxboost.eager.ties import Ties
 from voxboost.jit.machine import KernelUnavailable
-from voxboost.ops import attention, checks, handover, images, layout
+from voxboost.ops import attention, checks, handover, images, layout, tokens
 from voxboost.ops.checks import Declined
 from voxboost.ops.operator import Call, How
 from voxboost.ops.table import bound, knows
@@ -84,11 +84,12 @@ class Calls:
 
     def _answer(self, function: Any, arguments: blind.Arguments, tensors: list[torch.Tensor], is_private: bool) -> Any:
         if not torch_versions.is_intercepted():
-            if is_private and attention.concerns(function, tensors):
-                with contextlib.suppress(Declined):
-                    result = attention.answer(function, blind.classify(function)[0], *arguments)
-                    self.has_helped = True
-                    return result
+            with contextlib.suppress(Declined, KernelUnavailable):
+                if is_private and tokens.concerns(function, tensors):
+                    return self._helped(tokens.answer(function, *arguments, tensors, self._how_for(tensors)))
+            with contextlib.suppress(Declined, KernelUnavailable):
+                if is_private and attention.concerns(function, tensors):
+                    return self._helped(attention.answer(function, blind.classify(function)[0], *arguments))
             with contextlib.suppress(Declined):
                 if image := images.lifted(function, *arguments, any(map(ranks.is_held_image, tensors))):
                     return self._operate_on_image(image, function, arguments, is_private)
@@ -96,11 +97,17 @@ class Calls:
                     return self._operate(call, function, arguments, is_private)
         if is_private and blind.may_run(function) and any(map(placeholders.cell_of, tensors)):
             with contextlib.suppress(Declined):
-                result, self.has_helped = blind.deferred(function, arguments, tensors), True
-                return result
+                return self._helped(blind.deferred(function, arguments, tensors))
             with contextlib.suppress(Declined), _uncovered(function, arguments, tensors):
                 return blind.run(function, arguments, tensors)
         return self._on_stock(function, arguments, tensors)
+
+    def _helped(self, result: torch.Tensor) -> torch.Tensor:
+        self.has_helped = self.has_used_kernel = True
+        return result
+
+    def _how_for(self, inputs: Any) -> How:
+        return self._how._replace(winograd=self.ties.allows_winograd(inputs))
 
     def _operate_on_image(
         self, image: images.Lifted, function: Any, arguments: blind.Arguments, is_private: bool
@@ -111,7 +118,7 @@ class Calls:
     def _operate(self, call: Call, function: Any, arguments: blind.Arguments, is_private: bool) -> Any:
         """Raises `Declined` for a call that is to be treated like one outside the table."""
         operator, x = call.operator, call[0]
-        how = self._how._replace(winograd=self.ties.allows_winograd(x))
+        how = self._how_for(x)
         checks.require(operator.covers(call))
         if operator.kernels:
             placeholders.reveal(call[1:] if operator.ranks else call)

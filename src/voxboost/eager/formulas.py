@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from voxboost.cpu import self_test
+from voxboost.eager import permuted
 from voxboost.ops import handover
 from voxboost.ops.checks import Declined, require
 from voxboost.pending import history, placeholders, ranks
 from voxboost.pending.values import Map, Value, snapshot
 
 Operand = Value | torch.Tensor | float
+Axis = tuple[int, int]  # the two numbers of the channels' axis
 
 _LEAST_ELEMENTS = 1 << 15  # of a volume that starts a formula
 _LEAST_CHANNELS = 4
@@ -21,20 +23,26 @@ _BINARY = ("add", "sub", "mul", "div", "maximum")
 _REVERSED = ("__rsub__", "__rdiv__", "__rtruediv__", "__rpow__")
 
 
-def later(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[torch.Tensor]) -> Any:
-    """For a call whose result stock makes channels-first. It raises `Declined` for any that it does not know."""
-    rank = max(each.dim() for each in tensors)
-    require(name in _BUILDERS and rank in (3, 4, 5) and not history.needs_gradient(*tensors))
+def later(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any], is_permuted: bool) -> torch.Tensor:
+    """For a call whose result stock makes channels-first, or permutes alike. It raises `Declined` for most."""
+    require(name in _BUILDERS and not any(map(torch.is_tensor, kwargs.values())))
+    rank = max((each.dim() for each in args if torch.is_tensor(each)), default=0)
+    if is_permuted:
+        args = [permuted.undone(each, rank) if torch.is_tensor(each) else each for each in args]
+    tensors, channels = list(filter(torch.is_tensor, args)), (-1, rank - 1) if is_permuted else (1, 1 - rank)
+    require(rank in (3, 4, 5) and not history.needs_gradient(*tensors))
     require(all(each.dtype == torch.float32 and each.is_cpu for each in tensors) and not self_test.failure())
     widest = max(tensors, key=lambda each: (math.prod(each.shape[2:]) if each.dim() == rank else 0, each.numel()))
     require(widest.dim() == rank and any(_is_worth_it(each, rank) for each in tensors))
-    operands = [_operand(each, widest) if isinstance(each, torch.Tensor) else each for each in args]
+    operands = [_operand(each, widest) if torch.is_tensor(each) else each for each in args]
     try:
-        value = _BUILDERS[name](rank, *(operands[::-1] if function.__name__ in _REVERSED else operands), **kwargs)
+        value = _BUILDERS[name](channels, *(operands[::-1] if function.__name__ in _REVERSED else operands), **kwargs)
     except TypeError:
         raise Declined("a form of the call that has no formula") from None
     result = history.record(value, channels_first=True)
-    return result if rank == 5 else ranks.twin(result, rank)
+    shown = ranks.viewed(result, rank)
+    result.data = shown.movedim(1, -1) if is_permuted else shown
+    return result
 
 
 def _is_worth_it(x: torch.Tensor, rank: int) -> bool:
@@ -69,34 +77,38 @@ def _mapped(name: str, *operands: Any) -> Value:
     return Value(shape, first.dtype, first.device, Map(name, constants), volumes)
 
 
-def _is_over_channels(x: Any, dim: Any, rank: int) -> bool:
+def _is_over_channels(x: Any, dim: Any, channels: Axis) -> bool:
     dims = list(dim) if isinstance(dim, (list, tuple)) else [dim]
-    return (
-        isinstance(x, Value) and x.shape[1] > 1 and len(dims) == 1 and type(dims[0]) is int and dims[0] in (1, 1 - rank)
-    )
+    return isinstance(x, Value) and x.shape[1] > 1 and len(dims) == 1 and type(dims[0]) is int and dims[0] in channels
 
 
-def _sum(rank: int, x: Any, dim: Any, keepdim: Any = False) -> Value:
-    require(_is_over_channels(x, dim, rank) and keepdim is True)
+def _sum(channels: Axis, x: Any, dim: Any, keepdim: Any = False) -> Value:
+    require(_is_over_channels(x, dim, channels) and keepdim is True)
     return _mapped("sum", x)
 
 
-def _mean(rank: int, x: Any, dim: Any, keepdim: Any = False) -> Value:
-    return _mapped("div", _sum(rank, x, dim, keepdim), x.shape[1])
+def _mean(channels: Axis, x: Any, dim: Any, keepdim: Any = False) -> Value:
+    return _mapped("div", _sum(channels, x, dim, keepdim), x.shape[1])
 
 
-def _power(rank: int, x: Any, exponent: Any, /) -> Value:
+def _variance(channels: Axis, x: Any, dim: Any, unbiased: Any = True, keepdim: Any = False) -> Value:
+    require(type(unbiased) is bool)
+    squares = _mapped("square", _mapped("sub", x, _mean(channels, x, dim, keepdim)))
+    return _mapped("div", _mapped("sum", squares), x.shape[1] - unbiased)
+
+
+def _power(channels: Axis, x: Any, exponent: Any, /) -> Value:
     require(type(exponent) in (int, float) and exponent == 2)
     return _mapped("square", x)
 
 
-def _normalize(rank: int, x: Any, p: Any = 2, dim: Any = 1, eps: Any = 1e-12, out: None = None) -> Value:
-    require(_is_over_channels(x, dim, rank) and type(p) in (int, float) and p == 2 and type(eps) is float)
+def _normalize(channels: Axis, x: Any, p: Any = 2, dim: Any = 1, eps: Any = 1e-12, out: None = None) -> Value:
+    require(_is_over_channels(x, dim, channels) and type(p) in (int, float) and p == 2 and type(eps) is float)
     return _mapped("div", x, _mapped("maximum", _mapped("sqrt", _mapped("sum", _mapped("square", x))), eps))
 
 
 def _plain(name: str, count: int) -> Callable[..., Value]:
-    def build(rank: int, *operands: Any) -> Value:
+    def build(channels: Axis, *operands: Any) -> Value:
         require(len(operands) == count and (name != "maximum" or not any(type(x) in (int, float) for x in operands)))
         return _mapped(name, *operands)
 
@@ -106,5 +118,5 @@ def _plain(name: str, count: int) -> Callable[..., Value]:
 _BUILDERS: dict[str, Callable[..., Value]] = {
     **{name: _plain(name, 1) for name in _UNARY},
     **{name: _plain(name, 2) for name in _BINARY},
-    **{"sum": _sum, "mean": _mean, "pow": _power, "normalize": _normalize},
+    **{"sum": _sum, "mean": _mean, "var": _variance, "pow": _power, "normalize": _normalize},
 }

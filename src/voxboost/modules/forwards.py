@@ -18,6 +18,7 @@ from voxboost.pending import placeholders
 
 # Under any torch function mode these would leave their fast path, whose results differ at padded positions.
 TRANSFORMERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_LEAST_WATCHED = 1 << 14  # elements of tokens, from which a linear layer or attention may repay watching
 
 _unhelped: dict[int, watching.Unhelped] = {}  # by each module's id, so that its attributes stay as they were
 
@@ -83,7 +84,8 @@ def should_step_out(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
         return False
     if isinstance(part, TRANSFORMERS):
         return True
-    return not (placeholders.unrevealed or any(x.dim() == 5 for x in tensors_in((args, kwargs))))
+    given = tensors_in((args, kwargs))
+    return not (placeholders.unrevealed or any(x.dim() == 5 or x.numel() >= _LEAST_WATCHED for x in given))
 
 
 def _in_inputs_layout(arguments: tuple[Any, ...], is_promised: bool, result: Any) -> Any:

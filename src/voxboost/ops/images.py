@@ -208,8 +208,8 @@ for _rank, _function, _with_indices in (
     LIFTERS[_function] = functools.partial(_adaptive, {})
     for _each in (_with_indices, getattr(aten, f"adaptive_max_pool{_rank - 2}d").default):
         LIFTERS[_each] = functools.partial(_adaptive, {"return_indices": True})
-for _function in (torch.convolution, aten.convolution.default, aten._convolution.default, aten._convolution.deprecated):
-    LIFTERS[_function] = _general_convolution
+_GENERAL = torch.convolution, aten.convolution.default, aten._convolution.default, aten._convolution.deprecated
+LIFTERS.update(dict.fromkeys(_GENERAL, _general_convolution))
 LIFTERS[F.interpolate] = _interpolation
 for _mode, _packets in {
     "nearest": (aten.upsample_nearest1d, aten.upsample_nearest2d),

@@ -9,6 +9,7 @@ from voxboost import ops
 from voxboost.ops.attention import PRODUCTS
 from voxboost.ops.images import LIFTERS
 from voxboost.ops.operator import BINDERS, OPERATORS, Call
+from voxboost.ops.tokens import LINEARS
 
 for _module in pkgutil.iter_modules(ops.__path__):
     importlib.import_module(f"voxboost.ops.{_module.name}")
@@ -17,7 +18,7 @@ __all__ = ["BINDERS", "OPERATORS", "bound", "knows"]
 
 
 def knows(function: Any) -> bool:
-    return function in BINDERS or function in LIFTERS or function in PRODUCTS
+    return function in BINDERS or function in LIFTERS or function in PRODUCTS or function in LINEARS
 
 
 def bound(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:

@@ -199,7 +199,7 @@ def _convolution(result: Value, top: Value, residual: Value | None, activation: 
         if value.dtype == torch.float32 and geometry.groups == 1 and any(map(_needs_statistics, result.readers)):
             result.sums = torch.zeros(value.shape[0], 2, value.shape[1], dtype=torch.float64)
         epilogue = Epilogue(scale, shift, activation, residual.tensor if residual else None, result.sums)
-        with recorder.step("convolution", value.origin) as step:
+        with recorder.step(recipe.label, value.origin) as step:
             if step:
                 step.products = geometry.products + (upsampled.base.recipe.geometry.products if upsampled else 0)
                 parts = {"bias": recipe.bias, "batch norm": norm, "residual add": residual, activation.kind: True}
@@ -235,11 +235,11 @@ def _bottleneck(
         (source,), fused = _sources(read)
         scale, shift = norm.folded(second.bias) if norm else (None, second.bias)
         epilogue = Epilogue(scale, shift, activation, residual.tensor if residual else None)
-        with recorder.step("convolution", projection.origin) as step:
+        with recorder.step(second.label, projection.origin) as step:
             if step:
                 step.method, step.products = "bottleneck", first.geometry.products + second.geometry.products
                 parts = {"batch norm": norm, "residual add": residual, activation.kind: activation.kind != "identity"}
-                step.fused = [*fused, "input's convolution", *(name for name, part in parts.items() if part)]
+                step.fused = [*fused, f"input's {first.label}", *(name for name, part in parts.items() if part)]
             inner = hidden.recipe.activation
             return bottleneck.convolve(source, first.weight, first.bias, inner, second.weight, epilogue)
 

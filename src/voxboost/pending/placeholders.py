@@ -62,6 +62,7 @@ class Cell:
         self.storage, self.holdings, storage.voxboost_cell = weakref.ref(storage), current.holdings, self
         self.strides, self.channels_first = placeholder.stride(), channels_first
         self.is_inference, self.value = placeholder.is_inference(), value
+        self.holds_tokens = False  # the placeholder has the value's channels as its last axis
         self.hold(value)
         self.holdings.cells.add(self)
         unrevealed[id(self)] = weakref.ref(self, functools.partial(unrevealed.pop, id(self)))

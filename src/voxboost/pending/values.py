@@ -67,6 +67,7 @@ class Convolve:
     geometry: Convolution
     winograd: bool
     is_half: bool = False
+    label: str = "convolution"  # in reports
 
 
 @dataclass
@@ -102,16 +103,19 @@ class Scores:
     """Of attention: query @ key · scale + addends, which are its inputs in that order and need not be volumes."""
 
     scale: float = 1.0
-    rows: Sequence[torch.Tensor] = ()  # for each addend, which of its matrices goes with each matrix of scores
+    shapes: Sequence[Sequence[int]] = ()  # that the scores had as each addend was added
     is_softmax: bool = False
+    links: Sequence[torch.Tensor] = ()  # in training, the history of each input
+    exposures: Sequence[Any] = ()  # in training, those of the earlier steps
 
     def definition(self, query: torch.Tensor, key: torch.Tensor, *addends: torch.Tensor) -> torch.Tensor:
-        scores = (query @ key).flatten(0, -3)
+        with torch.autocast("cpu", enabled=False):
+            scores = query @ key
         if self.scale != 1:
             scores *= self.scale
-        for addend, rows in zip(addends, self.rows, strict=True):
-            scores += addend.reshape(-1, *addend.shape[-2:])[rows]
-        return (scores.softmax(-1) if self.is_softmax else scores)[None, None]
+        for addend, shape in zip(addends, self.shapes, strict=True):
+            scores.view(tuple(shape)).add_(addend)
+        return (scores.softmax(-1) if self.is_softmax else scores).view(1, 1, -1, *scores.shape[-2:])
 
 
 class Add:

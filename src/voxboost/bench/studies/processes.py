@@ -19,6 +19,11 @@ def temporary_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
+def _own_share(process: psutil.Process) -> int:
+    """Linux divides a page among the processes that share it, as forked workers do most of theirs."""
+    return process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
+
+
 def measure(*command: object, **variables: object) -> dict[str, float]:
     """A command's seconds, and the most memory that it and its children held at once."""
     variables = {**os.environ, "OMP_NUM_THREADS": torch.get_num_threads(), **variables}
@@ -28,8 +33,8 @@ def measure(*command: object, **variables: object) -> dict[str, float]:
         process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(True))))
-            time.sleep(0.05)
+                peak = max(peak, sum(map(_own_share, (process, *process.children(True)))))
+            time.sleep(0.1)
         seconds = time.perf_counter() - start
         log.seek(0)
         lines = log.read().decode(errors="replace").splitlines()

@@ -8,7 +8,7 @@ import torch
 from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution, is_dense
 from voxboost.cpu import layout
-from voxboost.cpu.convolution import costs, depthwise, forward_plan, pairs, planar, slabs, stems
+from voxboost.cpu.convolution import costs, depthwise, forward_plan, pairs, planar, pointwise, slabs, stems
 from voxboost.cpu.convolution.algorithms import algorithm
 from voxboost.cpu.convolution.gradient_plan import WeightGradient
 from voxboost.jit import machine, threads
@@ -55,6 +55,11 @@ def convolve(
         return y
     if epilogue.residual is not None:
         epilogue = epilogue._replace(residual=layout.dense_as(epilogue.residual, channels_first=False))
+    is_plain = out is None and dtype == weight.dtype == torch.float32 and not (spent and slabs.suits(geometry))
+    if is_plain and pointwise.suits(sources, geometry, epilogue):
+        job = slabs.uncut(slabs.Whole(sources, layout.empty(geometry.output_shape, dtype), geometry, epilogue))
+        pointwise.convolve(job.sources, weight, job.y, epilogue, half and winograd)
+        return job.y
     isa = machine.host().isa
     if winograd and isinstance(first, Source) and not first.is_pending and out is None and stems.suits(geometry):
         y, small = layout.empty(geometry.output_shape, dtype), stems.folded(geometry)

@@ -23,6 +23,7 @@ from voxboost.jit.machine import InstructionSet
 from voxboost.jit.values import Index, Pointer, Value
 
 MOST_INPUTS = 128  # in a block. Each doubling costs both factors half a bit.
+LONGEST_ROW = 46200  # with what rounding adds to it, under the root of 2³¹
 _LARGEST_INT16 = 32767
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 _LEAST_SCALED = 1e-30  # keeps the reciprocal of a scale finite
@@ -81,6 +82,25 @@ def _rounded(x: Value, factor: Value) -> Value:
 
 def _packed(low: Value, high: Value) -> Value:
     return ((low & 0xFFFF) | (high << 16)).reinterpret("float")
+
+
+def narrow_row(k: Builder, row: Pointer, channels: int, target: Pointer) -> Value:
+    """Writes a whole number of vectors of words, and gives their scale. That is zero only for a row of zeros."""
+    peak, squares = k.variable(k.vector(0, "i32")), k.variable(k.vector(0.0))
+    for channel, lanes in k.vectors(channels):
+        peak.value = peak.value.maximum(_magnitude((row + channel).load(lanes)))
+    top = k.vector(peak.value.total(Value.maximum).reinterpret("float"))
+    shrinking = 1 / top.maximum(_LEAST_SCALED)  # so that squares neither overflow nor vanish
+    for channel, lanes in k.vectors(channels):
+        shrunk = (row + channel).load(lanes) * shrinking
+        squares.value += shrunk * shrunk
+    growth = (LONGEST_ROW / k.vector(squares.value.total()).sqrt()).minimum(_LARGEST_INT16 - 1)
+    factor = shrinking * growth
+    for first, count in k.blocks(channels, 2 * k.lanes):
+        low = _rounded((row + first).load(min(count, k.lanes)), factor)
+        high = _rounded((row + first + k.lanes).load(count - k.lanes), factor) if count > k.lanes else low & 0
+        (target + first // 2).store(_packed(low, high))
+    return top.equals(0.0).choose(0.0, 1 / factor).total(lambda first, _: first)
 
 
 def narrow_tile(

@@ -21,8 +21,7 @@ def call_for(module: nn.Module, stock: Call, settings: Settings) -> Call:
     if isinstance(module, StandIn):
         return stock
     if isinstance(module, forwards.TRANSFORMERS) or not any(map(kinds.is_volume_layer, module.modules())):
-        attends = any(isinstance(each, nn.Softmax) for each in module.modules())
-        is_worth_it = isinstance(module, forwards.TRANSFORMERS) or (len(module._modules) > 0 and not attends)
+        is_worth_it = isinstance(module, forwards.TRANSFORMERS) or len(module._modules) > 0
         return functools.partial(_unwatched, stock) if is_worth_it else stock
     return functools.partial(_script if isinstance(module, torch.jit.ScriptModule) else _watched, stock, settings)
 
