@@ -67,6 +67,42 @@ class Custom(torch.autograd.Function):
         return (gradient.view(-1) * ctx.saved_tensors[0].view(-1)).view(gradient.shape)
 
 
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * torch.sigmoid(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gate = torch.sigmoid(x := ctx.saved_tensors[0])
+        return gradient * gate * (1 + x * (1 - gate))
+
+
+class Passes(torch.autograd.Function):
+    """Gives what `body` makes of its input, and passes the gradient through."""
+
+    @staticmethod
+    def forward(ctx, x, body):
+        return body(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+def with_its_own_gradient(x):
+    with torch.enable_grad():
+        y = Custom.apply(leaf := x.detach().requires_grad_())
+        return torch.autograd.grad(y.sum(), leaf)[0]
+
+
+def after_a_failure(x):
+    with pytest.raises(ZeroDivisionError):
+        Passes.apply(x, lambda _: 1 / 0)
+    return with_its_own_gradient(x) + x
+
+
 def in_a_transform(x):
     return torch.func.vmap(lambda sample: F.avg_pool3d(sample, 1) + x[0])(x)
 
@@ -86,6 +122,10 @@ FUNCTIONS = {
     "modes off": lambda: with_modes_off,
     "an address": lambda: by_address,
     "a custom function": lambda: Custom.apply,
+    "a hand-written Swish": lambda: Swish.apply,
+    "a function that gives its input": lambda: lambda x: roll(Passes.apply(x, lambda y: y)),
+    "nested functions": lambda: lambda x: Passes.apply(x, lambda y: Swish.apply(y) + with_its_own_gradient(y)),
+    "a function that fails": lambda: after_a_failure,
     "a transform": lambda: in_a_transform,
     "another mode": lambda: under_another_mode,
     "as_subclass": lambda: lambda x: roll(x.as_subclass(torch.Tensor)),
@@ -106,6 +146,14 @@ def test_values_and_gradients(name):
     )
     assert distance(*slopes) < 1e-4
     assert torch._C._len_torch_function_stack() == torch._C._len_torch_dispatch_stack() == 0
+
+
+@torch.no_grad()
+def test_a_custom_function_costs_no_conversion_in_inference():
+    ours, _ = twins(Around(Swish.apply))
+    with recorder.recording() as steps:
+        ours(torch.randn(1, 2, 7, 18, 18))
+    assert [each.to for step in steps for each in step.conversions] == ["channels-last"]
 
 
 @torch.no_grad()

@@ -92,6 +92,7 @@ def exercise_inference_kernels():
     for precision in ("float32", "half"):
         operands = volume(1, 64, 4, 4, 4), torch.ones(64, 64, 1, 1, 1)
         watching.call(layers, operands, {}, Settings(precision=precision))
+    watching.call(torch.conv3d, (torch.ones(1, 8, 2, 16, 16), torch.ones(3, 8, 1, 1, 1)), {}, Settings())
 
 
 def exercise_fused_steps(x):
@@ -129,7 +130,7 @@ def test_every_kernel_compiles_without_unresolved_symbols(name, monkeypatch):
             volume(1, 256, 10, 10, 10), torch.ones(256, 256, 3, 3, 3, requires_grad=True)
         ).sum().backward()
     unused = set() if TARGETS[name].isa.pair_multiplier else {pairs.narrow_weights}
-    assert {kernel for kernel, _ in launched} == set(all_kernels()) - unused
+    assert {kernel.name for kernel, _ in launched} == {kernel.name for kernel in set(all_kernels()) - unused}
     for kernel, spec in launched:
         assert symbols.unresolved(kernel.compile(spec, TARGETS[name])) == []
 

@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import weakref
+from unittest import mock
 
 import monai.inferers
 import pytest
@@ -19,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import voxboost
 from voxboost.bench import networks
 from voxboost.core import recorder
+from voxboost.windows import blending
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -126,6 +128,7 @@ def test_compilers_and_tracers_see_a_stock_model():
         graphs.append(len(graph.graph.nodes))
         return graph.forward
 
+    torch.compiler.reset()
     torch.compile(model, backend=count, fullgraph=True)(x)
     torch.compiler.reset()
     voxboost.enable()
@@ -171,15 +174,15 @@ SLIDES = {
 
 @pytest.mark.parametrize("name", SLIDES)
 @torch.no_grad()
-def test_monais_sliding_window(name):
+def test_monais_sliding_window(name, monkeypatch):
+    monkeypatch.setattr(blending, "all_logits", blend := mock.Mock(wraps=blending.all_logits))
     model, x = block().eval(), MetaTensor(torch.randn(1, 2, 13, 10, 9), affine=2 * torch.eye(4))
     expected, stock_function = SLIDES[name](x, model), monai.inferers.sliding_window_inference
     voxboost.enable()
-    with on_kernels() as steps:
+    with on_kernels():
         y = SLIDES[name](x, model)
     assert distance(y, expected) < 1e-5 and torch.equal(y.affine, expected.affine)
-    is_blended_by_us = not any(step.conversions and step.conversions[0].to == "channels-first" for step in steps)
-    assert is_blended_by_us == (name in ("function", "inferer", "adaptive"))
+    assert blend.called == (name in ("function", "inferer", "adaptive"))
     voxboost.disable()
     assert monai.inferers.inferer.sliding_window_inference is stock_function
 

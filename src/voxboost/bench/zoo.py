@@ -43,7 +43,8 @@ def _monai(name: str, /, *args: Any, **kwargs: Any) -> nn.Module:
 def _without_torchvision(path: str, /, **kwargs: Any) -> nn.Module:
     """For packages that import it and never call it. It does not load beside a CPU-only torch."""
     parts = "", ".ops", ".ops.misc", ".models", ".models.feature_extraction", ".datasets", ".transforms"
-    names = [] if importlib.util.find_spec("torchvision") else [f"torchvision{part}" for part in parts]
+    missing = () if importlib.util.find_spec("torchvision") else (*parts, ".transforms.functional")
+    names = [f"torchvision{part}" for part in missing]
     sys.modules.update(dict.fromkeys(names, mock.MagicMock(FrozenBatchNorm2d=type("Frozen", (), {}))))
     try:
         return _made(path, **kwargs)
@@ -88,6 +89,11 @@ def _video_decoder(name: str) -> nn.Module:
     return _OneToOne(network, lambda network, x: network.decode(x).sample)
 
 
+def _video_classifier(name: str) -> nn.Module:
+    """A softmax of random weights is nearly constant, and would hide any error."""
+    return _without_torchvision(f"pytorchvideo.models.hub.{name}", head_activation=None)
+
+
 def _cube(side: int, channels: int = 1, batch: int = 1) -> tuple[int, ...]:
     return batch, channels, side, side, side
 
@@ -119,12 +125,8 @@ ZOO = {
     ),
     "Wan decoder": Entry(partial(_video_decoder, "AutoencoderKLWan"), (1, 16, 2, 8, 10), "diffusers"),
     "CogVideoX decoder": Entry(partial(_video_decoder, "AutoencoderKLCogVideoX"), (1, 16, 2, 6, 6), "diffusers"),
-    "X3D-M": Entry(
-        partial(_without_torchvision, "pytorchvideo.models.hub.x3d_m"), (2, 3, 16, 224, 224), "pytorchvideo"
-    ),
-    "R(2+1)D-50": Entry(
-        partial(_without_torchvision, "pytorchvideo.models.hub.r2plus1d_r50"), (1, 3, 16, 224, 224), "pytorchvideo"
-    ),
+    "X3D-M": Entry(partial(_video_classifier, "x3d_m"), (2, 3, 16, 224, 224), "pytorchvideo"),
+    "R(2+1)D-50": Entry(partial(_video_classifier, "r2plus1d_r50"), (1, 3, 16, 224, 224), "pytorchvideo"),
     "UNet3D": Entry(partial(_made, "pytorch3dunet.unet3d.model.UNet3D", 1, 2), _cube(64), "pytorch3dunet"),
 }
 

@@ -12,7 +12,7 @@ from voxboost.core import torch_versions
 
 # Of torch's own bindings, those that only ask or switch a mode that we read at each call.
 _HARMLESS = (
-    *("is_", "get_", "has_", "are_", "len_", "top_", "instancecheck", "log_api", "fx_map"),
+    *("is_", "get_", "has_", "are_", "len_", "top_", "instancecheck", "log_api", "fx_map", "unwrap_if_dead"),
     *("set_grad", "autocast_", "set_autocast", "clear_autocast", "pop_torch_function", "push_on_torch_function"),
 )
 _TENSOR_METHODS_WITHOUT_MODE = {"as_subclass", "_make_subclass", "_make_wrapper_subclass", "set_"}

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -20,6 +20,7 @@ from voxboost.pending import placeholders
 
 # A module runs this only if it has backward hooks. The old kind gets the operands of one node, which must be stock's.
 _BEFORE_BACKWARD_HOOKS = torch.nn.Module._get_backward_hooks.__code__
+_FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 
 
 class _State(threading.local):
@@ -29,10 +30,17 @@ class _State(threading.local):
 state = _State()
 
 
-def context() -> tuple[Any, ...]:
+class Context(NamedTuple):
     """Checkpoints and custom autograd functions change it. They keep or repeat work unseen by a session."""
+
+    saved_tensor_hooks: Any
+    is_outside_function: bool
+    is_inference: bool
+
+
+def context() -> Context:
     hooks = torch_versions.saved_tensor_hooks()
-    return hooks, torch_versions.is_outside_autograd_function(), torch.is_inference_mode_enabled()
+    return Context(hooks, torch_versions.is_outside_autograd_function(), torch.is_inference_mode_enabled())
 
 
 class Session(TorchFunctionMode):
@@ -47,6 +55,8 @@ class Session(TorchFunctionMode):
         self._is_private = settings.channels_last and self._guard is not self._profile
         self._below_python = guard.BelowPython(self._reveal_from_below) if self._is_private else None
         self._compiled_frame: FrameType | None = None
+        self._function_frame: FrameType | None = None  # of a custom function that records nothing
+        self._context_outside: Any = None
 
     def covers(self, settings: Settings) -> bool:
         """Whether a module that is called now needs no session of its own."""
@@ -131,6 +141,10 @@ class Session(TorchFunctionMode):
             with torch_versions.without_function_modes(), torch_versions.without_dispatch_modes():
                 placeholders.reveal_all()
 
+    def _records_nothing(self) -> bool:
+        """Then a custom autograd function, such as a hand-written Swish, is plain Python."""
+        return self._context == context() and not (torch.is_grad_enabled() or torch_versions.is_transformed())
+
     def _reveal_from_below(self) -> None:
         outer, state.watcher = state.watcher, None
         try:
@@ -142,16 +156,25 @@ class Session(TorchFunctionMode):
         """Python reports every call and return of this thread here."""
         if event == "c_call":
             if state.watcher is self and guard.is_foreign(function):
-                self._before_foreign(frame, function.__name__)
+                self._before_foreign(frame, function)
         elif frame.f_code is _BEFORE_BACKWARD_HOOKS:
             self._reveal_from_below()
         elif frame is self._compiled_frame and event == "return":
             self._compiled_frame = None
             self._push()
             state.watcher = self
+        elif frame is self._function_frame and event == "return":
+            self._function_frame, self._context = None, self._context_outside
 
-    def _before_foreign(self, frame: Any, name: str) -> None:
+    def _before_foreign(self, frame: Any, function: Any) -> None:
+        if self._function_frame:
+            self._context = None  # until that returns, since this call may be a function that does record
+        elif frame.f_code is _FUNCTION_APPLY and self._records_nothing() and function.__name__ == "apply":
+            self._function_frame, self._context_outside = frame, self._context
+            self._context = self._context._replace(is_outside_function=False)
+            return
         self._reveal_from_below()
+        name = function.__name__
         if name == "set_eval_frame" and self._is_alone():  # Dynamo would trace our modes, or give up on seeing them
             self._compiled_frame = frame.f_back if frame.f_code.co_name == "_maybe_set_eval_frame" else frame
             state.watcher = None

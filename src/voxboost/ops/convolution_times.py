@@ -38,6 +38,7 @@ _OURS = {
     "depthwise": (_Rates(210e3, 16, 0.49, 0.78, 0.2), _Rates(1400e3, 36, 2.2, 2.8, 0.72)),
 }
 _DEPTHWISE_UPSAMPLING = 0.9  # more for each gathered element, at least: oneDNN has no tuned channels-last kernel
+_STREAMED_ELEMENTS = 1 << 22  # from here on, the passes over memory that fusion saves outweigh any estimate
 _FITTED_LANES = 8
 _CLEAR_WIN = 1.5, 1.8
 _BENEFIT_OF_THE_DOUBT = 0.6
@@ -50,6 +51,9 @@ def stock_is_faster(geometry: Convolution, winograd: bool, trains: bool, channel
     isa, groups, axes = machine.host().isa, geometry.groups, geometry.axes
     voxels = [geometry.batch * math.prod(sizes) for sizes in zip(*(axis[:2] for axis in axes), strict=True)]
     read, written = voxels[0] * groups * geometry.inputs, voxels[1] * groups * geometry.outputs
+    is_in_model = not (leaves or channels_first) and (groups == 1 or (geometry.is_depthwise and groups >= isa.lanes))
+    if is_in_model and read + written >= _STREAMED_ELEMENTS and costs.is_ordinary(geometry):
+        return False
     converted_input = read * (channels_first and read > voxels[0])
     converted_output = written * (channels_first and written > voxels[1])
 
@@ -93,6 +97,8 @@ def _caution(geometry: Convolution, trains: bool, channels_first: bool, leaves: 
     It is least sure of small and thin volumes, unless the layer is like the deep ones of a U-Net.
     """
     lanes = machine.host().isa.lanes
+    if geometry.is_depthwise and geometry.groups >= 2 * lanes and not (channels_first or leaves):
+        return _BENEFIT_OF_THE_DOUBT
     if costs.is_ordinary(geometry):
         fills_vectors = geometry.outputs >= lanes and not channels_first
         return _BENEFIT_OF_THE_DOUBT if fills_vectors or not leaves else _CLEAR_WIN[trains]
