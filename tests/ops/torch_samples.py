@@ -12,14 +12,24 @@ from torch.testing._internal.common_modules import module_db
 import voxboost
 from voxboost import functional
 from voxboost.core import recorder
+from voxboost.core.settings import Settings
+from voxboost.eager import watching
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 OPERATORS = [info for info in op_db if info.name.removeprefix("nn.functional.") in functional.__all__]
-OPERATORS = [
-    info for info in OPERATORS if info.variant_test_name not in ("linear", "bilinear", "bicubic", "without_cudnn")
-]
-LAYERS = ("Conv3d", "ConvTranspose3d", "BatchNorm3d", "InstanceNorm3d", "GroupNorm", "Bilinear")
-LAYERS += ("MaxPool3d", "AdaptiveMaxPool3d", "AvgPool3d", "AdaptiveAvgPool3d")
+OPERATORS = [info for info in OPERATORS if info.variant_test_name not in ("bicubic", "without_cudnn")]
+WATCHED = ("nn.functional.grid_sample", "nn.functional.linear", "nn.functional.scaled_dot_product_attention")
+RANKED = (
+    "Conv",
+    "ConvTranspose",
+    "BatchNorm",
+    "InstanceNorm",
+    "MaxPool",
+    "AdaptiveMaxPool",
+    "AvgPool",
+    "AdaptiveAvgPool",
+)
+LAYERS = ("GroupNorm", "Bilinear", *(f"{name}{rank}d" for name in RANKED for rank in (1, 2, 3)))
 MODULES = [info for info in module_db if info.module_cls.__name__ in LAYERS]
 MOST_SAMPLES = 60  # max pooling has thousands; these are spread over them
 
@@ -36,6 +46,24 @@ def converted(value, convert):
 def as_volume(x):
     """Few of the norms' samples are volumes, but any with channels can be made one."""
     return x.reshape(*x.shape, *[1] * (5 - x.dim())) if 2 <= x.dim() < 5 else x
+
+
+def in_fast_layout(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() == 4 else last(x) if x.dim() == 5 else x
+
+
+def after_a_layer(function):
+    """An image's norms and upsampling have kernels only for what one of our layers gave."""
+
+    def both(x, *args, **kwargs):
+        if x.dim() in (3, 4) and x.numel():
+            convolve, ones = (torch.conv1d, torch.conv2d)[x.dim() - 3], torch.ones(x.shape[1], *[1] * (x.dim() - 1))
+            x = convolve(x.contiguous(), ones, groups=x.shape[1])
+        return function(x, *args, **kwargs)
+
+    wrapped = lambda *args, **kwargs: watching.call(both, args, kwargs, Settings())  # noqa: E731
+    wrapped.parameters, wrapped.is_after_a_layer = getattr(function, "parameters", list), True
+    return wrapped
 
 
 def outcome(function, args, kwargs, convert, parameters=()):
@@ -58,10 +86,12 @@ def compare(ours, stock, args, kwargs, counts):
 
     expected = outcome(stock, args, kwargs, torch.Tensor.double, parameters(stock))
     with recorder.recording() as records:
-        found = outcome(ours, args, kwargs, lambda x: last(x) if x.dim() == 5 else x, parameters(ours))
+        found = outcome(ours, args, kwargs, in_fast_layout, parameters(ours))
     for mine, theirs in zip(found, expected, strict=True):
         scale = float(theirs.detach().nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0
         torch.testing.assert_close(mine, theirs, atol=1e-4 * max(scale, 1), rtol=1e-4, equal_nan=True)
+    if getattr(ours, "is_after_a_layer", False):
+        records = [each for each in records if each.operator not in ("convolution", "convert")]
     counts["kernel" if records and not records[0].fallback else "stock"] += 1
 
 
@@ -70,12 +100,34 @@ def test_operator_samples(info):
     ours, counts = getattr(functional, info.name.rpartition(".")[2]), Counter()
     for sample in spread(info.sample_inputs("cpu", torch.float32, requires_grad=True)):
         x = as_volume(sample.input) if info.name.endswith("norm") else sample.input
-        compare(ours, info.op, (x, *sample.args), sample.kwargs, counts)
+        is_flat = info.name.endswith("interpolate") and x.dim() < 5
+        compare(after_a_layer(info.op) if is_flat else ours, info.op, (x, *sample.args), sample.kwargs, counts)
     for error in info.error_inputs("cpu") if info.error_inputs_func else ():
         with pytest.raises(error.error_type, match=error.error_regex):
             ours(error.sample_input.input, *error.sample_input.args, **error.sample_input.kwargs)
         counts["errors"] += 1
     print(info.full_name, dict(counts))
+    assert counts["kernel"]
+
+
+@pytest.mark.parametrize("info", [info for info in op_db if info.name in WATCHED], ids=lambda info: info.name)
+def test_samples_of_operators_that_only_models_reach(info):
+    """The samples of linear layers and attention are too small for a kernel, so each is also tried tiled."""
+    stock, counts = getattr(torch.nn.functional, info.name.rpartition(".")[2]), Counter()
+
+    def ours(*args, **kwargs):
+        return watching.call(stock, args, kwargs, Settings())
+
+    def tiled(x):
+        return x.tile(*[16] * min(x.dim(), 2)) / 8 if torch.is_tensor(x) else x
+
+    is_warp = stock is torch.nn.functional.grid_sample
+    for sample in info.sample_inputs("cpu", torch.float32, requires_grad=is_warp):
+        if not sample.kwargs.get("dropout_p"):
+            for resize in [lambda x: x] if is_warp else [lambda x: x, tiled]:
+                args, kwargs = (sample.input, *sample.args), sample.kwargs
+                compare(ours, stock, list(map(resize, args)), {key: resize(x) for key, x in kwargs.items()}, counts)
+    print(info.name, dict(counts))
     assert counts["kernel"]
 
 
@@ -88,6 +140,7 @@ def test_module_samples(info, training):
         args = sample.forward_input.args
         args = (as_volume(args[0]),) if info.module_cls is torch.nn.GroupNorm else args
         exact = copy.deepcopy(layer).double()
-        compare(voxboost.accelerate(layer), exact, args, sample.forward_input.kwargs, counts)
+        ours = after_a_layer(layer) if info.name.endswith(("Norm1d", "Norm2d")) else voxboost.accelerate(layer)
+        compare(ours, exact, args, sample.forward_input.kwargs, counts)
     print(info.name, dict(counts))
     assert counts["kernel"]

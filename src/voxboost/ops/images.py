@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from voxboost.core import devices, torch_versions
 from voxboost.core.geometry import is_dense
-from voxboost.ops import activations, checks, combination, convolution, layout, max_pooling, norms, resampling
+from voxboost.ops import activations, checks, combination, convolution, handover, layout, max_pooling, norms, resampling
 from voxboost.ops.checks import Declined, require
 from voxboost.ops.operator import BINDERS, Call, aten
 from voxboost.pending import history, placeholders, ranks
@@ -144,6 +144,8 @@ def _pooling(rank: int, operator: Any, changes: dict[str, Any], *args: Any, **kw
     require(not torch.is_autocast_enabled("cpu"))  # which widens only a volume's
     call = operator.bind(*args, **kwargs)._replace(**changes)
     require(getattr(call, "divisor_override", None) is None or rank == 4)
+    if rank == 3 and operator is max_pooling.max_pool3d and handover.ENABLED and not call.return_indices:
+        require(ranks.is_held_image(call.input) or history.needs_gradient(call.input))  # stock has a fast kernel
     units = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1, "output_size": 1}
     given = {name: getattr(call, name) for name in units.keys() & call._fields}
     if "stride" in given and (given["stride"] is None or given["stride"] in ([], ())):
