@@ -91,3 +91,25 @@ def test_products_written_with_einsum(first, second, is_fused):
         y = watching.call(layers, operands, {}, Settings())
     assert distance(y, layers(*operands)) < 1e-5 and y.stride() == layers(*operands).stride()
     assert any(step.operator == "attention" for step in steps) == is_fused
+
+
+ENDINGS = {
+    "softmax into its input": lambda scores, v: (torch.softmax(scores.detach_(), -1, out=scores), scores @ v)[1],
+    "scores added to themselves": lambda scores, v: (scores + scores[:, :1]).softmax(-1) @ v,
+    "a residual in place": lambda scores, v: (scores.softmax(-1) @ v).add_(v),
+    "scores scaled in place": lambda scores, v: scores.mul_(0.5).softmax(-1) @ v,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("trains", [False, True])
+def test_less_usual_endings(ending, trains):
+    def function(q, k, v):
+        return ENDINGS[ending](q @ k.mT * 0.3, v)
+
+    operands = [x.clone().requires_grad_(trains) for x in random_operands()[:3]]
+    results = watching.call(function, operands, {}, Settings()), function(*operands)
+    assert distance(*results) < 1e-5 and not results[0]._is_view()
+    if trains:
+        slopes = (torch.autograd.grad(y.sin().sum(), operands, materialize_grads=True) for y in results)
+        torch.testing.assert_close(*slopes, atol=1e-4, rtol=1e-4)

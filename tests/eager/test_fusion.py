@@ -1,6 +1,7 @@
 """Each rule of fusion, through every entrance: what it joins, what it must leave, and that results stay stock's."""
 
 import copy
+import operator
 from functools import partial
 
 import pytest
@@ -154,3 +155,24 @@ def test_a_spent_input_is_given_back_slab_by_slab(entrance, poisoned, monkeypatc
     ours = ENTRANCES[entrance](copy.deepcopy(model), x)(x)
     torch.testing.assert_close(ours, model(x), atol=1e-4, rtol=1e-4, equal_nan=True)
     assert len(released) == 12 and sum(released) == 2 * x.nbytes  # the input's copy, and the first result
+
+
+def every_order_of_operands(model, x):
+    y, other = model.a(x).sigmoid() + 1, model.b(x).sigmoid() + 1
+    pairs = (y, other), (y, 2), (2, y), (y, 0.5), (y.mean(1, keepdim=True), other)
+    symbols = operator.add, operator.sub, operator.mul, operator.truediv, operator.pow
+    results = [symbol(*pair) for symbol in symbols for pair in pairs]
+    for function in (torch.sub, torch.rsub):
+        results += [function(y, other), function(y, 2), function(y, other, alpha=3)]
+    return [*results, torch.div(y * 8, 0.001, rounding_mode="floor"), (y * 2).movedim(1, -1).exp()]
+
+
+def test_formulas_keep_the_order_of_their_operands(steps_of):
+    steps_of(every_order_of_operands, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_what_follows_a_permute_is_no_view(trains):
+    model = voxboost.accelerate(Layers(lambda model, x: (model.a(x).movedim(1, -1) * 2).tanh().detach_()))
+    with torch.set_grad_enabled(trains):
+        assert not model(torch.randn(2, 5, 9, 10, 11))._is_view()

@@ -120,8 +120,13 @@ def _run_permuted(function: Callable[..., Any], arguments: Arguments) -> torch.T
     args, kwargs = _opened(arguments)
     if not isinstance(result := function(*args, **kwargs), torch.Tensor):
         raise Declined("its layout is not known")
-    volume = delivered(ranks.viewed(result.movedim(-1, 1), 5), channels_first=True, is_private=_may_be_viewed(result))
-    return ranks.viewed(volume, result.dim()).movedim(1, -1)
+    volume = delivered(_as_volume(result), channels_first=True, is_private=_may_be_viewed(result))
+    rank = result.dim()
+    return ranks.reshown(volume, lambda x: ranks.viewed(x, rank).movedim(1, -1), _as_volume)
+
+
+def _as_volume(permuted: torch.Tensor) -> torch.Tensor:
+    return ranks.viewed(permuted.movedim(-1, 1), 5)
 
 
 def _may_be_viewed(result: torch.Tensor) -> bool:

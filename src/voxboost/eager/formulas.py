@@ -20,7 +20,7 @@ _LEAST_ELEMENTS = 1 << 15  # of a volume that starts a formula
 _LEAST_CHANNELS = 4
 _UNARY = ("square", "sqrt", "rsqrt", "sigmoid")
 _BINARY = ("add", "sub", "mul", "div", "maximum")
-_REVERSED = ("__rsub__", "__rdiv__", "__rtruediv__", "__rpow__")
+_REVERSED = ("rsub", "rdiv", "rtruediv", "rpow")  # as special methods, functions or overloads
 
 
 def later(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any], is_permuted: bool) -> torch.Tensor:
@@ -35,8 +35,10 @@ def later(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any],
     widest = max(tensors, key=lambda each: (math.prod(each.shape[2:]) if each.dim() == rank else 0, each.numel()))
     require(widest.dim() == rank and any(_is_worth_it(each, rank) for each in tensors))
     operands = [_operand(each, widest) if torch.is_tensor(each) else each for each in args]
+    if function.__name__.partition(".")[0].strip("_") in _REVERSED:
+        operands.reverse()
     try:
-        value = _BUILDERS[name](channels, *(operands[::-1] if function.__name__ in _REVERSED else operands), **kwargs)
+        value = _BUILDERS[name](channels, *operands, **kwargs)
     except TypeError:
         raise Declined("a form of the call that has no formula") from None
     result = history.record(value, channels_first=True)

@@ -48,7 +48,8 @@ def flat(count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 def beside(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """`tensor.new_empty`, for the large results of PyTorch's operators on any device."""
-    return flat(math.prod(shape), tensor.dtype).view(shape) if tensor.is_cpu else tensor.new_empty(shape)
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return allocate(shape, strides, tensor.dtype) if tensor.is_cpu else tensor.new_empty(shape)
 
 
 _kept = threading.local()

@@ -16,7 +16,7 @@ from voxboost.cpu import self_test
 from voxboost.ops import attention_gradients, checks, handover
 from voxboost.ops.checks import Declined, require
 from voxboost.ops.operator import Call, How, aten, operator
-from voxboost.pending import history, placeholders
+from voxboost.pending import history, placeholders, ranks
 from voxboost.pending.values import Scores, Value, snapshot
 
 PRODUCTS = {
@@ -104,6 +104,7 @@ def answer(function: Any, name: str | None, args: Sequence[Any], kwargs: dict[st
     recipe = scores.recipe
     if name == "softmax":
         given = {**dict(zip(("dim", "other"), rest, strict=False)), **kwargs}
+        require(given.get("out") is None)
         require(given.get("dim") in (-1, x.dim() - 1) and given.get("dtype") is None and not given.get("other"))
         return _step(x, replace(recipe, is_softmax=True), functools.partial(torch.softmax, dim=-1))
     require(len(rest) == 1 and not kwargs and not function.__name__.startswith("__r"))
@@ -171,6 +172,7 @@ def _begin(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
 def _step(x: torch.Tensor, recipe: Scores, definition: Callable[..., Any], *addends: torch.Tensor) -> torch.Tensor:
     """Its node runs only if the model has looked at some scores. Otherwise the last product's does all the work."""
     before, shape = _scores_of(x), x.shape
+    require(all(placeholders.cell_of(each) is not placeholders.cell_of(x) for each in addends))
     inputs, count = [*before.inputs, *map(_input, addends)], len(before.inputs)
     if not history.needs_gradient(x, *addends):
         return _placeholder(recipe, inputs, shape)
@@ -202,7 +204,8 @@ def _placeholder(
     backward: history.Backward | None = None,
 ) -> torch.Tensor:
     value = Value((1, 1, math.prod(shape[:-2]), *shape[-2:]), torch.float32, inputs[0].device, recipe, inputs)
-    return history.record(value, True, None, operands, backward, lambda _: [x.tensor for x in inputs]).view(shape)
+    scores = history.record(value, True, None, operands, backward, lambda _: [x.tensor for x in inputs])
+    return ranks.reshown(scores, lambda x: x.view(shape), lambda gradient: gradient.reshape(value.shape))
 
 
 def _attend(weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -4,12 +4,16 @@ An image's height becomes the depth, which has the long tiles and the slabs, and
 Each twin shares its memory and its count of writes, but is no view, so that an operator may write to it.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from voxboost.core import torch_versions
 from voxboost.pending import history, placeholders
+
+_Viewing = Callable[[torch.Tensor], torch.Tensor]
 
 
 def viewed(x: torch.Tensor, rank: int) -> torch.Tensor:
@@ -19,30 +23,33 @@ def viewed(x: torch.Tensor, rank: int) -> torch.Tensor:
 
 
 def twin(x: torch.Tensor, rank: int) -> torch.Tensor:
-    if not history.needs_gradient(x):
-        return _alias(x, rank)
-    y = _Twin.apply(x, rank)
-    if hasattr(x.grad_fn, "norm"):  # for `norm_history`
+    y = reshown(x, functools.partial(viewed, rank=rank), functools.partial(viewed, rank=x.dim()))
+    if y.grad_fn and hasattr(x.grad_fn, "norm"):  # for `norm_history`
         y.grad_fn.norm = x.grad_fn.norm  # type: ignore[union-attr]
     return y
 
 
-def _alias(x: torch.Tensor, rank: int) -> torch.Tensor:
+def reshown(x: torch.Tensor, view: _Viewing, back: _Viewing) -> torch.Tensor:
+    """A twin in the shape that `view` gives it. `back` takes a gradient to the shape of `x`."""
+    return _Twin.apply(x, view, back) if history.needs_gradient(x) else _alias(x, view)
+
+
+def _alias(x: torch.Tensor, view: _Viewing) -> torch.Tensor:
     alias = x.detach()
-    alias.data = viewed(x.detach(), rank)
+    alias.data = view(x.detach())
     return alias
 
 
 class _Twin(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, rank: int) -> torch.Tensor:
-        ctx.rank = x.dim()
+    def forward(ctx: Any, x: torch.Tensor, view: _Viewing, back: _Viewing) -> torch.Tensor:
+        ctx.back = back
         ctx.set_materialize_grads(False)
-        return _alias(x, rank)
+        return _alias(x, view)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
-        return None if gradient is None else viewed(gradient, ctx.rank), None
+        return None if gradient is None else ctx.back(gradient), None, None
 
 
 def follow_write(x: torch.Tensor, volume: torch.Tensor) -> torch.Tensor:
