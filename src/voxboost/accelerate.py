@@ -26,7 +26,7 @@ def accelerate(
     model: _Model, *, winograd: bool = True, channels_last: bool = True, precision: str = "float32"
 ) -> _Model: ...
 def accelerate(model: Any, *, winograd: bool = True, channels_last: bool = True, precision: str = "float32") -> Any:
-    """Moves the 3D layers of a model, or of an `nnUNetPredictor`, onto voxboost's kernels, in place, and returns it.
+    """Moves the layers of a model, or of an `nnUNetPredictor`, onto voxboost's kernels, in place, and returns it.
 
     TorchScript and exported programs cannot be changed, so for those it returns a module to call instead.
     Calling it again applies the new options.
