@@ -300,7 +300,7 @@ def test_an_interruption_leaves_nothing(number, run, monkeypatch, tmp_path):
 def test_a_full_disk_leaves_the_old_result(arguments, run, capsys, monkeypatch, tmp_path):
     assert run(nifti("a.nii"), "-o", *arguments) == 0
     before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.suffix != ".receipt"}
-    monkeypatch.setattr("voxboost.scans.summaries.write_preview", lambda *_: None)
+    monkeypatch.setattr("voxboost.scans.previews.write", lambda *_: None)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
     try:
@@ -337,7 +337,7 @@ def test_probabilities_of_a_failed_run_do_not_pass_as_finished(run, capsys, monk
     arguments = nifti("a.nii"), "-o", "out", "--probabilities"
     assert run(*arguments) == 0
     with monkeypatch.context() as patch:
-        patch.setattr("voxboost.scans.summaries.volumes", lambda *_: 1 / 0)
+        patch.setattr("voxboost.scans.structures.measure", lambda *_: 1 / 0)
         assert run(*arguments, "--overlap", "0") == 1
     assert run(*arguments) == 0 and capsys.readouterr().out.count("Wrote") == 2
 

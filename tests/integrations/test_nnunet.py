@@ -251,8 +251,7 @@ class RunsCode:
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda f: edit_plans(f, patch_size=[16, 16]), "2D configurations"),
-        (lambda f: edit_plans(f, previous_stage="3d_lowres"), "cascades"),
+        (lambda f: edit_plans(f, previous_stage="3d_lowres"), "needs its 3d_lowres stage"),
         (lambda f: edit_plans(f, normalization_schemes=["Mine"]), "normalisation Mine"),
         (lambda f: edit_plans(f, resampling_fn_data="mine"), "resampling mine"),
         (lambda f: edit_plans(f, architecture={"network_class_name": "os.system"}), "architecture os.system"),

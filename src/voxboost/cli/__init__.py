@@ -28,6 +28,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         if name == chosen:
             command = importlib.import_module(f"voxboost.cli.{name}")
             command.add_arguments(subparser)
+            arguments = getattr(command, "joined", list)(arguments)
             subparser.set_defaults(run=command.run, extra="segment" if name == "segment" else "bench")
     return parser.parse_args(arguments)
 
@@ -40,7 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except ModuleNotFoundError as error:
-        printing.note(f"{error.name} is missing. Install voxboost with its [{options.extra}] extra.")
+        advice = "Install it" if error.name == "monai" else f"Install voxboost with its [{options.extra}] extra"
+        printing.note(f"{error.name} is missing. {advice}.")
     except (OSError, ValueError, KernelUnavailable) as error:
         printing.note(str(error))
     return 1

@@ -20,8 +20,14 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
 
 def note(text: str) -> None:
+    """Of something that is wrong, or that the user may not expect."""
+    tell(f"voxboost: {text}")
+
+
+def tell(text: str) -> None:
+    """How the work is going. The output is kept for results."""
     if sys.stderr:  # or else it is closed, and `print` would write to the output
         try:
-            say(f"voxboost: {text}", sys.stderr)
+            say(text, sys.stderr)
         except OSError:
             sys.stderr = None  # or Python's last flush would fail too, and change the exit status

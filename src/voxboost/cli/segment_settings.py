@@ -1,9 +1,11 @@
-"""The settings that a receipt covers."""
+"""The settings that a receipt covers, and that a record shows."""
 
 import argparse
 import contextlib
 from pathlib import Path
+from typing import Any
 
+import voxboost
 from voxboost.scans import formats, receipts
 from voxboost.scans.cases import Case
 from voxboost.scans.formats import nifti
@@ -18,30 +20,62 @@ _VERSION_1_OPTIONS = (
 
 def settings_of(options: argparse.Namespace, recipe: Recipe) -> object:
     """As they were resolved, so that it does not matter how they were given."""
-    model = Path(options.model)
+    stages = [
+        (
+            [str(path.resolve()) for path in stage.files],
+            receipts.describe(stage.files),
+            (stage.title, list(stage.folds), stage.checkpoint, list(stage.patch), list(stage.mirror)),
+        )
+        for stage in recipe.stages()
+    ]
     return (
-        str(model.resolve()) if model.exists() else options.model,
-        [str(path.resolve()) for path in recipe.files],
-        receipts.describe(recipe.files),
-        [list(each) for each in (recipe.patch, recipe.mirror, recipe.regions or (), options.spacing or ())],
+        stages,
+        [list(each or ()) for each in (recipe.regions, options.spacing, options.window)],
         (recipe.orientation, recipe.is_orientation_unknown, options.normalise or "none", options.overlap),
-        options.device.partition(":")[0],
-        *([] if options.precision == "float32" else [options.precision]),
+        (recipe.postprocess is None, options.device.partition(":")[0], options.precision),
     )
+
+
+def method_of(options: argparse.Namespace, recipe: Recipe) -> dict[str, Any]:
+    networks = [
+        {
+            "name": stage.title,
+            "folds": list(stage.folds),
+            "checkpoint": stage.checkpoint or (options.weights and str(options.weights)),
+            "patch": list(stage.patch),
+            "mirroring": list(stage.mirror),
+        }
+        for stage in recipe.stages()
+    ]
+    given = {name: getattr(options, name) for name in ("overlap", "spacing", "window", "normalise", "regions")}
+    return {
+        "voxboost": voxboost.__version__,
+        "model": options.models,
+        "networks": networks,
+        **{name: value for name, value in given.items() if value is not None},
+        "orientation": recipe.orientation or "stored",
+        "postprocessing": recipe.postprocess is not None,
+        "precision": options.precision,
+        "device": options.device,
+        "settings": receipts.digest(settings_of(options, recipe)),
+    }
 
 
 def version_1_settings(options: argparse.Namespace, recipe: Recipe, case: Case) -> object | None:
     """None if the release that wrote such receipts may have read this case differently, so that it is redone."""
+    if options.precision != "float32" or options.window or len(recipe.stages()) > 1:
+        return None
+    given = {**vars(options), "model": options.models[0]}
     with contextlib.suppress(BadScan):
-        if options.precision == "float32" and all(_was_read_alike(options, recipe, source) for source in case.sources):
-            model = Path(options.model)
+        if all(_was_read_alike(options, recipe, source) for source in case.sources):
+            model = Path(given["model"])
             paths = [
                 model,
                 *sorted(model.glob("*.json")),
                 *sorted(model.glob("*/*.p[kt][lh]")),
                 options.weights or model,
             ]
-            return receipts.describe(paths), [getattr(options, name) for name in _VERSION_1_OPTIONS]
+            return receipts.describe(paths), [given[name] for name in _VERSION_1_OPTIONS]
     return None
 
 

@@ -4,12 +4,14 @@ import contextlib
 import os
 import re
 import secrets
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{8}(\..*)?")
+_HOLDER = ".folder"
 
 
 def check_writable(path: Path) -> None:
@@ -18,11 +20,44 @@ def check_writable(path: Path) -> None:
         raise ValueError(f"cannot write {path}")
 
 
+def _partial(neighbour: Path, ending: str = "") -> Path:
+    return neighbour.with_name(f".partial-{secrets.token_hex(4)}{ending}")
+
+
+@contextlib.contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A hidden file for the meantime. It may be too large for the temporary folder, which is often in memory."""
+    partial = _partial(path)
+    try:
+        with open(partial, "wb") as file:
+            _lock(file)
+            yield partial
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Like `replacing`. The lock is on a file beside it."""
+    with scratch_beside(path) as lock:
+        holder = lock.with_name(lock.name + _HOLDER)
+        try:
+            (holder / "new").mkdir(parents=True)
+            yield holder / "new"
+            if path.exists():
+                path.rename(holder / "old")
+            (holder / "new").rename(path)
+        except OSError as error:
+            raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+        finally:
+            shutil.rmtree(holder, ignore_errors=True)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A hidden neighbour to write to, with the same ending, which becomes `path` if all goes well."""
     ending = re.search(r"(\.nii)?(\.\w{1,8})?$", path.name.lower(), re.ASCII)
-    partial = path.with_name(f".partial-{secrets.token_hex(4)}{ending[0] if ending else ''}")
+    partial = _partial(path, ending[0] if ending else "")
     try:
         with open(partial, "wb") as file:
             _lock(file)
@@ -42,6 +77,7 @@ def clear_partial(folder: Path) -> None:
             with open(path, "rb+") as file:
                 is_abandoned = _PARTIAL.fullmatch(path.name) and _lock(file)
             if is_abandoned:
+                shutil.rmtree(path.with_name(path.name + _HOLDER), ignore_errors=True)
                 path.unlink()
 
 

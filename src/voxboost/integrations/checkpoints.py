@@ -1,8 +1,11 @@
 """Reads files of weights without letting them run code."""
 
+import contextlib
 import pickle
 import re
 import zipfile
+from collections import OrderedDict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +13,47 @@ import numpy
 import torch
 
 _WRAPPERS = ("state_dict", "model_state_dict", "network_weights", "model", "net")
+_LIGHTNING = "pytorch-lightning_version"
 
 
-def state_dict(path: Path) -> dict[str, torch.Tensor]:
-    """The weights, from under whichever of the usual keys they were saved."""
-    state = read(path)
+def state_dict(path: Path, names: Collection[str] = (), key: str | None = None) -> dict[str, torch.Tensor]:
+    """The weights, from under this key or whichever of the usual ones. `names` are those that the network has."""
+    state = _of_lightning(path) or read(path)
+    is_lightning = isinstance(state, dict) and _LIGHTNING in state
     if isinstance(state, dict):
-        state = next((state[key] for key in _WRAPPERS if isinstance(state.get(key), dict)), state)
+        state = next((state[each] for each in (key, *_WRAPPERS) if isinstance(state.get(each), dict)), state)
     if not isinstance(state, dict) or not state:
         raise ValueError(f"{path} holds no state_dict")
-    return without_wrapper_names(state)
+    return _networks_part(path, state, names) if is_lightning and names else without_wrapper_names(state)
+
+
+def _networks_part(path: Path, state: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """A Lightning module holds its network under some attribute, beside its losses and metrics."""
+    first = next(iter(names))
+    prefixes = [key.removesuffix(first) for key in state if f".{key}".endswith(f".{first}")]
+    prefixes = [prefix for prefix in prefixes if all(prefix + name in state for name in names)]
+    if not prefixes or "" in prefixes:
+        return without_wrapper_names(state)
+    if len(prefixes) > 1:
+        raise ValueError(f"{path} holds this network several times, as {' and '.join(prefixes)}: save the one to use")
+    return {key.removeprefix(prefixes[0]): value for key, value in state.items() if key.startswith(prefixes[0])}
+
+
+class _Ignored:
+    """Stands in for any class among a checkpoint's settings, so that none of its code runs."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+def _of_lightning(path: Path) -> Any:
+    """Its hyperparameters may be objects of any class. None for any other file, and `read` says what is wrong."""
+    with contextlib.suppress(Exception):
+        with torch.serialization.safe_globals(_numpy_objects()):
+            unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        with torch.serialization.safe_globals([(_Ignored, name) for name in unknown]):
+            return state if unknown and _LIGHTNING in (state := read(path)) else None
+    return None
 
 
 def without_wrapper_names(state: dict[str, Any]) -> dict[str, Any]:

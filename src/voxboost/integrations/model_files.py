@@ -31,7 +31,7 @@ def load(name: str, weights: Path | None = None) -> nn.Module:
     model = _build(name)
     if weights:
         try:
-            model.load_state_dict(checkpoints.state_dict(weights))
+            model.load_state_dict(checkpoints.state_dict(weights, model.state_dict().keys()))
         except RuntimeError as error:
             raise ValueError(f"{weights} does not fit {name}: {' '.join(str(error).split())[:400]}") from None
     return model.eval()
@@ -46,14 +46,22 @@ def files_of(name: str, model: nn.Module) -> list[Path]:
     return sorted(map(Path, filter(None, sources)))
 
 
+def _entries(path: Path) -> set[str]:
+    with zipfile.ZipFile(path) as archive:
+        return {Path(entry).name for entry in archive.namelist()}
+
+
+def holds_network(path: Path) -> bool:
+    marks = {"constants.pkl", "archive_format", "serialized_exported_program.json"}
+    return zipfile.is_zipfile(path) and not marks.isdisjoint(_entries(path))
+
+
 def _load_file(path: Path) -> nn.Module:
     try:
-        with zipfile.ZipFile(path) as archive:
-            entries = {Path(entry).name for entry in archive.namelist()}
+        is_script = "constants.pkl" in _entries(path)
     except zipfile.BadZipFile:
         raise ValueError(f"{path} is cut short, or is neither TorchScript nor an exported program") from None
-    is_script = "constants.pkl" in entries
-    if not is_script and entries.isdisjoint({"archive_format", "serialized_exported_program.json"}):
+    if not holds_network(path):
         raise ValueError(f"{path} holds weights but no network: pass module:factory, and this file as --weights")
     try:
         with open(path, "rb") as file, warnings.catch_warnings():

@@ -35,7 +35,7 @@ def blended(given: inspect.BoundArguments, settings: Settings) -> Any:
     inputs = call.inputs
     if not _is_inference(inputs, call.predictor) or not _is_plain(call):
         return None
-    tiling = _tiling(call, inputs.shape[2:])
+    tiling = tiling_of(call, inputs.shape[2:])
     if call.sw_batch_size != 1 and len(inputs) * tiling.windows > 1:  # a network may mix the windows of a batch
         return None
     try:
@@ -77,7 +77,8 @@ def _is_plain(call: Any) -> bool:
     return fits and call.padding_mode == "constant" and all(0 <= share < 1 for share in ensure_tuple(call.overlap))
 
 
-def _tiling(call: Any, size: torch.Size) -> Tiling:
+def tiling_of(call: Any, size: torch.Size) -> Tiling:
+    """`call` has the arguments of `sliding_window_inference`."""
     patch = fall_back_tuple(call.roi_size, size)
     overlaps = ensure_tuple_rep(call.overlap, 3)
     steps = [max(int(side * (1 - share)), 1) for side, share in zip(patch, overlaps, strict=True)]

@@ -1,32 +1,31 @@
 """Takes scans from file to file. One is read and another written while a third is computed."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy
 
+from voxboost.core import files
 from voxboost.core.messages import cause
 from voxboost.core.settings import Settings
-from voxboost.scans import formats, summaries
+from voxboost.scans import formats, outputs, prediction, structures
 from voxboost.scans.cases import Case
 from voxboost.scans.formats import names, nifti
-from voxboost.scans.recipes import Prepared, Recipe
+from voxboost.scans.prediction import Predictor, Stage
+from voxboost.scans.recipes import Recipe
+from voxboost.scans.records import Record
 from voxboost.scans.results import Request, Results
 from voxboost.scans.scan import BadScan, Scan
-from voxboost.windows import labelling
-from voxboost.windows.blending import Sweep
-from voxboost.windows.crew import ALONE, Crew, FailedElsewhere, RankLost
-from voxboost.windows.ensemble import Ensemble
+from voxboost.windows.crew import Crew, FailedElsewhere, RankLost
 from voxboost.windows.probabilities import OnDisk, Probabilities
-from voxboost.windows.tiling import Tiling
 
 
 class Outcome(NamedTuple):
     case: Case
-    volumes: Sequence[summaries.Volume] = ()
+    volumes: Sequence[structures.Structure] = ()
     error: str | None = None
     notes: Sequence[str] = ()
 
@@ -35,12 +34,16 @@ class Outcome(NamedTuple):
 class Batch:
     recipe: Recipe
     request: Request
+    method: Mapping[str, Any]  # for each result's record
     overlap: float
     most_voxels: int
-    progress: Callable[[Case, int, int], None] = lambda case, done, total: None
-    crew: Crew = ALONE  # whose ranks share each scan's windows
-    precision: str = "float32"
-    _ensembles: dict[int, Ensemble] = field(default_factory=dict)  # by the count of input channels
+    announce: Callable[[Case, Sequence[Stage]], None]  # before a scan's first window
+    progress: Callable[[Case, int, int], None]
+    crew: Crew  # whose ranks share each scan's windows
+    precision: str
+
+    def __post_init__(self) -> None:
+        self._predictor = Predictor(Settings(precision=self.precision), self.crew)
 
     def run(self, cases: Sequence[Case]) -> Iterator[Outcome]:
         """In order. A case that fails does not stop the rest."""
@@ -55,13 +58,13 @@ class Batch:
                 del finish
             yield from (_outcome(*pending) for pending in writing)
 
-    def _process(self, case: Case, reading: Future[tuple[Results, Scan, Prepared]]) -> Callable[[], Outcome]:
+    def _process(self, case: Case, reading: Future[tuple[Results, Scan, list[Stage]]]) -> Callable[[], Outcome]:
         """Gives what is left for the writer's thread."""
         try:
-            results, scan, prepared = reading.result()
-            if len(shapes := set(self.crew.meet(tuple(prepared.volume.shape)))) > 1:
+            results, scan, members = reading.result()
+            if len(shapes := set(self.crew.meet(tuple(members[0].prepared.volume.shape)))) > 1:
                 raise FailedElsewhere(f"the ranks disagree on its shape: {sorted(shapes)}")
-            labels = self._compute(results, scan, prepared)
+            labels = self._compute(results, scan, members)
             self.crew.meet()
         except RankLost:
             raise
@@ -72,43 +75,44 @@ class Batch:
             return lambda: outcome
         return functools.partial(self._write, results, scan, labels) if self.crew.rank == 0 else lambda: Outcome(case)
 
-    def _read(self, case: Case) -> tuple[Results, Scan, Prepared]:
+    def _read(self, case: Case) -> tuple[Results, Scan, list[Stage]]:
         recipe, results = self.recipe, Results(case, self.request)
         results.check_replaceable()
+        outputs.check(case)
         scan = formats.read(case.sources, self.most_voxels, recipe.reading)
         if recipe.channels not in (None, len(scan.voxels)):
             raise BadScan(case.sources[0], _wrong_channels(case, recipe.channels or 1, len(scan.voxels)))
-        return results, scan, recipe.prepare(scan, recipe.orientation_for(scan.grid), self.most_voxels)
+        return results, scan, prediction.prepare(recipe, scan, self.overlap, self.most_voxels)
 
-    def _compute(self, results: Results, scan: Scan, prepared: Prepared) -> numpy.ndarray:
-        case, recipe, (volume, placement) = results.case, self.recipe, prepared
-        tiling = Tiling.even(volume.shape[1:], recipe.patch, self.overlap)
-        self.progress(case, 0, tiling.windows)
-        if len(volume) not in self._ensembles:
-            self._ensembles[len(volume)] = Ensemble(
-                recipe.models, (len(volume), *recipe.patch), Settings(precision=self.precision)
-            )
-        sweep = Sweep(
-            self._ensembles[len(volume)], tiling, recipe.mirror, functools.partial(self.progress, case), self.crew
-        )
-        label = functools.partial(labelling.label, sweep, volume, placement, recipe.regions)
-        if not self.request.probabilities:
-            return label()
+    def _compute(self, results: Results, scan: Scan, members: Sequence[Stage]) -> numpy.ndarray:
+        case = results.case
+        self.announce(case, list(prediction.all_stages(members)))
+        case.labels.parent.mkdir(parents=True, exist_ok=True)
+        label = functools.partial(self._predictor.label, members, functools.partial(self.progress, case))
+        if not (results.wants("probabilities") or results.wants("npz")):
+            return label(None)
         if self.crew.rank != 0:  # it gets no logits to write, but must sweep along the same axis as the first
             return label(Probabilities())
-        with results.writing("probabilities") as partial:
-            return label(OnDisk(partial, lambda shape: nifti.header_for(scan.grid, shape, numpy.float32)))
+        with (
+            results.writing("probabilities")
+            if results.wants("probabilities")
+            else files.scratch_beside(case.labels) as partial
+        ):
+            labels = label(file := OnDisk(partial, lambda shape: nifti.header_for(scan.grid, shape, numpy.float32)))
+            if results.wants("npz") and self.recipe.for_nnunet:
+                outputs.write_for_nnunet(results, scan.grid, file, self.recipe.for_nnunet)
+        return labels
 
     def _write(self, results: Results, scan: Scan, labels: numpy.ndarray) -> Outcome:
-        labels, grid = self.recipe.postprocess(labels), scan.grid
-        volumes = summaries.volumes(labels, grid.voxel_millilitres, self.recipe.names)
-        with results.writing("volumes") as partial:
-            summaries.write_volumes(partial, volumes)
-        with results.writing("preview") as partial:
-            summaries.write_preview(partial, scan, labels)
-        with results.writing("labels") as partial:
-            formats.write_labels(partial, labels, grid)
-        return Outcome(results.case, volumes, notes=[*scan.notes, *self._notes(results.case, scan), *results.finish()])
+        case, grid = results.case, scan.grid
+        labels = self.recipe.postprocess(labels) if self.recipe.postprocess else labels
+        found, notes = structures.measure(labels, scan, self.recipe.names), [*scan.notes, *self._notes(case, scan)]
+        turning = {"stored": grid.orientation, "given to the model": self.recipe.orientation_for(grid)}
+        sources = list(map(str, case.sources))
+        record = Record(
+            case.name, self.method, found, sources, turning if grid.is_oriented else dict.fromkeys(turning), notes
+        )
+        return Outcome(case, found, notes=[*notes, *outputs.write(results, scan, labels, record)])
 
     def _notes(self, case: Case, scan: Scan) -> Iterator[str]:
         grid, target = scan.grid, self.recipe.orientation_for(scan.grid)

@@ -7,11 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from voxboost.scans import records
 from voxboost.scans.formats import names
 from voxboost.scans.scan import Series, Source
 from voxboost.scans.search import Search, identity
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's way to name a scan's channels
+_KINDS = "NIfTI, NRRD, MetaImage, MGH, Analyze, TIFF or DICOM"
+COHORT = "voxboost-cohort"  # the name of a folder's own table and page
+OPTIONAL = ("probabilities", "npz", "pkl", "masks")  # outputs that are written on request
 
 
 class Case(NamedTuple):
@@ -28,16 +32,20 @@ class Case(NamedTuple):
         return self.labels.with_name(names.stem(self.labels) + ending)
 
     @property
-    def preview(self) -> Path:
-        return self.beside(".png")
-
-    @property
     def volumes(self) -> Path:
         return self.beside(".csv")
 
     @property
-    def probabilities(self) -> Path:
-        return self.beside("_probabilities.nii")
+    def outputs(self) -> dict[str, Path]:
+        """By their roles."""
+        endings = {
+            "volumes": ".csv",
+            "preview": ".png",
+            "record": records.ENDING,
+            "probabilities": "_probabilities.nii",
+        }
+        endings |= {"npz": ".npz", "pkl": ".pkl", "masks": names.MASKS}
+        return {"labels": self.labels, **{role: self.beside(ending) for role, ending in endings.items()}}
 
 
 class Plan(NamedTuple):
@@ -50,9 +58,19 @@ def is_one_file(output: Path) -> bool:
     return names.looks_like_a_file(output) and not output.is_dir()
 
 
-def plan(inputs: Sequence[Path], output: Path, channels: int | None, protected: Sequence[Path] = ()) -> Plan:
-    """`output` is a folder or, for one scan, a file. `channels` is the model's count, if it states one."""
-    if is_one_file(output) and names.ending(output) not in names.WRITABLE:
+def plan(
+    inputs: Sequence[Path],
+    output: Path,
+    channels: int | None,
+    protected: Sequence[Path] = (),
+    ending: str | None = None,
+    pattern: str | None = None,
+) -> Plan:
+    """`output` is a folder or, for one scan, a file. `channels` is the model's count, if it states one.
+
+    In a folder, labels get `ending`, or else one like their scan's. `pattern` picks among an input folder's scans.
+    """
+    if is_one_file(output) and not names.is_writable(output):
         raise ValueError(f"cannot write {output}: labels can be {', '.join(names.WRITABLE)}, or go in a folder")
     if output.is_dir() and any(os.path.exists(path) and output.samefile(path) for path in inputs):
         raise ValueError(f"{output} holds the inputs: choose another folder for the labels")
@@ -61,14 +79,14 @@ def plan(inputs: Sequence[Path], output: Path, channels: int | None, protected: 
     failures: list[str] = []
     for path in inputs:
         try:
-            found += _find(path, output, notes)
+            found += _find(path, output, pattern, notes)
         except (OSError, ValueError) as error:
             failures.append(str(error))
     cases = _grouped(found, channels)
     if not is_one_file(output):
         if cases and output.suffix[1:].isalpha() and not os.path.exists(output):
             notes.append(f"{output} is taken as a new folder. For one file, end it in {', '.join(names.WRITABLE)}.")
-        cases = [case._replace(labels=output / (case.name + _output_ending(case))) for case in cases]
+        cases = [case._replace(labels=output / (case.name + (ending or _output_ending(case)))) for case in cases]
     elif failures:  # it may have been a channel
         cases = []
     else:
@@ -87,20 +105,21 @@ def _output_ending(case: Case) -> str:
     return names.WRITTEN_AS[names.ending(first) or ".nii"] if isinstance(first, Path) else ".nii.gz"
 
 
-def _find(path: Path, output: Path, notes: list[str]) -> list[Case]:
+def _find(path: Path, output: Path, pattern: str | None, notes: list[str]) -> list[Case]:
     if path.is_dir():
-        search = Search(path, output)
+        search = Search(path, output, pattern)
         notes += search.notes
         if search.found:
             return [Case(name, [source]) for name, source in search.found]
-        raise ValueError(f"{path} holds no NIfTI, NRRD, MetaImage or DICOM scan")
+        raise ValueError(f"{path} holds no {_KINDS} scan" + (f" that fits {pattern}" if pattern else ""))
     if not path.is_file():
         raise ValueError(f"there is no file or folder {path}")
+    path = names.analyze_header(path) or path
     if names.ending(path):
         return [Case(names.stem(path), [path])]
     if names.is_dicom(path):
         return [Case(names.stem(path), [Series((path,))])]
-    raise ValueError(f"{path} is not NIfTI, NRRD, MetaImage or DICOM")
+    raise ValueError(f"{path} is not {_KINDS}")
 
 
 def _grouped(found: Sequence[Case], channels: int | None) -> list[Case]:
@@ -125,13 +144,16 @@ def _collisions(cases: Sequence[Case], protected: Sequence[Path]) -> dict[int, s
     """Why some cases, given by their places, cannot be written."""
     given = (*protected, *(file for case in cases for file in case.files))
     inputs = {identity(path) for path in given if os.path.exists(path)}
+    inputs |= {identity(folder) for folder in {path.parent for path in given} if folder.name.endswith(names.MASKS)}
     owners: dict[str, int] = {}
     reasons: dict[int, str] = {}
     for place, case in enumerate(cases):
-        for path in (case.labels, case.preview, case.volumes, case.probabilities):
+        if case.beside("").name.casefold() == COHORT:
+            reasons[place] = f"{case.sources[0]}: the name {COHORT} is kept for the table of all scans"
+        for path in case.outputs.values():
             if os.path.exists(path) and identity(path) in inputs:
                 reasons.setdefault(place, f"{path} is an input, and would be overwritten")
-            if (owner := owners.setdefault(path.name.casefold(), place)) != place and place not in reasons:
+            if (owner := owners.setdefault(str(path).casefold(), place)) != place and place not in reasons:
                 reasons[place] = f"{cases[owner].sources[0]} and {case.sources[0]} would both be written to {path}"
                 reasons.setdefault(owner, reasons[place])
     return reasons

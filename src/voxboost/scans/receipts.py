@@ -17,13 +17,15 @@ from typing import NamedTuple
 import numpy
 
 from voxboost.core import files
-from voxboost.scans import formats, summaries
+from voxboost.scans import formats, tables
 from voxboost.scans.cases import Case
 from voxboost.scans.formats import names, text_headers
 
 _VERSION = 2
 _CHUNK = 1 << 20
 _SAMPLED_CHUNKS = 64
+_LARGE = ("probabilities", "npz")
+_VERSION_1_ROLES = ("labels", "volumes", "preview", "probabilities")
 
 
 class Receipt(NamedTuple):
@@ -49,20 +51,13 @@ def state_of(case: Case, settings: object) -> str:
     return digest((describe([*case.files, *text_headers.data_files_among(case.files)]), settings))
 
 
-def outputs_of(case: Case) -> dict[str, Path]:
-    return {
-        "labels": case.labels,
-        "volumes": case.volumes,
-        "preview": case.preview,
-        "probabilities": case.probabilities,
-    }
-
-
 def mark(role: str, path: Path) -> str:
     """Tells this file from an edited one, even in a copied folder. Probabilities are large, so they are sampled."""
+    if path.is_dir():  # hidden files there are a file manager's
+        return digest([(each.name, mark(role, each)) for each in sorted(path.glob("[!.]*"))])
     content, length = hashlib.sha256(), path.stat().st_size
     with open(path, "rb") as file:
-        for offset in range(0, length, max(_CHUNK, length // _SAMPLED_CHUNKS) if role == "probabilities" else _CHUNK):
+        for offset in range(0, length, max(_CHUNK, length // _SAMPLED_CHUNKS) if role in _LARGE else _CHUNK):
             file.seek(offset)
             content.update(file.read(_CHUNK))
     return f"{length}:{content.hexdigest()}"
@@ -86,15 +81,20 @@ def read(case: Case) -> Receipt | None:
 def _from_version_1(case: Case, scan: str, state: str) -> Receipt:
     """It had two digests and no marks. But it was written last, so a later file has been edited."""
     written = path_of(case).stat().st_mtime_ns
-    times = {role: path.stat().st_mtime_ns for role, path in outputs_of(case).items() if os.path.isfile(path)}
+    times = {
+        role: path.stat().st_mtime_ns
+        for role, path in case.outputs.items()
+        if role in _VERSION_1_ROLES and os.path.isfile(path)
+    }
     own = [role for role, time in times.items() if time <= written]
     if "preview" in own and "labels" in own and times["labels"] < times["preview"]:  # an older file was moved here
         own.remove("labels")
-    marks = {role: [mark(role, outputs_of(case)[role])] for role in own}
+    marks = {role: [mark(role, case.outputs[role])] for role in own}
     # Copying a folder resets its times, but the table still says what we wrote.
     if "labels" in own and "volumes" in times:
         counts = _voxel_counts(case.labels, marks["labels"][0])
-        if counts is None or counts != summaries.read_voxel_counts(case.volumes):
+        table = tables.read_volumes(case.volumes)
+        if table is None or counts != {each.label: each.voxels for each in table if each.voxels}:
             del marks["labels"]
     return Receipt(scan, state, marks)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -13,6 +13,7 @@ from voxboost.scans import formats
 from voxboost.scans.scan import Grid, Scan, by, check_size
 from voxboost.windows import resizing
 from voxboost.windows.labelling import Placement
+from voxboost.windows.tiling import Tiling
 
 _WRONG_UNIT = 100  # no model is meant for scans this many times finer than its own
 
@@ -20,6 +21,16 @@ _WRONG_UNIT = 100  # no model is meant for scans this many times finer than its 
 class Prepared(NamedTuple):
     volume: torch.Tensor  # as the network takes it
     placement: Placement
+    tiling: Tiling | None = None  # unless windows are placed as nnU-Net's are
+    # In a cascade, gives the volume once the earlier stage's labels are known. Until then only its shape counts.
+    after: Callable[[numpy.ndarray], torch.Tensor] | None = None
+
+
+class NnunetExport(NamedTuple):
+    """What `nnUNetv2_ensemble` needs beside probabilities."""
+
+    properties: Callable[[Grid], tuple[dict[str, Any], str]]  # of a scan, and the orientation to save it in
+    documents: Mapping[str, Any]  # the content of JSON files, by their names
 
 
 @dataclass
@@ -31,12 +42,25 @@ class Recipe:
     mirror: Sequence[int] = ()
     regions: Sequence[int] | None = None
     names: Mapping[int, str] = field(default_factory=dict)
-    postprocess: Callable[[numpy.ndarray], numpy.ndarray] = lambda labels: labels
+    postprocess: Callable[[numpy.ndarray], numpy.ndarray] | None = None
     reading: formats.Reading = formats.as_stated
     orientation: str | None = None  # that the model takes; with None, files stay as they are stored
     is_orientation_unknown: bool = False  # nothing says what the model was trained in
     files: Sequence[Path] = ()  # all that it was made from
     notes: list[str] = field(default_factory=list)  # what the user should know about it
+    title: str = ""
+    folds: Sequence[str] = ()
+    checkpoint: str | None = None
+    reader: str = ""  # the name of whose `reading` it follows
+    previous: "Recipe | None" = None  # in a cascade
+    earlier_labels: Sequence[int] = ()  # of that stage, each of which the network takes as a channel
+    partners: Sequence["Recipe"] = ()  # whose probabilities are averaged with its own
+    for_nnunet: NnunetExport | None = None
+
+    def stages(self) -> list["Recipe"]:
+        """It and all that run with it, in their order."""
+        earlier = self.previous.stages() if self.previous else []
+        return [*earlier, self, *(stage for partner in self.partners for stage in partner.stages())]
 
     def orientation_for(self, grid: Grid) -> str:
         if self.orientation:
@@ -74,7 +98,12 @@ def standardise(values: torch.Tensor, mask: torch.Tensor | None = None) -> None:
 
 
 def prepare_plainly(
-    scan: Scan, orientation: str, most_voxels: int, spacing: Sequence[float] | None, normalisation: str
+    scan: Scan,
+    orientation: str,
+    most_voxels: int,
+    spacing: Sequence[float] | None,
+    normalisation: str,
+    window: Sequence[float] | None,
 ) -> Prepared:
     """The model sees [channels, i, j, k], as nibabel and MONAI give it."""
     turn, grid = scan.grid.turning(orientation), scan.grid.turned(orientation)
@@ -88,6 +117,8 @@ def prepare_plainly(
     volume = as_tensor(view(scan.voxels))
     if spacing:
         volume = torch.stack([resizing.resize(channel, size, order=1) for channel in volume])
+    if window:
+        volume.sub_(window[0]).div_(window[1] - window[0]).clamp_(0, 1)
     for channel in volume:
         if normalisation == "minmax":
             channel.sub_(channel.min()).div_(channel.max().clamp_min(1e-8))

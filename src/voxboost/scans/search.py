@@ -6,24 +6,43 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from voxboost.scans.formats import names, text_headers
+from voxboost.scans.formats import analyze_mgh, names, text_headers
 from voxboost.scans.scan import Source
 
 _MOST_NAMED = 8  # files in one note
+_USUALLY_CONVERTED = (*names.MGH, names.ANALYZE, *names.TIFF)
 
 
 class Search:
-    """Takes the folder's own scan files, and the DICOM series in it or at any depth below."""
+    """Takes the scan files and the DICOM series in a folder, and at any depth below it."""
 
-    def __init__(self, folder: Path, output: Path) -> None:
+    def __init__(self, folder: Path, output: Path, pattern: str | None = None) -> None:
         self._folder = folder
+        self._output = output.resolve() if folder.resolve() in output.resolve().parents else None  # if it lies within
         self._left_out: dict[str, list[Path]] = defaultdict(list)
         self._data_files: set[Path] = set()  # which are read through their headers
         self.found: list[tuple[str, Source]] = []  # each with its name
         for parent in sorted(self._folders(folder), key=str):
             paths = [path for path in sorted(parent.iterdir()) if not os.path.isdir(path)]
-            holds_results = parent != folder and parent.resolve() == output.resolve()
-            self._take(parent, paths, holds_results)
+            self._take(parent, paths)
+        self._drop_conversions()
+        if pattern:
+            self.found = [(name, source) for name, source in self.found if self._path_of(name, source).match(pattern)]
+
+    def _path_of(self, name: str, source: Source) -> Path:
+        return source.relative_to(self._folder) if isinstance(source, Path) else Path(name)
+
+    def _drop_conversions(self) -> None:
+        """People keep a scan beside the NIfTI or NRRD file that they made of it."""
+        is_older = [isinstance(source, Path) and names.ending(source) in _USUALLY_CONVERTED for _, source in self.found]
+        converted = {name for (name, _), older in zip(self.found, is_older, strict=True) if not older}
+        kept = []
+        for (name, source), older in zip(self.found, is_older, strict=True):
+            if isinstance(source, Path) and older and name in converted:
+                self._left_out["there in another format too"].append(source)
+            else:
+                kept.append((name, source))
+        self.found = kept
 
     @property
     def notes(self) -> list[str]:
@@ -44,19 +63,19 @@ class Search:
             for child in filter(os.path.isdir, folder.iterdir()):
                 yield from self._folders(child, (*above, own))
 
-    def _take(self, parent: Path, paths: Sequence[Path], holds_results: bool) -> None:
+    def _take(self, parent: Path, paths: Sequence[Path]) -> None:
         self._data_files.update(text_headers.data_files_among(paths))
         dicom, strays = [], []
         for path in paths:
-            if path in self._data_files or (holds_results and _is_result(path)):
+            if path in self._data_files or (parent != self._folder and names.ending(path) and _is_result(path)):
                 continue
             if path.name.startswith("."):
                 if not path.name.startswith(("._", ".partial-")) and _may_be_scan(path):
                     self._left_out["hidden"].append(path)
-            elif names.ending(path) and parent == self._folder:
-                self.found.append((names.stem(path), path))
+            elif names.ending(path) and (why := self._why_not(path)):
+                self._left_out[why].append(path)
             elif names.ending(path):
-                self._left_out["in a subfolder, which is searched only for DICOM"].append(path)
+                self.found.append(((parent / names.stem(path)).relative_to(self._folder).as_posix(), path))
             elif not os.path.exists(path):
                 self._left_out["a link that leads nowhere"].append(path)
             elif _may_be_dicom(path):
@@ -72,6 +91,17 @@ class Search:
                 is_empty = path.is_file() and not path.stat().st_size
                 self._left_out["empty" if is_empty else "not DICOM"].append(path)
 
+    def _why_not(self, path: Path) -> str | None:
+        """For a file with a scan's ending."""
+        folders = path.parent.relative_to(self._folder).parts
+        if any(name.startswith(".") for name in folders):
+            return "hidden"
+        if self._output and path.parent.resolve().is_relative_to(self._output):
+            return "in the output folder"
+        if "derivatives" in folders[:1] and (self._folder / "dataset_description.json").is_file():
+            return "derived data of a BIDS dataset"
+        return "not a volume" if _is_no_volume(path) else None
+
     def _take_dicom(self, parent: Path, paths: Sequence[Path]) -> None:
         from voxboost.scans.formats.dicom import listing
 
@@ -84,10 +114,21 @@ class Search:
 
 
 def _is_result(path: Path) -> bool:
-    """Whether it is labels with a receipt, or their probabilities."""
-    stem = path.name.removesuffix("_probabilities.nii")
-    labels = [path.name, *(stem + each for each in names.WRITABLE if stem != path.name)]
-    return any(os.path.exists(names.receipt_of(path.with_name(each))) for each in labels)
+    """Whether it is labels with a receipt, or their probabilities, or one of their masks."""
+    labels = [path]
+    for owner, ending in ((path, "_probabilities.nii"), (path.parent, names.MASKS)):
+        if owner.name.endswith(ending):
+            labels += [owner.with_name(owner.name.removesuffix(ending) + each) for each in names.WRITABLE]
+    return any(os.path.exists(names.receipt_of(each)) for each in labels)
+
+
+def _is_no_volume(path: Path) -> bool:
+    """Pictures are TIFF files too, and other formats have .hdr files."""
+    if names.ending(path) in names.TIFF:
+        from voxboost.scans.formats import tiff
+
+        return tiff.is_picture(path)
+    return names.ending(path) == names.ANALYZE and os.access(path, os.R_OK) and not analyze_mgh.pair_kind(path)
 
 
 def _may_be_scan(path: Path) -> bool:

@@ -22,6 +22,7 @@ class Sweep(NamedTuple):
     mirror: Sequence[int] = ()
     progress: Progress | None = None
     crew: Crew = ALONE  # its ranks take the windows in turn, and only the first gets the results
+    earlier_labels: Sequence[int] = ()  # in a cascade, the volume's last channel, which becomes one for each of these
 
 
 def axis_first(axis: int) -> list[int]:
@@ -41,6 +42,8 @@ def finished_planes(sweep: Sweep, volume: torch.Tensor, axis: int) -> Iterator[t
             if visited % crew.size == crew.rank:
                 patch = volume.new_full((len(volume), *tiling.weights.shape), tiling.fill, dtype=torch.float32)
                 _moved(patch, order)[(slice(None), *inside)] = _moved(volume, order)[(slice(None), *target)]
+                if sweep.earlier_labels:
+                    patch = one_hot(patch, sweep.earlier_labels)
                 for first, share, features in ensemble.features(patch, sweep.mirror):
                     slab.make_room(ensemble.feature_count)
                     slab.add(target, first, features.permute(*order, 3)[inside], weights[inside], share)
@@ -56,6 +59,10 @@ def finished_planes(sweep: Sweep, volume: torch.Tensor, axis: int) -> Iterator[t
             sums = crew.total(sums)
             if crew.rank == 0:
                 yield ensemble.logits(torch.div(sums, total_weight, out=buffers.beside(sums, sums.shape)))
+
+
+def one_hot(volume: torch.Tensor, labels: Sequence[int]) -> torch.Tensor:
+    return torch.cat([volume[:-1], volume[-1] == volume.new_tensor(labels).view(-1, 1, 1, 1)])
 
 
 def _moved(volume: torch.Tensor, order: Sequence[int]) -> torch.Tensor:

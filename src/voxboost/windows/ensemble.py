@@ -14,7 +14,7 @@ from voxboost.eager import watching
 from voxboost.graph import entrance as graphs
 from voxboost.modules import entrance as modules
 from voxboost.ops.convolution import conv3d
-from voxboost.pending import fusion, placeholders
+from voxboost.pending import fusion, placeholders, ranks
 from voxboost.pending.values import Convolve, Value
 
 
@@ -49,8 +49,11 @@ class Ensemble:
         settings: Settings | None = None,
         strict_dtype: torch.dtype | None = None,
     ) -> None:
-        """The models are in evaluation mode. With `strict_dtype` they get just that, and may give only logits."""
-        self._only_logits, self._shape = strict_dtype is not None, tuple(shape)
+        """The models are in evaluation mode. With `strict_dtype` they get just that, and may give only logits.
+
+        `shape` is their input's, without the batch. If it is an image's, a patch is a batch of slices.
+        """
+        self._only_logits, self._takes_slices = strict_dtype is not None, len(shape) == 3
         readied = [ready(model, settings) for model in models]
         self._members = [(model, settings_of(model, settings)) for model in readied]
         first = next(
@@ -69,16 +72,17 @@ class Ensemble:
         reflections = [axes for count in range(len(mirror) + 1) for axes in itertools.combinations(mirror, count)]
         for member, axes in itertools.product(range(len(self._members)), reflections):
             # A copy even when nothing is reflected, since a model may overwrite its input.
-            x = patch.flip([axis + 1 for axis in axes]).to(self.device, self._dtype).contiguous()
-            first, y = self._run(member, x[None])
-            y = y[0].permute(1, 2, 3, 0)
+            axes = tuple(axis + self._takes_slices for axis in axes)
+            x = patch.flip([axis + 1 for axis in axes]).to(self.device, self._dtype)
+            first, y = self._run(member, (x.transpose(0, 1) if self._takes_slices else x[None]).contiguous())
+            y = y.movedim(1, -1).squeeze(2 if self._takes_slices else 0)
             yield first, 1 / (len(reflections) * len(self._members)), y.flip(axes) if axes else y
             del y  # before the next pass needs the memory
 
     @torch.no_grad()
     def _run(self, member: int, x: torch.Tensor) -> tuple[int, torch.Tensor]:
         model, settings = self._members[member]
-        finish = functools.partial(self._to_blend, member)
+        finish = functools.partial(self._to_blend, member, x.shape)
         value, is_headless = watching.call(model, (x,), {}, settings, finish, model=model)
         y, width = fusion.compute(value), self._head_width
         if is_headless:
@@ -88,9 +92,10 @@ class Ensemble:
         # Where a model has not ended in its usual head, its logits are blended beside the features, less that bias.
         return len(self._members) * width, y - self._heads[member].bias[:, None, None, None] if width else y
 
-    def _to_blend(self, member: int, result: Any) -> tuple[Value, bool]:
+    def _to_blend(self, member: int, shape: Sequence[int], result: Any) -> tuple[Value, bool]:
         """And whether it is the head's input. Deep supervision's other results die here, before they are computed."""
-        y = _first_volume(result, self._shape, self._only_logits)
+        y = _first_volume(result, shape, self._only_logits)
+        y = y if y.dim() == 5 else ranks.viewed(y, 5)
         cell = placeholders.cell_of(y)
         if not (cell and cell.is_whole(y)):
             placeholders.reveal([y])
@@ -154,12 +159,11 @@ def _first_volume(result: Any, shape: Sequence[int], alone: bool) -> torch.Tenso
     if (
         not isinstance(y, torch.Tensor)
         or (alone and not y.is_floating_point())
-        or y.dim() != 5
-        or y.shape[2:] != shape[1:]
-        or len(y) != 1
+        or y.shape[2:] != shape[2:]
+        or len(y) != shape[0]
     ):
         found = list(y.shape) if isinstance(y, torch.Tensor) else type(y).__name__
         raise NotSegmentation(
-            f"the model must give logits [1, classes, {str(list(shape[1:]))[1:]}, but gave {found}", result
+            f"the model must give logits [{shape[0]}, classes, {str(list(shape[2:]))[1:]}, but gave {found}", result
         )
     return y

@@ -4,6 +4,7 @@ import contextlib
 import io
 import math
 import os
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ class OnDisk(Probabilities):
 
     def __init__(self, path: Path, header: Callable[[Sequence[int]], bytes] = npy_header) -> None:
         self._path, self._header, self._offset = path, header, 0
+        self._shape: Sequence[int] = ()
 
     @contextlib.contextmanager
     def open(self, classes: int, size: Sequence[int], has_background: bool) -> Iterator[numpy.ndarray]:
@@ -46,7 +48,22 @@ class OnDisk(Probabilities):
         array = numpy.memmap(self._path, "<f4", "r+", self._offset, (classes, *size))
         yield array
 
+    def write_npz(self, path: Path, view: Callable[[numpy.ndarray], numpy.ndarray] = lambda array: array) -> None:
+        """As nnU-Net saves them, but a class at a time and at the quickest level, since floats barely compress."""
+        classes, *size = self._shape
+        with (
+            open(self._path, "rb") as source,
+            zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+            archive.open("probabilities.npy", "w", force_zip64=True) as member,
+        ):
+            source.seek(self._offset)
+            member.write(npy_header([classes, *view(numpy.broadcast_to(0, size)).shape]))
+            for _ in range(classes):
+                for plane in view(numpy.fromfile(source, "<f4", math.prod(size)).reshape(size)):
+                    member.write(plane.tobytes())
+
     def _create(self, shape: Sequence[int], has_background: bool) -> None:
+        self._shape = shape
         with open(self._path, "wb") as file:
             self._offset = file.write(self._header(shape))
             end, plane = self._offset + 4 * math.prod(shape), numpy.full(shape[2:], has_background, "<f4").tobytes()

@@ -1,8 +1,11 @@
-"""Resizes a scan with splines, as scikit-image's `resize` does with `mode="edge"` and no smoothing."""
+"""Resizes a scan with splines, as scikit-image's `resize` does with `mode="edge"` and no smoothing; and labels."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
+
+from voxboost.core.geometry import Samples
 
 _POLE = 3**0.5 - 2  # of the filter that turns samples into cubic B-spline coefficients
 _REACH = 14  # voxels, beyond which the cubic's weights are under 1e-8
@@ -19,6 +22,29 @@ def resize(
         channel = _along(channel, axis, size[axis], order)
     channel = channel.clamp(low, high) if order > 1 else channel  # a cubic overshoots
     return channel if separate_axis is None else _along(channel, separate_axis, size[separate_axis], separate_order)
+
+
+def resize_labels(labels: torch.Tensor, size: Sequence[int], nearest_axes: Sequence[int]) -> torch.Tensor:
+    """Each voxel gets the label whose mask, resized linearly, is largest there. A tie goes to the nearest voxel."""
+    depth, height, width = (Samples.between(labels.shape[i], size[i], i in nearest_axes) for i in range(3))
+    result = labels.new_empty(tuple(size))
+    for plane in range(size[0]):
+        corners = list(itertools.product(*map(_nearest_first, (depth.part(plane, plane + 1, 0), height, width))))
+        votes = torch.stack([labels[d][0][h][:, w] for (d, _), (h, _), (w, _) in corners])
+        result[plane] = votes[0]
+        rows, columns = (votes != votes[0]).any(0).nonzero(as_tuple=True)
+        shares = torch.stack([d * h[rows] * w[columns] for (_, d), (_, h), (_, w) in corners])
+        votes = votes[:, rows, columns]
+        scores = ((votes[:, None] == votes) * shares).sum(1)
+        result[plane, rows, columns] = votes.gather(0, scores.argmax(0, keepdim=True))[0]
+    return result
+
+
+def _nearest_first(samples: Samples) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """The two inputs of each output, with their shares."""
+    below, above, share = samples
+    is_above, far_share = share >= 0.5, torch.minimum(share, 1 - share).double()
+    return [(above.where(is_above, below), 1 - far_share), (below.where(is_above, above), far_share)]
 
 
 def _along(x: torch.Tensor, axis: int, outputs: int, order: int) -> torch.Tensor:

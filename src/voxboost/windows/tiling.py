@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 _SIGMA = 1 / 8  # of the patch
+_SLICE_BATCH_VOXELS = 1 << 19  # enough to repay preparing a 2D network's weights
 
 
 class Tiling(NamedTuple):
@@ -16,7 +17,9 @@ class Tiling(NamedTuple):
 
     @classmethod
     def even(cls, size: Sequence[int], patch: Sequence[int], overlap: float, gaussian: bool = True) -> "Tiling":
-        """nnU-Net's rule: as few windows as give this overlap, evenly spread."""
+        """nnU-Net's rule: as few windows as give this overlap, evenly spread. A 2D patch visits every slice."""
+        if len(patch) == 2:
+            return cls.even([1, *size[1:]], [1, *patch], overlap, gaussian).over_slices(size[0])
         starts = []
         for length, side in zip(size, patch, strict=True):
             gaps = math.ceil(max(length - side, 0) / (side * (1 - overlap)))
@@ -25,6 +28,14 @@ class Tiling(NamedTuple):
             )
         depth, height, width = (_bell(side) if gaussian else torch.ones(side) for side in patch)
         return cls(starts, depth[:, None, None] * height[:, None] * width)
+
+    def over_slices(self, count: int) -> "Tiling":
+        """From the tiling of one slice. A window takes a batch of them."""
+        batches = math.ceil(count / max(_SLICE_BATCH_VOXELS // self.weights.numel(), 1))
+        depth = math.ceil(count / batches)
+        return self._replace(
+            starts=[range(0, count, depth), *self.starts[1:]], weights=self.weights.repeat(depth, 1, 1)
+        )
 
     @property
     def windows(self) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +16,13 @@ from voxboost.integrations.nnunet.preprocessing import Preprocessing
 from voxboost.integrations.nnunet.readers import Reader
 from voxboost.scans import formats
 from voxboost.scans.formats import names
-from voxboost.scans.recipes import Recipe
+from voxboost.scans.recipes import NnunetExport, Recipe
 
 _SAMPLED_SCANS = 25
+_NO_ORIENTATION = (
+    "nothing records the orientation that this model was trained in. Files stay as they are stored, as in "
+    "nnU-Net, and DICOM is turned to RAS. If the training scans were stored otherwise, pass --orientation."
+)
 
 
 class Choices(NamedTuple):
@@ -27,12 +31,13 @@ class Choices(NamedTuple):
     orientation: str | None = None  # or "stored"
     postprocess: bool = True
     any_trainer: bool = False
+    unpack: Callable[[Path], None] = lambda folder: None  # its weights, if it is in an archive
 
 
 def load(folder: Path, choices: Choices) -> Recipe:
+    folder = Path(os.path.abspath(folder)) if folder.name in ("", "..") else folder
     if not (folder / "plans.json").is_file():
-        inside = sorted(str(path.parent) for pattern in ("*", "*/*") for path in folder.glob(f"{pattern}/plans.json"))
-        raise ValueError(f"{folder} has no plans.json" + (f"; pass one of {', '.join(inside)}" if inside else ""))
+        raise ValueError(f"{folder} has no plans.json")
     try:
         return _load(folder, choices)
     except Unsupported as error:
@@ -45,21 +50,31 @@ def load(folder: Path, choices: Choices) -> Recipe:
 
 
 def _load(folder: Path, choices: Choices) -> Recipe:
+    choices.unpack(folder)
     plans, dataset = _json(folder / "plans.json"), _json(folder / "dataset.json")
     folds = list(choices.folds) or _folds(folder, choices.checkpoint)
     paths = [folder / f"fold_{fold}" / choices.checkpoint for fold in folds]
     saved = list(map(checkpoints.read, paths))
     trainer = saved[0]["trainer_name"]
-    configuration = configuration_of(plans, saved[0]["init_args"]["configuration"])
+    configuration = configuration_of(plans, name := saved[0]["init_args"]["configuration"])
     check_supported(plans, configuration)
     notes = [] if choices.any_trainer else networks.check_trainer(trainer)
     reader = Reader.named(plans["image_reader_writer"])
-    known = choices.orientation or _training_orientation(folder, plans, reader, notes)
+    previous = _previous_stage(folder, name, configuration.get("previous_stage"), choices)
+    known = (
+        choices.orientation
+        or (previous and previous.orientation)
+        or _training_orientation(folder, plans, reader, notes)
+    )
     prepare = Preprocessing(plans, configuration, reader)
     labels, channels = Labels.of(dataset), len(dataset.get("channel_names") or dataset["modality"])
     states = [checkpoints.without_wrapper_names(checkpoint["network_weights"]) for checkpoint in saved]
+    earlier_labels = labels.foreground if previous else []
     recipe = Recipe(
-        [networks.build(configuration, trainer, channels, labels.classes, state) for state in states],
+        [
+            networks.build(configuration, trainer, channels + len(earlier_labels), labels.classes, state)
+            for state in states
+        ],
         configuration["patch_size"],
         prepare,
         channels,
@@ -71,10 +86,60 @@ def _load(folder: Path, choices: Choices) -> Recipe:
         is_orientation_unknown=not known,
         files=[folder / "plans.json", folder / "dataset.json", *paths],
         notes=notes,
+        title=folder.name,
+        folds=folds,
+        checkpoint=choices.checkpoint,
+        reader=plans["image_reader_writer"],
+        previous=previous,
+        earlier_labels=earlier_labels,
+        for_nnunet=NnunetExport(reader.properties, {"plans.json": plans, "dataset.json": dataset}),
     )
+    if previous:
+        _make_alike(recipe, [previous])
     if choices.postprocess and (path := postprocessing.find(folder, folds)):
-        recipe.postprocess, recipe.files = postprocessing.load(path), [*recipe.files, path]
+        _postprocess_by(recipe, path)
     return recipe
+
+
+def _previous_stage(folder: Path, name: str, stage: str | None, choices: Choices) -> Recipe | None:
+    if not stage:
+        return None
+    earlier = folder.with_name(folder.name.removesuffix(name) + stage)
+    if earlier == folder or not folder.name.endswith(name) or not earlier.is_dir():
+        raise Unsupported(f"this cascade needs its {stage} stage in a folder beside it, named alike")
+    return load(earlier, choices._replace(postprocess=False))
+
+
+def load_ensemble(members: Sequence[tuple[Path, Choices]]) -> Recipe:
+    """Of configurations. As in nnU-Net, only a post-processing that was chosen for the whole of it applies."""
+    if len(members) == 1:
+        return load(*members[0])
+    first, *others = (load(folder, choices._replace(postprocess=False)) for folder, choices in members)
+    _make_alike(first, others)
+    first.partners = others
+    if members[0][1].postprocess and (path := postprocessing.find_for_ensemble([folder for folder, _ in members])):
+        _postprocess_by(first, path)
+    return first
+
+
+def _postprocess_by(recipe: Recipe, path: Path) -> None:
+    recipe.postprocess, recipe.files = postprocessing.load(path), [*recipe.files, path]
+
+
+def _make_alike(first: Recipe, others: Sequence[Recipe]) -> None:
+    """What one of them knows of the training orientation holds for all."""
+    recipes = [stage for each in (first, *others) for stage in each.stages()]
+    for other in others:
+        facts = {"labels": "names", "regions": "regions", "channels": "channels", "image readers": "reader"}
+        for what, name in facts.items():
+            if getattr(first, name) != getattr(other, name):
+                raise ValueError(f"{first.title} and {other.title} cannot work together: their {what} differ")
+    known = {each.orientation for each in recipes if not each.is_orientation_unknown}
+    if len(known) > 1:
+        raise ValueError("the models were trained in different orientations: pass --orientation")
+    for each in recipes if known else ():
+        each.orientation, each.is_orientation_unknown = next(iter(known)), False
+        each.notes = [note for note in each.notes if note != _NO_ORIENTATION]
 
 
 def _json(path: Path) -> Any:
@@ -107,10 +172,7 @@ def _training_orientation(folder: Path, plans: Mapping[str, Any], reader: Reader
             grid, _ = reader.reading(formats.read_grid(path))
             seen[grid.orientation if grid.is_oriented else "stored"] += 1
     if not seen:
-        notes.append(
-            "nothing records the orientation that this model was trained in. Files stay as they are stored, as in "
-            "nnU-Net, and DICOM is turned to RAS. If the training scans were stored otherwise, pass --orientation."
-        )
+        notes.append(_NO_ORIENTATION)
         return None
     commonest = seen.most_common(1)[0][0]
     if len(seen) > 1:

@@ -6,10 +6,9 @@ import functools
 import pickle
 import sys
 import tempfile
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -19,12 +18,16 @@ from voxboost.core import files, ledger
 from voxboost.integrations.nnunet import plans, versions
 from voxboost.windows import blending, labelling
 from voxboost.windows.ensemble import Ensemble
-from voxboost.windows.probabilities import Probabilities
+from voxboost.windows.probabilities import OnDisk, Probabilities
 from voxboost.windows.tiling import Tiling, centred
 
 _LIKENESS = ("shape", "dtype", "device")
 
-Labelled = tuple[numpy.ndarray, Probabilities | None]
+
+class Labelled(NamedTuple):
+    labels: numpy.ndarray
+    probabilities: Any  # as `Probabilities`, if they are wanted
+    scratch: contextlib.ExitStack  # removes the file that holds them
 
 
 def logits(predictor: Any, volume: torch.Tensor) -> torch.Tensor:
@@ -58,7 +61,8 @@ class Exporter:
         return [*twins, network]
 
     @torch.inference_mode()
-    def label(self, volume: torch.Tensor, properties: dict[str, Any]) -> Labelled:
+    def label(self, volume: torch.Tensor, properties: dict[str, Any], output: str | None, is_compact: bool) -> Labelled:
+        """A cascade's volume `is_compact` if its last channel is the earlier stage's labels."""
         predictor, configuration = self._predictor, self._predictor.configuration_manager
         order = predictor.plans_manager.transpose_forward
         spacing = [properties["spacing"][axis] for axis in order]
@@ -66,22 +70,27 @@ class Exporter:
             [properties["shape_before_cropping"][axis] for axis in predictor.plans_manager.transpose_backward],
             plans.transposing(order, [slice(*ends) for ends in properties["bbox_used_for_cropping"]]),
             plans.Resampling.of(configuration.configuration, "probabilities").nearest_axes(
-                configuration.spacing, spacing
+                plans.target_spacing(configuration.configuration, spacing), spacing
             ),
         )
-        regions = plans.Labels.of(predictor.dataset_json).regions
+        known = plans.Labels.of(predictor.dataset_json)
         probabilities = Probabilities() if self._with_probabilities else None
-        with _sweeping(predictor, self._folds, volume) as sweep:
-            labels = labelling.label(sweep, volume, placement, regions, probabilities)
-        ledger.note(ledger.ACCELERATED, "nnU-Net's sliding window and export")
-        return labels if labels.dtype == numpy.uint8 else labels.astype(numpy.uint16), probabilities
+        with contextlib.ExitStack() as scratch, _sweeping(predictor, self._folds, volume) as sweep:
+            if probabilities and output is not None:
+                probabilities = OnDisk(scratch.enter_context(files.scratch_beside(Path(output))))
+            sweep = sweep._replace(earlier_labels=known.foreground if is_compact else ())
+            labels = labelling.label(sweep, volume, placement, known.regions, probabilities)
+            ledger.note(ledger.ACCELERATED, "nnU-Net's sliding window and export")
+            labels = labels if labels.dtype == numpy.uint8 else labels.astype(numpy.uint16)
+            return Labelled(labels, probabilities, scratch.pop_all())
 
     def finish(self, labelled: Labelled, properties: dict[str, Any], output: str | None) -> Any:
-        labels, probabilities = labelled
+        labels, probabilities, scratch = labelled
         if output is None:
             return (labels, probabilities.array) if probabilities else labels
         if probabilities:
-            _write_npz(Path(output + ".npz"), probabilities.array)
+            with scratch, files.replacing(Path(output + ".npz")) as partial:
+                probabilities.write_npz(partial)
             with files.replacing(Path(output + ".pkl")) as partial:
                 partial.write_bytes(pickle.dumps(properties))
         path = Path(output + self._predictor.dataset_json["file_ending"])
@@ -93,16 +102,6 @@ class Exporter:
         return None
 
 
-def _write_npz(path: Path, probabilities: numpy.ndarray) -> None:
-    """As `numpy.savez_compressed` would, but at the quickest level, since floats barely compress at any."""
-    with (
-        files.replacing(path) as partial,
-        zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
-        archive.open("probabilities.npy", "w", force_zip64=True) as member,
-    ):
-        numpy.lib.format.write_array(member, probabilities)
-
-
 @contextlib.contextmanager
 def _sweeping(predictor: Any, networks: Sequence[nn.Module], volume: torch.Tensor) -> Iterator[blending.Sweep]:
     from tqdm import tqdm
@@ -111,20 +110,24 @@ def _sweeping(predictor: Any, networks: Sequence[nn.Module], volume: torch.Tenso
     mirror = predictor.allowed_mirroring_axes or () if predictor.use_mirroring else ()
     precision = torch.autocast("cuda") if predictor.device.type == "cuda" else contextlib.nullcontext()
     with precision, tqdm(total=tiling.windows, disable=not predictor.allow_tqdm) as bar:
-        ensemble = Ensemble(networks, (len(volume), *tiling.weights.shape), predictor._voxboost_settings)
+        ensemble = Ensemble(
+            networks, (len(volume), *predictor.configuration_manager.patch_size), predictor._voxboost_settings
+        )
         yield blending.Sweep(ensemble, tiling, mirror, lambda *_: bar.update())
 
 
 def _tiling(predictor: Any, volume: torch.Tensor) -> Tiling:
     """The windows lie where nnU-Net's own function puts them."""
-    size, patch = volume.shape[1:], predictor.configuration_manager.patch_size
+    patch = predictor.configuration_manager.patch_size
+    size = volume.shape[-len(patch) :]
     place = sys.modules[versions.PREDICTION].compute_steps_for_sliding_window
     steps = place(list(map(max, size, patch)), patch, predictor.tile_step_size)
     starts = [
         each if length > side else [centred(length, side)]
         for each, length, side in zip(steps, size, patch, strict=True)
     ]
-    return Tiling.even(patch, patch, 0, predictor.use_gaussian)._replace(starts=starts)
+    tiling = Tiling.even(volume.shape[1:], patch, 0, predictor.use_gaussian)
+    return tiling._replace(starts=[tiling.starts[0], *starts][-3:])
 
 
 def _network(predictor: Any) -> nn.Module:

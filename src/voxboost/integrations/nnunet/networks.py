@@ -43,7 +43,8 @@ def build(
     for key in architecture["_kw_requires_import"]:
         arguments[key] = arguments[key] and _layer(arguments[key])
     if "BN" in trainer and any(key.endswith("running_mean") for key in state):
-        arguments.update(norm_op=nn.BatchNorm3d, norm_op_kwargs={"eps": 1e-5, "affine": True})
+        norm = nn.BatchNorm2d if arguments["conv_op"] is nn.Conv2d else nn.BatchNorm3d
+        arguments.update(norm_op=norm, norm_op_kwargs={"eps": 1e-5, "affine": True})
     kind = getattr(importlib.import_module("dynamic_network_architectures.architectures.unet"), name)
     with torch.device("meta"):  # so that no time goes on random weights
         network = kind(input_channels=channels, num_classes=classes, **arguments)
@@ -62,7 +63,12 @@ def _from_old_plans(configuration: Mapping[str, Any]) -> dict[str, Any]:
     """Plans from before nnU-Net 2.3 describe the network in their own words."""
     name, depths = configuration["UNet_class_name"], configuration["n_conv_per_stage_encoder"]
     widths = [configuration["UNet_base_num_features"] * 2**stage for stage in range(len(depths))]
-    layers = {"conv_op": "torch.nn.Conv3d", "norm_op": "torch.nn.InstanceNorm3d", "nonlin": "torch.nn.LeakyReLU"}
+    rank = len(configuration["patch_size"])
+    layers = {
+        "conv_op": f"torch.nn.Conv{rank}d",
+        "norm_op": f"torch.nn.InstanceNorm{rank}d",
+        "nonlin": "torch.nn.LeakyReLU",
+    }
     arguments = {
         "n_stages": len(depths),
         "features_per_stage": [min(width, configuration["unet_max_num_features"]) for width in widths],

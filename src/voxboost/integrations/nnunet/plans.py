@@ -27,13 +27,14 @@ def configuration_of(plans: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def check_supported(plans: Mapping[str, Any], configuration: Mapping[str, Any]) -> None:
-    if len(configuration["patch_size"]) != 3:
-        raise Unsupported("2D configurations are not supported")
-    if stage := configuration.get("previous_stage"):
-        raise Unsupported(f"cascades are not supported, and this one needs the labels of {stage}")
     if (name := plans.get("label_manager", "LabelManager")) != "LabelManager":
         raise Unsupported(f"the label manager {name} is not supported")
     Resampling.of(configuration, "probabilities")
+
+
+def target_spacing(configuration: Mapping[str, Any], spacing: Sequence[float]) -> list[float]:
+    """A 2D configuration keeps the scan's slices."""
+    return [spacing[0], *configuration["spacing"]][-3:]
 
 
 def transposing(order: Sequence[int], box: Sequence[slice] = (), before: View = lambda array: array) -> View:
@@ -50,7 +51,7 @@ class Resampling(NamedTuple):
 
     @classmethod
     def of(cls, configuration: Mapping[str, Any], kind: str) -> "Resampling":
-        """`kind` is data or probabilities."""
+        """`kind` is data, probabilities or seg."""
         function, given = configuration[f"resampling_fn_{kind}"], configuration[f"resampling_fn_{kind}_kwargs"]
         modes = given.get("mode", "linear"), given.get("aniso_axis_mode", "nearest-exact")
         if function == "resample_data_or_seg_to_shape":
@@ -59,7 +60,7 @@ class Resampling(NamedTuple):
             orders, force = (1, 0), given.get("force_separate_z")
         else:
             raise Unsupported(f"the resampling {function} of {kind} is not supported")
-        if given.get("is_seg") or not set(orders) <= ({0, 1, 3} if kind == "data" else {0, 1}):
+        if bool(given.get("is_seg")) != (kind == "seg") or not set(orders) <= ({0, 1, 3} if kind == "data" else {0, 1}):
             raise Unsupported(f"resampling {kind} with {given} is not supported")
         return cls(*orders, force, given.get("separate_z_anisotropy_threshold", _ANISOTROPY))
 
@@ -81,6 +82,7 @@ class Labels(NamedTuple):
     classes: int
     regions: list[int] | None
     names: dict[int, str]
+    foreground: list[int]  # every label but the background
 
     @classmethod
     def of(cls, dataset: Mapping[str, Any]) -> "Labels":
@@ -90,10 +92,11 @@ class Labels(NamedTuple):
             if name != "ignore"
         }
         names = {values[0]: name for name, values in listed.items() if len(values) == 1}
+        foreground = sorted({label for values in listed.values() for label in values} - {0})
         if all(len(values) == 1 for values in listed.values()):
-            return cls(len(names), None, names)
+            return cls(len(names), None, names, foreground)
         regions = [int(each) for each in dataset["regions_class_order"]]
         for label in set(regions) - set(names):  # it is what its region keeps after the later ones are painted
             owner = [name for name, values in listed.items() if any(values)][regions.index(label)]
             names[label] = f"rest of {owner}"
-        return cls(len(regions), regions, names)
+        return cls(len(regions), regions, names, foreground)

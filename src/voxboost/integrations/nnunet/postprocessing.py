@@ -35,6 +35,13 @@ def find(folder: Path, folds: Sequence[str]) -> Path | None:
     raise ValueError("there are several postprocessing.pkl files: copy one to the top, or pass --no-postprocessing")
 
 
+def find_for_ensemble(folders: Sequence[Path]) -> Path | None:
+    """nnU-Net names an ensemble's folder after its members and their folds."""
+    names = sorted(folder.name for folder in folders)
+    saved = sorted(folders[0].parent.glob("ensembles/ensemble___*/postprocessing.pkl"))
+    return next((path for path in saved if sorted(path.parent.name.split("___")[1:-1]) == names), None)
+
+
 def load(path: Path) -> Callable[[numpy.ndarray], numpy.ndarray]:
     try:
         with open(path, "rb") as file:

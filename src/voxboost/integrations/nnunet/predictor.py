@@ -77,9 +77,6 @@ class _Replacement:
         return method if predictor is None else method.__get__(predictor)
 
     def _check(self, predictor: Any, given: inspect.BoundArguments) -> None:
-        configuration = predictor.configuration_manager.configuration
-        if len(configuration["patch_size"]) != 3:
-            raise plans.Unsupported("2D configurations are not supported")
         if name := versions.first_unknown(predictor, _stock_class(predictor), [self._name, *self._bypassed]):
             raise plans.Unsupported(f"its {name} is not a version that voxboost knows")
         for name, value in list(given.arguments.items())[1:]:
@@ -100,10 +97,12 @@ def _from_iterator(
     exporter, results = inference.Exporter(predictor, save_probabilities), []
     with ThreadPoolExecutor(1) as writer:
         for item in data_iterator:
-            volume, properties, output = _loaded(item["data"]), item["data_properties"], item["ofile"]
+            volume, properties, output = _volume_of(item), item["data_properties"], item["ofile"]
             name = f"image of shape {volume.shape}" if output is None else os.path.basename(output)
             print(f"\nPredicting {name}:")  # as nnU-Net does, since programs follow its progress by these lines
-            results.append(writer.submit(exporter.finish, exporter.label(volume, properties), properties, output))
+            labelled = exporter.label(volume, properties, output, is_compact="compact" in item)
+            results.append(writer.submit(exporter.finish, labelled, properties, output))
+            del labelled
             for earlier in results[-2:-1]:
                 earlier.result()
             print(f"done with {name}")
@@ -120,10 +119,9 @@ def _from_array(
     save_or_return_probabilities: bool,
 ) -> Any:
     exporter = inference.Exporter(predictor, save_or_return_probabilities)
-    if segmentation_previous_stage is not None:
-        raise plans.Unsupported("it is given the labels of an earlier stage")
-    volume, properties = preparation.of_array(predictor, input_image, image_properties)
-    return exporter.finish(exporter.label(volume, properties), properties, output_file_truncated)
+    item = preparation.of_array(predictor, input_image, segmentation_previous_stage, image_properties)
+    properties, output = item["data_properties"], output_file_truncated
+    return exporter.finish(exporter.label(_volume_of(item), properties, output, "compact" in item), properties, output)
 
 
 def _in_sequence(
@@ -155,10 +153,11 @@ def _read_files(
 ) -> Iterator[Any]:
     scans, earlier, outputs = input_list_of_lists, seg_from_prev_stage_files, output_filenames_truncated
     wants_workers = predictor.device.type != "cpu" and num_processes > 1 and len(scans) > 1  # a GPU outruns one thread
-    if wants_workers or any(earlier or ()):
+    if wants_workers:
         stock = _stock_class(predictor)._internal_get_data_iterator_from_lists_of_filenames
         return stock(predictor, scans, earlier, outputs, num_processes)
-    return _read_ahead(functools.partial(preparation.of_files, predictor), scans, outputs)
+    pairs = list(zip(scans, earlier or [None] * len(scans), strict=True))
+    return _read_ahead(lambda pair: preparation.of_files(predictor, *pair), pairs, outputs)
 
 
 def _read_arrays(
@@ -169,11 +168,11 @@ def _read_arrays(
     truncated_ofname: Any,
     num_processes: int,
 ) -> Iterator[Any]:
-    if any(each is not None for each in _listed(segs_from_prev_stage_or_list_of_segs_from_prev_stage)):
-        raise plans.Unsupported("it is given the labels of an earlier stage")
-    scans = list(zip(_listed(image_or_list_of_images), _listed(properties_or_list_of_properties), strict=False))
+    images, earlier = _listed(image_or_list_of_images), segs_from_prev_stage_or_list_of_segs_from_prev_stage
+    earlier = [None] * len(images) if earlier is None else _listed(earlier)
+    scans = list(zip(images, earlier, _listed(properties_or_list_of_properties), strict=False))
     outputs = truncated_ofname and _listed(truncated_ofname)
-    return _read_ahead(lambda scan: preparation.of_array(predictor, scan[0], dict(scan[1])), scans, outputs)
+    return _read_ahead(lambda scan: preparation.of_array(predictor, scan[0], scan[1], dict(scan[2])), scans, outputs)
 
 
 def _listed(one_or_list: Any) -> list[Any]:
@@ -186,11 +185,13 @@ def _read_ahead(prepare: Callable[[Any], Any], scans: Sequence[Any], outputs: Se
         upcoming = [reader.submit(prepare, scan) for scan in scans[:1]]
         for position in range(len(scans)):
             upcoming += [reader.submit(prepare, scan) for scan in scans[position + 1 : position + 2]]
-            volume, properties = upcoming.pop(0).result()
-            yield {"data": volume, "data_properties": properties, "ofile": outputs[position] if outputs else None}
+            item = upcoming.pop(0).result()
+            item["ofile"] = outputs[position] if outputs else None
+            yield item
 
 
-def _loaded(data: torch.Tensor | str) -> torch.Tensor:
+def _volume_of(item: dict[str, Any]) -> torch.Tensor:
+    data = item["compact" if "compact" in item else "data"]
     if not isinstance(data, str):
         return data
     array = numpy.load(data)

@@ -8,40 +8,58 @@ import torch
 
 from voxboost.integrations.nnunet import versions
 from voxboost.integrations.nnunet.plans import Resampling, Unsupported
-from voxboost.windows import resizing
-
-Prepared = tuple[torch.Tensor, dict[str, Any]]  # the network's input, and what the export needs to know
+from voxboost.windows import blending, resizing
 
 
-def of_files(predictor: Any, channels: Sequence[str]) -> Prepared:
-    preprocessor, *managers = _tools(predictor)
-    data, _, properties = preprocessor.run_case(channels, None, *managers)
-    return _as_tensor(data), properties
+class Item(dict[str, Any]):
+    """What nnU-Net's iterators give for a scan.
+
+    A cascade's "data" has a channel for each label, so it is made only if asked for. "compact" has one for them all.
+    """
+
+    def __missing__(self, key: str) -> torch.Tensor:
+        if key != "data":
+            raise KeyError(key)
+        return blending.one_hot(self["compact"], self["foreground"])
 
 
-def of_array(predictor: Any, image: numpy.ndarray, properties: dict[str, Any]) -> Prepared:
-    preprocessor, *managers = _tools(predictor)
-    data, _, *returned = preprocessor.run_case_npy(image, None, properties, *managers)  # before 2.6, it only edits them
-    return _as_tensor(data), returned[0] if returned else properties
+def of_files(predictor: Any, channels: Sequence[str], earlier: str | None) -> Item:
+    preprocessor, *managers = _tools(predictor, earlier)
+    data, labels, properties = preprocessor.run_case(channels, earlier, *managers)
+    return _item(predictor, data, None if earlier is None else labels, properties)
+
+
+def of_array(predictor: Any, image: numpy.ndarray, earlier: numpy.ndarray | None, properties: dict[str, Any]) -> Item:
+    preprocessor, *managers = _tools(predictor, earlier)
+    data, labels, *returned = preprocessor.run_case_npy(image, earlier, properties, *managers)
+    properties = returned[0] if returned else properties  # before 2.6, it only edits them
+    return _item(predictor, data, None if earlier is None else labels, properties)
+
+
+def _item(predictor: Any, data: Any, labels: Any, properties: dict[str, Any]) -> Item:
+    if labels is None:
+        return Item(data=_as_tensor(data), data_properties=properties)
+    compact = torch.cat([_as_tensor(data), _as_tensor(labels[:1])])
+    return Item(compact=compact, foreground=predictor.label_manager.foreground_labels, data_properties=properties)
 
 
 def _as_tensor(data: Any) -> torch.Tensor:
     return torch.as_tensor(data).to(torch.float32, memory_format=torch.contiguous_format)
 
 
-def _tools(predictor: Any) -> tuple[Any, ...]:
+def _tools(predictor: Any, earlier: object) -> tuple[Any, ...]:
     configuration = predictor.configuration_manager
     kind = configuration.preprocessor_class
     is_ours_to_change = kind.__name__ == "DefaultPreprocessor" and versions.is_known(kind.run_case_npy)
     is_ours_to_change &= versions.resamples_as_planned(configuration, "data")
     if is_ours_to_change and not versions.first_unknown(predictor, type(predictor), versions.RESAMPLING):
-        configuration = _QuickConfiguration(configuration)
+        configuration = _QuickConfiguration(configuration, has_labels=earlier is not None)
     return kind(verbose=predictor.verbose_preprocessing), predictor.plans_manager, configuration, predictor.dataset_json
 
 
 class _QuickConfiguration:
-    def __init__(self, own: Any) -> None:
-        self._own = own
+    def __init__(self, own: Any, has_labels: bool) -> None:
+        self._own, self._has_labels = own, has_labels
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own, name)
@@ -62,6 +80,6 @@ class _QuickConfiguration:
         except Unsupported:
             return None
 
-    def resampling_fn_seg(self, mask: Any, *_: Any) -> Any:
-        """In prediction this is only the mask of non-zero voxels, which nothing reads again."""
-        return mask
+    def resampling_fn_seg(self, labels: Any, *rest: Any) -> Any:
+        """Outside a cascade this is only the mask of non-zero voxels, which nothing reads again."""
+        return self._own.resampling_fn_seg(labels, *rest) if self._has_labels else labels

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 import torch
 
-from voxboost.integrations.nnunet.plans import Resampling, Unsupported, transposing
+from voxboost.integrations.nnunet.plans import Resampling, Unsupported, target_spacing, transposing
 from voxboost.integrations.nnunet.readers import Reader
 from voxboost.scans import recipes
 from voxboost.scans.scan import Scan
@@ -35,28 +35,43 @@ class Preprocessing:
         )
         self._intensities = [properties[str(channel)] for channel in range(len(self._schemes))]
         self._order = plans["transpose_forward"]
-        self._spacing = configuration["spacing"]
-        self._reader = reader
+        self._configuration, self._reader = configuration, reader
+        self._of_labels = Resampling.of(configuration, "seg") if configuration.get("previous_stage") else None
         self._forward, self._back = (Resampling.of(configuration, kind) for kind in ("data", "probabilities"))
 
     def __call__(self, scan: Scan, orientation: str, most_voxels: int) -> recipes.Prepared:
         grid = scan.grid._replace(spacing=self._reader.spacing(scan.grid))
         turn, stored = grid.turning(orientation), grid.turned(orientation).spacing[::-1]
         spacing = [stored[axis] for axis in self._order]
-        recipes.check_resampling(spacing, self._spacing)
+        target = target_spacing(self._configuration, spacing)
+        recipes.check_resampling(*(each[-len(self._configuration["spacing"]) :] for each in (spacing, target)))
         nonzero = transposing(self._order, before=turn)(numpy.any(scan.voxels, axis=0))
         box = _bounding_box(nonzero)
         view = transposing(self._order, box, turn)
-        size = recipes.resampled_size(nonzero[box].shape, spacing, self._spacing)
+        size = recipes.resampled_size(nonzero[box].shape, spacing, target)
         recipes.check_resampled([*size, len(scan.voxels)], spacing, most_voxels)
-        mask = _without_holes(nonzero[box]) if any(self._masked) else None
-        how = self._forward.order, self._forward.separate_axis(spacing, self._spacing), self._forward.separate_order
-        channels = [
-            resizing.resize(self._normalised(index, recipes.as_tensor(channel), mask), size, *how)
-            for index, channel in enumerate(view(scan.voxels))
-        ]
-        placement = Placement(scan.voxels.shape[1:], view, self._back.nearest_axes(self._spacing, spacing))
-        return recipes.Prepared(torch.stack(channels) if len(channels) > 1 else channels[0][None], placement)
+        mask = _without_holes(nonzero[box]) if any(self._masked) or self._of_labels else None
+        how = self._forward.order, self._forward.separate_axis(spacing, target), self._forward.separate_order
+
+        def channels(inside: torch.Tensor | None) -> list[torch.Tensor]:
+            given = enumerate(map(recipes.as_tensor, view(scan.voxels)))
+            return [resizing.resize(self._normalised(index, each, inside), size, *how) for index, each in given]
+
+        def after(earlier: numpy.ndarray) -> torch.Tensor:
+            """nnU-Net marks the empty voxels -1, unless the earlier stage has labelled them."""
+            assert mask is not None and self._of_labels
+            labels = recipes.as_tensor(view(earlier)).short()
+            inside = mask | (labels > 0)
+            resized = resizing.resize_labels(
+                labels.where(inside, -1), size, self._of_labels.nearest_axes(spacing, target)
+            )
+            return torch.stack([*channels(inside), resized.float()])
+
+        placement = Placement(scan.voxels.shape[1:], view, self._back.nearest_axes(target, spacing))
+        if self._of_labels:
+            return recipes.Prepared(torch.zeros(()).expand(len(scan.voxels) + 1, *size), placement, after=after)
+        made = channels(mask)
+        return recipes.Prepared(torch.stack(made) if len(made) > 1 else made[0][None], placement)
 
     def _normalised(self, index: int, values: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         scheme, known = self._schemes[index], self._intensities[index]

@@ -1,6 +1,8 @@
 """What the reader that the plans name makes of a file's header."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy
 
 from voxboost.integrations.nnunet.plans import Unsupported
 from voxboost.scans.formats import nifti
@@ -51,6 +53,21 @@ class Reader(NamedTuple):
         # ITK drops a tilt, and with it the true volume of a voxel.
         keeps_tilt = grid.tilt and theirs.orientation == grid.orientation
         return nifti.with_sizes(grid if keeps_tilt else theirs, nifti.pixdim(grid))
+
+    def properties(self, grid: Grid) -> tuple[dict[str, Any], str]:
+        """What it needs to write labels for a grid from `reading`, and the orientation that it takes them in."""
+        from voxboost.scans.formats import itk
+
+        grid = grid._replace(spacing=self.spacing(grid))
+        stated = grid.affine / numpy.array([[grid.unit if self._ignores_unit(grid) else 1]] * 3 + [[1]])
+        orientation = "RAS" if self.reorients else grid.orientation
+        turned = grid._replace(affine=stated).turned(orientation)
+        own: dict[str, Any]
+        if self.uses_itk:
+            own = {"sitk_stuff": {**itk.placement(turned), "original_orientation": grid.orientation}}
+        else:
+            own = {"nibabel_stuff": {"original_affine": stated, "reoriented_affine": turned.affine}}
+        return {**own, "spacing": list(turned.spacing[::-1])}, orientation
 
     def _ignores_unit(self, grid: Grid) -> bool:
         """Only ITK converts to millimetres, and only from NIfTI."""

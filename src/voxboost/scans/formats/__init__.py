@@ -1,4 +1,4 @@
-"""Reads scans, and writes labels on their grids. nibabel does NIfTI, pydicom DICOM, and SimpleITK the rest."""
+"""Reads scans, and writes labels on their grids. A library does each format."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -7,8 +7,7 @@ from types import ModuleType
 
 import numpy
 
-from voxboost.scans.formats import nifti
-from voxboost.scans.formats.names import NIFTI, ending
+from voxboost.scans.formats import analyze_mgh, names, nifti
 from voxboost.scans.scan import BadScan, Grid, Scan, Series, Source, is_invertible
 
 # From a grid as its file states it, to the grid that a model's own tools would see, with notes for the user.
@@ -23,8 +22,14 @@ def _format(source: Source) -> ModuleType:
         from voxboost.scans.formats import dicom
 
         return dicom
-    if ending(source) in NIFTI:
+    if (ending := names.ending(source)) in names.NIFTI:
         return nifti
+    if ending in (names.ANALYZE, *names.MGH):
+        return analyze_mgh
+    if ending in names.TIFF:
+        from voxboost.scans.formats import tiff
+
+        return tiff
     from voxboost.scans.formats import itk
 
     return itk

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -132,15 +133,22 @@ def axis_codes(grid: Grid) -> str:
     return sitk.DICOMOrientImageFilter_GetOrientationFromDirectionCosines(_directions(grid))
 
 
-def write(path: Path, labels: numpy.ndarray, grid: Grid) -> None:
-    """In millimetres, except that the scan's own format keeps its unit."""
+def placement(grid: Grid, unit: float = 1.0) -> dict[str, list[float]]:
+    affine = (LPS_TO_RAS @ grid.affine)[:3] / unit
+    spacing = numpy.linalg.norm(affine[:, :3], axis=0).tolist()
+    return {"spacing": spacing, "direction": _directions(grid), "origin": affine[:, 3].tolist()}
+
+
+def write(path: Path, labels: numpy.ndarray, grid: Grid, fields: Mapping[str, str] = {}) -> None:
+    """In millimetres, except that the scan's own format keeps its unit. `fields` are added to the header."""
     image, grid = sitk.GetImageFromArray(labels), reading_of(grid)
     unit_name = grid.unit_names.get(_kind(path))
-    unit = grid.unit if unit_name else 1.0
-    affine = (LPS_TO_RAS @ grid.affine)[:3] / unit
-    image.SetSpacing(numpy.linalg.norm(affine[:, :3], axis=0).tolist())
-    image.SetDirection(_directions(grid))
-    image.SetOrigin(affine[:, 3].tolist())
+    place = placement(grid, grid.unit if unit_name else 1.0)
+    image.SetSpacing(place["spacing"])
+    image.SetDirection(place["direction"])
+    image.SetOrigin(place["origin"])
+    for name, value in fields.items():
+        image.SetMetaData(name, value)
     try:
         sitk.WriteImage(image, _name(path), True)
         if unit_name:

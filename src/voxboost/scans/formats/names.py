@@ -2,10 +2,13 @@
 
 import difflib
 import hashlib
+import os
 import re
 from pathlib import Path
 
 NIFTI = (".nii.gz", ".nii")
+WITH_TEXT_HEADERS = (".nrrd", ".nhdr", ".mha", ".mhd")
+MGH, ANALYZE, TIFF = (".mgz", ".mgh"), ".hdr", (".tif", ".tiff")
 WRITTEN_AS = {
     ".nii.gz": ".nii.gz",
     ".nii": ".nii.gz",
@@ -13,12 +16,15 @@ WRITTEN_AS = {
     ".nhdr": ".nrrd",
     ".mha": ".mha",
     ".mhd": ".mha",
+    **dict.fromkeys((*MGH, ANALYZE, *TIFF), ".nii.gz"),
 }
-WRITABLE = (*NIFTI, ".nrrd", ".mha")
+MASKS = "_masks"  # ends the name of a result's folder of them
+DICOM_SEG, SLICER = ".dcm", ".seg.nrrd"
+WRITABLE = (*NIFTI, ".nrrd", ".mha", DICOM_SEG)
 # Volumes, and archives of them, that we neither read nor write.
 OTHER_SCANS = (
-    *(".mgz", ".mgh", ".hdr", ".img", ".mnc", ".gipl", ".vtk", ".vti", ".par", ".rec", ".head", ".brik", ".mif"),
-    *(".tif", ".tiff", ".h5", ".hdf5", ".npy", ".npz", ".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"),
+    *(".img", ".mnc", ".gipl", ".vtk", ".vti", ".par", ".rec", ".head", ".brik", ".mif"),
+    *(".h5", ".hdf5", ".npy", ".npz", ".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"),
     *(".mrc", ".czi", ".lsm", ".lif", ".nd2", ".ims", ".oib", ".v", ".nifti", ".nia", ".mnc2", ".mih", ".hv", ".aim"),
     *(".isq", ".am", ".zarr", ".n5", ".b2nd", ".rar"),
 )
@@ -39,13 +45,31 @@ def ending(path: Path) -> str | None:
     return next((each for each in WRITTEN_AS if path.name.lower().endswith(each)), None)
 
 
+def is_writable(path: Path) -> bool:
+    return path.name.lower().endswith(WRITABLE)
+
+
+def analyze_voxels(header: Path) -> Path | None:
+    choices = (header.with_suffix(each) for each in (".img", ".IMG", ".img.gz"))
+    return next(filter(os.path.isfile, choices), None)
+
+
+def analyze_header(voxels: Path) -> Path | None:
+    choices = (voxels.with_name(re.sub(r"(?i)\.img(\.gz)?$", each, voxels.name)) for each in (".hdr", ".HDR"))
+    return next((each for each in choices if each != voxels and os.path.isfile(each)), None)
+
+
 def stem(path: Path) -> str:
     return path.name[: -len(ending(path) or path.suffix) or None]
 
 
 def looks_like_a_file(path: Path) -> bool:
     """Whether its ending is a well-known one, or nearly one of ours."""
-    name, letters, ours = path.name.lower(), path.suffix.lower()[1:], [each[1:] for each in WRITTEN_AS]
+    name, letters, ours = (
+        path.name.lower(),
+        path.suffix.lower()[1:],
+        [each[1:] for each in (*NIFTI, *WITH_TEXT_HEADERS)],
+    )
     if name.endswith((*WRITTEN_AS, *OTHER_SCANS, *_OTHER_FILES)) or _MISTYPED_NII_GZ.search(name):
         return True
     return sorted(letters) in map(sorted, ours) or bool(difflib.get_close_matches(letters, ours, 1, _ONE_LETTER_OFF))

@@ -29,10 +29,14 @@ _USUAL_COMPRESSION = 16  # a file that claims more is measured before memory is 
 _ROUNDING = 1e-4  # by which the lengths of a rotation's axes may differ from pixdim
 
 
+def unpacked(raw: Any) -> Any:
+    return gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Any, Grid]]:
     with open(path, "rb") as raw:
-        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        file = unpacked(raw)
         start = file.read(4)
         kind = _KINDS.get(int.from_bytes(start, "little")) or _KINDS.get(int.from_bytes(start, "big"))
         if kind is None:
@@ -42,10 +46,10 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any, Grid]]:
         file.seek(0)
         logging.getLogger("nibabel.global").setLevel(logging.ERROR)  # it reports harmless quirks
         image = kind.from_file_map(kind.make_file_map({"image": file}), mmap=False)
-        yield file, image, _grid(image, header)
+        yield file, image, grid_of(image, header)
 
 
-def _grid(image: Any, header: Any) -> Grid:
+def grid_of(image: Any, header: Any) -> Grid:
     unit, affine = _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0), image.affine
     if not is_invertible(affine) and image.header["qform_code"]:
         affine = image.header.get_qform()
@@ -121,21 +125,30 @@ def read_grid(path: Path) -> Grid:
 
 def read(path: Path, most_voxels: int) -> Scan:
     with _opened(path) as (file, image, grid):
-        check_size(path, image.shape, most_voxels)
-        if len(image.shape) < 3 or sum(length > 1 for length in image.shape[3:]) > 1:
-            raise BadScan(path, f"it is not a 3D scan: its size is {by(image.shape)}")
-        if image.get_data_dtype().kind not in "iuf":
-            raise BadScan(path, f"its voxels are {image.header.get_value_label('datatype')}, not real numbers")
+        check_volume(path, image, most_voxels)
         stored, notes = image.dataobj, []
         if stored.offset == 0:
             stored = _after_header(file, image)
             notes.append(f"its vox_offset is 0, so its voxels were read from byte {stored.offset}, after the header")
-        _check_length(path, stored, isinstance(file, gzip.GzipFile))
-        with numpy.errstate(over="ignore"):  # which the check for infinities reports
-            voxels = numpy.require(numpy.asarray(stored, numpy.float32).T, numpy.float32, ["C", "W"])
-        while file.read(1 << 20):  # gzip verifies its checksum at the end
-            pass
-        return Scan(voxels.reshape(-1, *image.shape[2::-1]), grid, tuple(notes))
+        return Scan(voxels_of(path, file, stored), grid, tuple(notes))
+
+
+def check_volume(path: Path, image: Any, most_voxels: int) -> None:
+    check_size(path, image.shape, most_voxels)
+    if len(image.shape) < 3 or sum(length > 1 for length in image.shape[3:]) > 1:
+        raise BadScan(path, f"it is not a 3D scan: its size is {by(image.shape)}")
+    if image.get_data_dtype().kind not in "iuf":
+        raise BadScan(path, f"its voxels are {image.header.get_value_label('datatype')}, not real numbers")
+
+
+def voxels_of(path: Path, file: Any, stored: Any) -> numpy.ndarray:
+    """`stored` is nibabel's proxy for them, in this open file."""
+    _check_length(path, stored, isinstance(file, gzip.GzipFile))
+    with numpy.errstate(over="ignore"):  # which the check for infinities reports
+        voxels = numpy.require(numpy.asarray(stored, numpy.float32).T, numpy.float32, ["C", "W"])
+    while file.read(1 << 20):  # gzip verifies its checksum at the end
+        pass
+    return voxels.reshape(-1, *stored.shape[2::-1])
 
 
 def _after_header(file: Any, image: Any) -> Any:

@@ -83,9 +83,11 @@ def _numbered(path: Path, pattern: str, numbers: list[int], slices: int) -> list
 
 def data_files_among(paths: Iterable[Path]) -> list[Path]:
     """Of any of these that are headers. A bad one gives none, and reading it will say why."""
-    files = []
+    files: list[Path] = []
     for path in paths:
-        if names.ending(path) not in (None, *names.NIFTI) and os.path.isfile(path):
+        if names.ending(path) == names.ANALYZE:
+            files += filter(None, [names.analyze_voxels(path)])
+        elif names.ending(path) in names.WITH_TEXT_HEADERS and os.path.isfile(path):
             with contextlib.suppress(OSError, ValueError, TypeError, ArithmeticError):
                 files += data_files(path)
     return files

@@ -22,11 +22,15 @@ def millimetres_in(name: str) -> float | None:
     return _MILLIMETRES.get(name.removesuffix("s"))
 
 
+def normalised(name: str) -> str:
+    return re.sub("[µμ\ufffd]", "u", name.strip("? ").lower())  # Latin-1's µ is not UTF-8
+
+
 def stated(path: Path) -> str:
     """Its name, which is mm if the header gives none."""
     header = text_headers.read(path)
     given = _of_nrrd_axes(header) if text_headers.is_nrrd(path) else [text_headers.field(header, "DistanceUnits")]
-    found = [re.sub("[µμ\ufffd]", "u", each.strip("? ")) or "mm" for each in given]  # Latin-1's µ is not UTF-8
+    found = [normalised(each) or "mm" for each in given]
     if len({millimetres_in(each) or each for each in found}) > 1:
         raise BadScan(path, f"its axes have different units ({', '.join(found)}): save it with one unit for all three")
     return found[0] if found else "mm"

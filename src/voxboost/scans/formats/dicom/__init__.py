@@ -15,7 +15,7 @@ from voxboost.scans.scan import BadScan, Grid, Scan, Series, check_size
 warnings.filterwarnings("ignore", module="pydicom")  # it reports every value that bends the standard
 
 
-def _stacked(series: Series) -> tuple[list[Frame], Grid, int]:
+def stacked(series: Series) -> tuple[list[Frame], Grid, int]:
     """The frames in order, their grid, and how many others are left out."""
     frames = []
     for path in series.files:
@@ -28,7 +28,7 @@ def _stacked(series: Series) -> tuple[list[Frame], Grid, int]:
 
 
 def read_grid(series: Series) -> Grid:
-    return _stacked(series)[1]
+    return stacked(series)[1]
 
 
 def is_classic_monochrome2(series: Series) -> bool:
@@ -40,7 +40,7 @@ def is_classic_monochrome2(series: Series) -> bool:
 
 
 def read(series: Series, most_voxels: int) -> Scan:
-    frames, grid, localisers = _stacked(series)
+    frames, grid, localisers = stacked(series)
     check_size(series, grid.size, most_voxels)
     places: dict[Path, dict[int, int]] = defaultdict(dict)  # for each file, from a frame's number to its slice
     for k, frame in enumerate(frames):

@@ -1,0 +1,142 @@
+"""The options of `voxboost segment`."""
+
+import argparse
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from voxboost.cli.arguments import KeepLast, KeepLastSwitch, model_name, positive, sizes
+from voxboost.core.settings import PRECISIONS
+
+_EXAMPLES = """examples:
+  voxboost segment scan.nii.gz --model exported_model.zip -o labels.nii.gz
+  voxboost segment scans/ --model 4 -c 2d -c 3d_fullres --folds 0 1 -o labels/
+  voxboost segment bids/ --match '*_T1w.nii.gz' --model fold_0 --format seg.nrrd -o labels/
+  voxboost segment dicom/ --model wholeBody_ct_segmentation -o seg.dcm
+  voxboost segment ct.nii.gz --model nets:build --weights last.ckpt --patch 96 --window -175 250 -o labels/
+"""
+_FOLDS = re.compile(r"(\d+|all)(,(\d+|all))*,?")
+
+
+def _orientation(text: str) -> str:
+    axes = text.upper().translate(str.maketrans("LPI", "RAS"))
+    if text != "stored" and sorted(axes) != sorted("RAS"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither 'stored' nor three directions such as RAS or LPS")
+    return text if text == "stored" else text.upper()
+
+
+def _overlap(text: str) -> float:
+    if not re.fullmatch(r"0?\.\d+|0", text) or float(text) > 0.9:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 0.9")
+    return float(text)
+
+
+def _spacing(text: str) -> tuple[float, ...]:
+    try:
+        values = tuple(map(float, re.split("[,x×]", text)))
+    except ValueError:
+        values = ()
+    if len(values) not in (1, 3) or not all(0 < value < math.inf for value in values):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one or three lengths, such as 1.5 or 1,1,2.5")
+    return values * (3 // len(values))
+
+
+def _listed(text: str) -> list[str]:
+    if not (parts := list(dict.fromkeys(filter(None, text.split(","))))):
+        raise argparse.ArgumentTypeError("it is empty")
+    return parts
+
+
+def joined(arguments: Sequence[str]) -> list[str]:
+    """Makes `--folds 0 1` one value. argparse's own lists would swallow a scan that follows."""
+    result: list[str] = []
+    for argument in arguments:
+        if result[-2:-1] == ["--folds"] and _FOLDS.fullmatch(argument) and not os.path.exists(argument):
+            result[-1] += f",{argument}"
+        else:
+            result.append(argument)
+    return result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.register("action", None, KeepLast)
+    parser.set_defaults(overridden=())
+    parser.epilog, parser.formatter_class = _EXAMPLES, argparse.RawDescriptionHelpFormatter
+    add = parser.add_argument
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="a scan's file, or a folder of scans or DICOM")
+    add(
+        "--model",
+        dest="models",
+        action="append",
+        type=model_name,
+        required=True,
+        metavar="MODEL",
+        help="nnU-Net: a zip, a results or fold folder, a checkpoint, or a dataset's number or name; repeat it for an "
+        "ensemble. Or a MONAI bundle, TorchScript, a .pt2 file or module:factory, all of which can run code.",
+    )
+    add("--match", metavar="PATTERN", help="of the scans in a folder, only those like this, such as '*_T1w.nii.gz'")
+    add(
+        "--mirror",
+        action=KeepLastSwitch,
+        help="average reflections, up to 8 times the work (default: as nnU-Net's trainer allowed)",
+    )
+    add("--overlap", type=_overlap, help="of neighbouring patches (default: 0.5, or a bundle's own)")
+    add(
+        "--orientation",
+        type=_orientation,
+        help="that the model was trained in, such as RAS; or 'stored' to turn nothing",
+    )
+    add(
+        "--no-postprocessing",
+        action="store_true",
+        help="ignore nnU-Net's postprocessing.pkl, or a bundle's own last steps",
+    )
+    add(
+        "--max-voxels",
+        type=positive,
+        default=2_000_000_000,
+        metavar="N",
+        help="refuse larger scans (default: 2000000000)",
+    )
+    add("--device", default="cpu", help="such as cuda (default: cpu)")
+    add("--precision", choices=PRECISIONS, default="float32", help="half is faster, on a CPU (default: float32)")
+    add("--threads", type=positive, help="(default: torch's)")
+    add = parser.add_argument_group("what to write").add_argument
+    add("-o", "--output", type=Path, required=True, metavar="OUT", help="a folder or, for one scan, a file")
+    add(
+        "--format",
+        choices=["nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "dcm"],
+        help="of the labels in a folder; seg.nrrd is 3D Slicer's, and dcm is DICOM SEG (default: like the scan's)",
+    )
+    add("--masks", action="store_true", help="also one mask for each structure")
+    add("--probabilities", action="store_true", help="also those, as 4D NIfTI")
+    add("--npz", action="store_true", help="also probabilities as nnUNetv2_ensemble reads them")
+    add("--overwrite", action="store_true", help="redo scans that the output folder already has")
+    add = parser.add_argument_group("for nnU-Net").add_argument
+    add(
+        "-c",
+        "--configuration",
+        action="extend",
+        type=_listed,
+        metavar="NAME",
+        help="such as 3d_fullres; repeat it for an ensemble",
+    )
+    add("--folds", type=_listed, metavar="0 1", help="(default: every numbered fold)")
+    add("--checkpoint", metavar="NAME", help="(default: checkpoint_final.pth)")
+    add("--any-trainer", action="store_true", help="a custom trainer used the planned network unchanged")
+    add = parser.add_argument_group("for other models").add_argument
+    add("--patch", type=sizes, help="its size, such as 96 or 128,128,64; required, unless a .pt2 file fixes it")
+    add(
+        "--weights",
+        type=Path,
+        metavar="FILE",
+        help="a state_dict or Lightning checkpoint, for module:factory or a bundle",
+    )
+    add("--spacing", type=_spacing, metavar="MM", help="resample to these voxels")
+    add(
+        "--window", type=float, nargs=2, metavar=("LOW", "HIGH"), help="clip a CT to these values, which become 0 and 1"
+    )
+    add("--normalise", choices=["none", "zscore", "zscore-nonzero", "minmax"], help="each channel (default: none)")
+    add("--regions", type=sizes, metavar="1,2,3", help="classes are sigmoids, which paint these labels in turn")

@@ -1,0 +1,38 @@
+"""Tables of structures, as a spreadsheet opens them."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from voxboost.scans.structures import Structure
+
+HEADINGS = "label", "name", "voxels", "millilitres"
+
+
+def as_text(name: str) -> str:
+    """A spreadsheet would take these for formulas."""
+    return f"'{name}" if name.lstrip()[:1] in ("=", "+", "-", "@") else name
+
+
+def row_of(structure: Structure) -> list[object]:
+    return [structure.label, as_text(structure.name), structure.voxels, f"{structure.millilitres:.6g}"]
+
+
+def write_volumes(path: Path, structures: Sequence[Structure]) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows([HEADINGS, *map(row_of, structures)])
+    encoding = "ascii" if text.getvalue().isascii() else "utf-8-sig"  # Excel needs the mark
+    path.write_text(text.getvalue(), encoding, errors="backslashreplace", newline="")
+
+
+def read_volumes(path: Path) -> list[Structure] | None:
+    """None if it is no longer such a table."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace", newline="") as file:
+            return [
+                Structure(int(row["label"]), row["name"], int(row["voxels"]), float(row["millilitres"]))
+                for row in csv.DictReader(file)
+            ]
+    except (OSError, ValueError, TypeError, KeyError, csv.Error):
+        return None
