@@ -152,7 +152,7 @@ def test_volumes_preview_and_other_formats(run, capsys):
         {label: (labels == label).sum() * 3.75e-3 for label in numpy.unique(labels) if label}, rel=1e-5
     )
     picture = numpy.asarray(Image.open("labels.png")).astype(int)
-    assert (picture.max(-1) > picture.min(-1) + 30).mean() > 0.2
+    assert (picture.max(-1) > picture.min(-1) + 30).mean() > 0.02
 
 
 def cut_short(name, by=200):

@@ -294,3 +294,33 @@ def test_a_real_ct_reads_as_pydicom_reads_it(tmp_path):
     corners = nibabel.affines.apply_affine(scan.grid.affine, [(0, 0, k) for k in range(len(files))]) * [-1, -1, 1]
     numpy.testing.assert_allclose(corners, [each.ImagePositionPatient for each in files], atol=1e-6)
     assert scan.grid.spacing[:2] == tuple(files[0].PixelSpacing) and scan.grid.orientation == "LPS"
+
+
+@pytest.mark.parametrize("kind", ["classic", "enhanced", "anonymised", "empty"])
+def test_dicom_seg_labels_the_frames_that_it_refers_to(kind, segment):
+    """It is read back bit by bit, and not by the library that wrote it."""
+    slices = stack(Rotation.from_rotvec([0.3, -0.2, 0.5]))
+    slices = [
+        replace(slices[k], values=slices[k].values * (kind != "empty"))
+        for k in numpy.random.default_rng(0).permutation(12)
+    ]
+    known = (
+        {}
+        if kind == "anonymised"
+        else {"PatientName": "Müller^Jo", "SpecificCharacterSet": "ISO_IR 100", "StudyInstanceUID": "2.25.7"}
+    )
+    save("scan/all.dcm", slices, **known) if kind == "enhanced" else classic(slices, **known)
+    status, said = segment("scan", "-o", "seg.dcm")
+    assert status == 0 and "were filled in" in said and ("StudyInstanceUID" in said) == (kind == "anonymised")
+    seg, files = (
+        pydicom.dcmread("seg.dcm"),
+        [pydicom.dcmread(path).SOPInstanceUID for path in sorted(Path("scan").iterdir())],
+    )
+    bits = numpy.unpackbits(numpy.frombuffer(seg.PixelData, "u1"), bitorder="little")
+    found = numpy.zeros(PHANTOM.shape)
+    for number, frame in enumerate(seg.PerFrameFunctionalGroupsSequence):
+        source = frame.DerivationImageSequence[0].SourceImageSequence[0]
+        k = files.index(source.ReferencedSOPInstanceUID) + source.get("ReferencedFrameNumber", 1) - 1
+        found[k] = bits[number * 360 : (number + 1) * 360].reshape(18, 20)
+        assert numpy.allclose(frame.PlanePositionSequence[0].ImagePositionPatient, slices[k].position, atol=0.01)
+    assert (found == [one.values > 500 for one in slices]).all() and seg.PatientName == known.get("PatientName", "")

@@ -45,6 +45,8 @@ def as_version_1(labels, scan, probabilities=False):
 
     options = [None, None, False, False, (24,), None, None, None, None, "model.pt", None, 0.5, None, probabilities]
     state = describe(scan), (describe("model.pt", "model.pt"), options)
+    for later in Path(labels).parent.glob("*.voxboost.json"):
+        later.unlink()
     receipt = Path(labels).with_name(f".{digest(Path(labels).name)[:16]}.receipt")
     receipt.write_text(f"{digest([Path(scan).resolve().with_suffix('')])} {digest(state)}\n")
 
@@ -115,19 +117,19 @@ def test_each_bad_input_costs_one_line(segment, monkeypatch):
     os.symlink("gone.nii", "in/link.nii")
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
     status, said = segment("in", "missing.nii", "model.pt", "-o", "out")
-    assert status == 1 and len(said.splitlines()) == 7 and "Traceback" not in said
+    assert status == 1 and said.count("voxboost: ") == 7 and "Traceback" not in said
     assert sorted(path.name for path in Path("out").glob("*.gz")) == ["good.nii.gz", "taken.nii.gz", "扫描.nii.gz"]
 
 
 def test_nothing_is_ignored_in_silence(segment):
-    for name in ("in/a.nii", "in/deeper/b.nii.gz", "in/.c.nii", "in/._a.nii"):
+    for name in ("in/a.nii", "in/.deeper/b.nii.gz", "in/.c.nii", "in/._a.nii"):
         save(name)
-    for name in ("in/d.mgz", "in/e.hdr", "in/a.json"):
+    for name in ("in/d.mnc", "in/e.hdr", "in/a.json"):
         Path(name).write_bytes(b"other")
     sitk.WriteImage(sitk.ReadImage("in/a.nii"), "in/f.nhdr", True)
     for _ in range(2):
         status, said = segment("in", "-o", "in/out", "--overlap", "0.1", "--overlap", "0")
-        assert status == 0 and all(name in said for name in ("b.nii.gz", ".c.nii", "d.mgz", "e.hdr", "--overlap is"))
+        assert status == 0 and all(name in said for name in ("b.nii.gz", ".c.nii", "d.mnc", "e.hdr", "--overlap is"))
         assert said.count("left out") == 3 and not any(name in said for name in ("._a", "a.json", "f.raw"))
 
 

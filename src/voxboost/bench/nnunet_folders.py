@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -52,8 +53,12 @@ def write(
     folds: int = 1,
     edit: Callable[[dict[str, Any]], None] = lambda plans: None,
     train: Callable[[Any], None] = lambda trainer: None,
+    configurations: Sequence[str] = ("3d_fullres",),
 ) -> Path:
-    """Plans for five cases, each its channels and its labels. The weights are random unless `train` trains them."""
+    """Plans for five cases, each its channels and its labels. The weights are random unless `train` trains them.
+
+    It gives the folder of the last configuration.
+    """
     with environment(root):
         from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
         from nnunetv2.experiment_planning.experiment_planners import default_experiment_planner
@@ -65,10 +70,10 @@ def write(
         kind = getattr(default_experiment_planner, planner, None) or getattr(residual_encoder_unet_planners, planner)
         plans = json.loads(json.dumps(kind(_DATASET).plan_experiment(), default=lambda value: value.tolist()))
         edit(plans)
-        for fold in range(folds):
+        for configuration, fold in itertools.product(configurations, range(folds)):
             torch.manual_seed(fold)
             trainer = nnUNetTrainer(
-                {**plans, "continue_training": False}, "3d_fullres", fold, dataset, torch.device("cpu")
+                {**plans, "continue_training": False}, configuration, fold, dataset, torch.device("cpu")
             )
             preprocessed = Path(trainer.preprocessed_dataset_folder)
             preprocessed.mkdir(exist_ok=True)
@@ -78,9 +83,9 @@ def write(
             trainer.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
             trainer._best_ema = numpy.float32(0.5)  # as training leaves it
             trainer.save_checkpoint(str(Path(trainer.output_folder, "checkpoint_final.pth")))
-    folder = Path(trainer.output_folder_base)
-    for name, content in (("plans", plans), ("dataset", dataset)):
-        (folder / f"{name}.json").write_text(json.dumps(content), encoding="utf-8")
+            folder = Path(trainer.output_folder_base)
+            for name, content in (("plans", plans), ("dataset", dataset)):
+                (folder / f"{name}.json").write_text(json.dumps(content), encoding="utf-8")
     return folder
 
 

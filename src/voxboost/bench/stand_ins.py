@@ -86,6 +86,62 @@ def monai_bundle(root: Path, timed_line: str) -> Path:
     return _write_json(root / "inference.json", configuration)
 
 
+def segmentation_bundle(root: Path, classes: int = 105, width: int = 32, patch: int = 96, **changes: Any) -> Path:
+    """By default it is shaped like MONAI's whole-body CT bundle. `monai.bundle run` takes `--scan` and `--labels`."""
+    from monai.networks.nets import SegResNet
+
+    def step(name: str, key: str, **arguments: Any) -> dict[str, Any]:
+        return {"_target_": name, "keys": key, **arguments}
+
+    before = changes.pop("before", None) or [
+        step("Orientationd", "image", axcodes="RAS"),
+        step("Spacingd", "image", pixdim=[1.5] * 3, mode="bilinear"),
+        step("NormalizeIntensityd", "image", nonzero=True),
+        step("ScaleIntensityd", "image", minv=-1.0, maxv=1.0),
+    ]
+    after = changes.pop("after", None) or [
+        step("Activationsd", "pred", softmax=True),
+        step("AsDiscreted", "pred", argmax=True),
+        step("Invertd", "pred", transform="@preprocessing", orig_keys="image", nearest_interp=True),
+    ]
+    reading = [step("LoadImaged", "image"), step("EnsureChannelFirstd", "image")]
+    saving = step("SaveImaged", "pred", output_dir="@labels", output_postfix="", separate_folder=False)
+    network: dict[str, Any] = {"out_channels": classes, "init_filters": width}
+    windows = {"roi_size": [patch] * 3, "overlap": 0.25, "padding_mode": "replicate", "mode": "gaussian"}
+    parts = {"network": "@network", "inferer": "@inferer", "postprocessing": "@postprocessing"}
+    configuration = {
+        **{"bundle_root": str(root), "scan": "", "labels": "", "device": "$torch.device('cpu')"},
+        "network": {"_target_": "SegResNet", **network},
+        "preprocessing": {"_target_": "Compose", "transforms": [*reading, *before]},
+        "dataset": {"_target_": "Dataset", "data": [{"image": "@scan"}], "transform": "@preprocessing"},
+        "dataloader": {"_target_": "DataLoader", "dataset": "@dataset"},
+        "inferer": {"_target_": "SlidingWindowInferer", **windows},
+        "postprocessing": {"_target_": "Compose", "transforms": [*after, saving]},
+        "evaluator": {
+            "_target_": "SupervisedEvaluator",
+            "device": "@device",
+            "val_data_loader": "@dataloader",
+            **parts,
+        },
+        "loader": {
+            "_target_": "CheckpointLoader",
+            "load_path": "$@bundle_root + '/models/model.pt'",
+            "load_dict": {"model": "@network"},
+        },
+        "run": ["$@loader(@evaluator)", "$@evaluator.run()"],
+    }
+    for name in ("configs", "models"):
+        (root / name).mkdir(parents=True)
+    torch.manual_seed(0)
+    torch.save(SegResNet(**network).state_dict(), root / "models" / "model.pt")
+    names = {str(label): name for name, label in _labels(classes).items()}
+    _write_json(
+        root / "configs" / "metadata.json", {"network_data_format": {"outputs": {"pred": {"channel_def": names}}}}
+    )
+    _write_json(root / "configs" / "inference.json", configuration | changes)
+    return root
+
+
 def _write_json(path: Path, content: Mapping[str, Any]) -> Path:
     path.write_text(json.dumps(content), encoding="utf-8")
     return path

@@ -24,8 +24,9 @@ def viewed(x: torch.Tensor, rank: int) -> torch.Tensor:
 
 def twin(x: torch.Tensor, rank: int) -> torch.Tensor:
     y = reshown(x, functools.partial(viewed, rank=rank), functools.partial(viewed, rank=x.dim()))
-    if y.grad_fn and hasattr(x.grad_fn, "norm"):  # for `norm_history`
-        y.grad_fn.norm = x.grad_fn.norm  # type: ignore[attr-defined]
+    node: Any = y.grad_fn
+    if node and (norm := getattr(x.grad_fn, "norm", None)) is not None:  # for `norm_history`
+        node.norm = norm
     return y
 
 

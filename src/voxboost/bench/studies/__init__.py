@@ -18,6 +18,8 @@ _FUNCTIONS = {
     "run-training": "tools.nnunet_training",
     "scaling": "scaling.run",
     "scan": "scans.beside_nnunet",
+    "scan-bundle": "cohorts.bundle",
+    "scan-cohort": "cohorts.many_scans",
     "scan-large": "scans.large",
     "scan-trained": "scans.trained",
     "sharding": "sharding.run",

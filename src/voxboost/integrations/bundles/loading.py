@@ -101,7 +101,8 @@ def _load_weights(network: nn.Module, path: Path, key: str | None) -> None:
 def _channel_names(metadata: Path) -> dict[int, str]:
     described: Any = json.loads(metadata.read_bytes()) if metadata.is_file() else {}
     outputs: dict[str, Any] = described.get("network_data_format", {}).get("outputs", {})
-    names: Any = next(iter(outputs.values()), {}).get("channel_def", {})
+    first: dict[str, Any] = next(iter(outputs.values()), {})
+    names = first.get("channel_def", {})
     return {int(channel): str(name) for channel, name in names.items() if str(channel).isdecimal()}
 
 
