@@ -206,7 +206,7 @@ def with_claim(*size):
 def test_bad_scans_are_named(make, cause, run, capsys, tmp_path):
     source = make()
     assert run(source, "-o", "out") == 1
-    (message,) = capsys.readouterr().err.splitlines()
+    (message,) = (line for line in capsys.readouterr().err.splitlines() if line.startswith("voxboost: "))
     assert source in message and cause in message
     assert list(tmp_path.glob("out/*")) == []
 

@@ -1,6 +1,7 @@
 """2D models, cascades and ensembles beside nnU-Net's own code, and the forms in which models are shared."""
 
 import json
+import os
 import pickle
 import shutil
 import zipfile
@@ -66,6 +67,7 @@ def read(path):
 
 
 def predict(predictor, output, earlier=None):
+    os.makedirs(output, exist_ok=True)
     predictor.predict_from_files_sequential("in", output, True, folder_with_segs_from_prev_stage=earlier)
     return read(f"{output}/scan.nii.gz")
 

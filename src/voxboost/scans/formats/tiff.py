@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,9 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         with tifffile.TiffFile(path) as file:
             yield file
+    except BadScan:
+        if not complaints.messages:  # otherwise it is only a symptom
+            raise
     finally:
         tifffile.logger().removeHandler(complaints)
     if complaints.messages:
@@ -72,6 +76,9 @@ def _grid(path: Path, file: Any) -> tuple[Grid, list[str]]:
     if len(file.series) != 1:
         raise BadScan(path, f"it holds {len(file.series)} separate images, and not one stack")
     sizes = dict(zip(file.series[0].axes, file.series[0].shape, strict=True))
+    stated = (file.imagej_metadata or {}).get("images", 1)
+    if (found := math.prod(size for axis, size in sizes.items() if axis not in "YXS")) < stated:
+        raise BadScan(path, f"it is cut short: it has {found} of its {stated} images")
     depths, channels = ([axis for axis in sizes if axis in letters] for letters in (_DEPTHS, "CS"))
     if len(depths) != 1 or len(channels) > 1 or len(file.series[0].axes) != 3 + len(channels):
         raise BadScan(path, f"it is not a 3D scan: its axes are {file.series[0].axes}, of {by(file.series[0].shape)}")
