@@ -42,7 +42,9 @@ WAYS = {
     "probabilities interpolated": {"before": [TURN, SPACING, SCALE], "after": [SOFTMAX, LINEAR, ARGMAX]},
     "logits interpolated": {"before": [SPACING, TURN, SCALE], "after": [LINEAR, SOFTMAX, ARGMAX]},
     "cropped after resampling": {"before": [TURN, SPACING, SCALE, CROP], "after": [SOFTMAX, LINEAR, ARGMAX]},
-    "cropped first, and padded": {"before": [SCALE, CROP, TURN, SPACING, image("DivisiblePadd", k=24)]},
+    "cropped first, and padded": {
+        "before": [SCALE, CROP, TURN, SPACING | {"pixdim": [1.6, 0.9, 1.3]}, image("DivisiblePadd", k=24)]
+    },
     "aligned corners": {"before": [SPACING | {"align_corners": True}, SCALE], "after": [SOFTMAX, LINEAR, ARGMAX]},
     "smaller than the patch": {"patch": 32},
     "one sigmoid": {"classes": 1, "before": [TURN, SPACING, SCALE], "after": [SIGMOID, LINEAR, THRESHOLD]},
@@ -78,7 +80,18 @@ def test_labels_are_the_bundles_own(way, segment, tmp_path):
     with on_kernels():
         status, said = segment(bundle)
     expected = read("theirs/scan.nii.gz")
-    assert status == 0 and "can run code" in said and 0.02 < (expected == expected.flat[9000]).mean() < 0.98
+    assert status == 0 and "can run code" in said, said
+    assert 0.02 < (expected == expected.flat[9000]).mean() < 0.98
+    assert (read("ours.nii.gz") == expected).mean() >= 0.9995
+
+
+def test_a_normalization_is_not_undone_on_the_labels(segment, tmp_path):
+    bundle = small(tmp_path, before=[TURN, SPACING, image("NormalizeIntensityd", subtrahend=8, divisor=256)])
+    monai.bundle.run(config_file=str(bundle / "configs" / "inference.json"), scan="scan.nii.gz", labels="theirs")
+    expected = read("theirs/scan.nii.gz")
+    if expected.max() >= 256:  # MONAI 1.6.2 does undo it
+        expected = (expected - 8) / 256
+    assert segment(bundle)[0] == 0 and len(numpy.unique(expected)) > 3
     assert (read("ours.nii.gz") == expected).mean() >= 0.9995
 
 

@@ -96,7 +96,7 @@ def segmentation_bundle(root: Path, classes: int = 105, width: int = 32, patch: 
     before = changes.pop("before", None) or [
         step("Orientationd", "image", axcodes="RAS"),
         step("Spacingd", "image", pixdim=[1.5] * 3, mode="bilinear"),
-        step("NormalizeIntensityd", "image", nonzero=True),
+        # No NormalizeIntensityd: MONAI 1.6.2 would undo it on the labels, and leave none to compare.
         step("ScaleIntensityd", "image", minv=-1.0, maxv=1.0),
     ]
     after = changes.pop("after", None) or [

@@ -130,7 +130,9 @@ class Preprocessing:
             raise ValueError(
                 f"the pre-processing {type(step).__name__} is not supported: it gives no volume with its place"
             )
-        if after.shape[1:] == shape[1:] and after.affine.equal(affine) and len(after.applied_operations) == operations:
+        # MONAI records a normalization too, but undoing one would only spoil labels.
+        is_recorded = len(after.applied_operations) != operations and name != "NormalizeIntensityd"
+        if after.shape[1:] == shape[1:] and after.affine.equal(affine) and not is_recorded:
             return tracks
         if name not in ("Spacingd", *_MOVE_WHOLE_VOXELS):
             raise ValueError(f"the inverse of the pre-processing {type(step).__name__} is not supported")
