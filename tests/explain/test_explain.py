@@ -51,10 +51,11 @@ def test_modules_show_kernels_fusion_conversions_fallbacks_and_advice(monkeypatc
 
 
 def test_totals_account_for_the_time_on_stock():
-    report = voxboost.explain(nn.Sequential(nn.Conv3d(1, 2, 1), nn.Linear(32, 2048), nn.Softmax(-1)), example())
+    model = nn.Sequential(nn.Conv3d(1, 2, 1), nn.Linear(32, 2048), nn.LogSigmoid(), nn.Softmax(-1))
+    report = voxboost.explain(model, example())
     data = json.loads(report.json())
     uncovered = {each["operator"]: each["seconds"] for each in data["totals"] if "not covered" in each["runs_on"]}
-    assert uncovered.keys() == {"linear", "softmax"}
+    assert uncovered.keys() == {"log_sigmoid", "softmax"}
     assert sum(uncovered.values()) == pytest.approx(data["uncovered_seconds"]) and data["advice"]
     assert sum(each["seconds"] for each in data["totals"]) == pytest.approx(sum(s["seconds"] for s in data["steps"]))
     assert "operators that voxboost does not cover" in str(report) and "Nothing" not in str(report)
