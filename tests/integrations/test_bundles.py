@@ -29,6 +29,11 @@ def pred(name, **arguments):
     return {"_target_": name, "keys": "pred", **arguments}
 
 
+def read_with(**options):
+    steps = [image("LoadImaged", ensure_channel_first=True, **options), TURN, SCALE]
+    return {"preprocessing": {"_target_": "Compose", "transforms": steps}}
+
+
 TURN, SCALE = (
     image("Orientationd", axcodes="LPS"),
     image("ScaleIntensityRanged", a_min=-300, a_max=300, b_min=0, b_max=1, clip=True),
@@ -118,6 +123,13 @@ def test_a_zip_with_yaml_and_its_own_script(segment, tmp_path):
         ({"before": [image("Spacingd", pixdim=[1] * 3, diagonal=True)]}, "shears or rotates"),
         ({"before": [image("Spacingd", pixdim=[1e-3] * 3)]}, "over the limit"),
         ({"inferer": {"_target_": "SliceInferer", "roi_size": [16, 16]}}, "SliceInferer"),
+        (read_with(reader="NibabelReader", as_closest_canonical=True), "as_closest_canonical"),
+        (read_with(as_closest_canonical=True), "as_closest_canonical"),
+        (read_with(affine_lps_to_ras=False), "affine_lps_to_ras"),
+        (read_with(channel_dim=0), "channel_dim"),
+        (read_with(dtype="uint8"), "dtype"),
+        (read_with(reader="NumpyReader"), "NumpyReader"),
+        ({"before": [image("EnsureChannelFirstd", channel_dim=2)]}, "channel_dim"),
         ({"network": {"_target_": "NoSuchNet"}}, "NoSuchNet"),
         ({"network": {"_target_": "SegResNet"}}, "does not fit its network"),
     ],
@@ -133,3 +145,17 @@ def test_last_steps_may_be_left_out_and_sigmoids_given_labels(segment, tmp_path)
     assert status == 0 and "left out the bundle's FillHolesd" in said
     assert {9} <= set(numpy.unique(read("ours.nii.gz"))) <= {0, 4, 5, 9}
     assert json.loads((tmp_path / "ours.voxboost.json").read_text())["method"]["regions"] == [4, 5, 9]
+
+
+def test_itk_is_not_needed_and_the_record_has_the_bundles_orientation(segment, tmp_path):
+    bundle = small(tmp_path, **read_with(reader="ITKReader"))
+    assert segment(bundle)[0] == 0
+    assert json.loads((tmp_path / "ours.voxboost.json").read_text())["orientation"]["given to the model"] == "LPS"
+    status, said = segment(bundle, "--orientation", "RAS")
+    assert status == 1 and "its Orientationd turns" in said
+
+
+def test_a_sigmoid_for_the_background(segment, tmp_path):
+    bundle = small(tmp_path, classes=2, after=[SIGMOID, THRESHOLD])
+    assert "give each a label" in segment(bundle)[1]
+    assert segment(bundle, "--regions", "0,7")[0] == 0 and "7,organ 1," in (tmp_path / "ours.csv").read_text()

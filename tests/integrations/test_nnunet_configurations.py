@@ -193,3 +193,10 @@ def test_bad_archives_are_refused(name, size, cause, segment, tmp_path, capsys):
         archive.writestr(name.format(folder=tmp_path), bytes(size))
     assert segment("--model", "bad.zip") is None and cause in capsys.readouterr().err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.zip", "in"]
+
+
+def test_a_fold_without_the_checkpoint_is_named(segment, dataset, capsys):
+    folder = shutil.copytree(dataset / f"{PREFIX}3d_lowres", "partial")
+    os.remove("partial/fold_1/checkpoint_final.pth")
+    assert segment("--model", folder, "--no-mirror") is not None
+    assert "left out fold_1" in capsys.readouterr().err

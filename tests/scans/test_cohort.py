@@ -150,3 +150,18 @@ def test_dicom_seg_needs_dicom(segment):
     status, said = segment(save("a.nii"), "-o", "out", "--format", "dcm")
     assert status == 1 and "must refer to DICOM" in said and not os.listdir("out")
     assert "does not fit the name" in segment("a.nii", "-o", "a.mha", "--format", "dcm")[1]
+
+
+def test_labels_that_cannot_be_written_leave_the_earlier_result_whole(segment, monkeypatch):
+    segment(save("a.nii"), "-o", "out")
+    before = {path: path.read_bytes() for path in Path("out").iterdir()}
+    monkeypatch.setattr("voxboost.scans.formats.write_labels", lambda *_: 1 / 0)
+    assert segment(save("a.nii", depth=9), "-o", "out")[0] == 1
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
+
+
+def test_the_table_lists_the_results_that_are_there(segment):
+    segment(*map(save, ("one/a.nii", "one/b.nii", "one/c.nii")), "-o", "out")
+    os.remove("out/c.nii.gz")
+    assert segment(save("two/a.nii", depth=9), "-o", "out")[0] == 1
+    assert [(row["case"], row["voxels"]) for row in table()] == [("a", "120"), ("b", "120")]

@@ -82,7 +82,7 @@ def save(path, slices, syntax=None, photometric="MONOCHROME2", **fields):
     dataset.update(fields)
     if syntax:
         dataset.compress(syntax)
-    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     dataset.save_as(path, enforce_file_format=True)
 
 
@@ -324,3 +324,22 @@ def test_dicom_seg_labels_the_frames_that_it_refers_to(kind, segment):
         found[k] = bits[number * 360 : (number + 1) * 360].reshape(18, 20)
         assert numpy.allclose(frame.PlanePositionSequence[0].ImagePositionPatient, slices[k].position, atol=0.01)
     assert (found == [one.values > 500 for one in slices]).all() and seg.PatientName == known.get("PatientName", "")
+
+
+def test_dicom_seg_of_a_carelessly_anonymised_series(segment):
+    for k, one in enumerate(stack()):
+        careless = {"PatientBirthDate": "00000000", "PatientSex": "U", "StudyDate": "ANON", "SpacingBetweenSlices": 5}
+        one = replace(one, cosines=numpy.r_[one.cosines[:5], k * 1e-6])
+        save(f"scan/{k}.dcm", [one], FrameOfReferenceUID=f"2.25.{k + 1}", **careless)
+    status, said = segment("scan", "-o", "seg.dcm")
+    assert status == 0 and all(name in said for name in ("PatientBirthDate", "PatientSex", "FrameOfReferenceUID"))
+    seg = pydicom.dcmread("seg.dcm")
+    assert seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices == 2
+    assert seg.pixel_array.sum() == (PHANTOM > 500).sum() and not seg.PatientSex
+
+
+def test_a_series_in_a_hidden_folder_is_left_out(segment):
+    for folder in ("scan/kept", "scan/.trash"):
+        save(f"{folder}/all.dcm", stack())
+    assert "(hidden)" in segment("scan", "-o", "out")[1]
+    assert [path.name for path in Path("out").glob("*.nii.gz")] == ["kept.nii.gz"]

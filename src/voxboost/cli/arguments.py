@@ -40,7 +40,16 @@ def positive(text: str) -> int:
 
 def sizes(text: str) -> tuple[int, ...]:
     """Such as 96,96,96 or 96x96x96."""
-    return tuple(positive(part) for part in re.split(r"[,x× ]+", text.strip("[]() ")))
+    return tuple(map(positive, _parts(text)))
+
+
+def labels(text: str) -> tuple[int, ...]:
+    """Such as 0,1,2."""
+    return tuple(0 if part == "0" else positive(part) for part in _parts(text))
+
+
+def _parts(text: str) -> list[str]:
+    return re.split(r"[,x× ]+", text.strip("[]() "))
 
 
 def model_name(text: str) -> str:

@@ -120,11 +120,9 @@ def _bundle_recipe(options: argparse.Namespace, models: Sequence[_Model]) -> Rec
 
     note(f"{options.models[0]} is a MONAI bundle, which can run code: use only those that you trust.")
     regions = labelling.region_labels(options.regions) if options.regions else None
-    recipe = loading.load(
-        models[0].path, loading.Choices(options.weights, options.overlap, regions, not options.no_postprocessing)
-    )
+    choices = options.weights, options.overlap, regions, not options.no_postprocessing, options.orientation
+    recipe = loading.load(models[0].path, loading.Choices(*choices))
     recipe.mirror = (0, 1, 2) if options.mirror else ()
-    recipe.orientation = None if options.orientation == "stored" else options.orientation
     return recipe
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from voxboost.cli.arguments import KeepLast, KeepLastSwitch, model_name, positive, sizes
+from voxboost.cli.arguments import KeepLast, KeepLastSwitch, labels, model_name, positive, sizes
 from voxboost.core.settings import PRECISIONS
 
 _EXAMPLES = """examples:
@@ -139,4 +139,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--window", type=float, nargs=2, metavar=("LOW", "HIGH"), help="clip a CT to these values, which become 0 and 1"
     )
     add("--normalise", choices=["none", "zscore", "zscore-nonzero", "minmax"], help="each channel (default: none)")
-    add("--regions", type=sizes, metavar="1,2,3", help="classes are sigmoids, which paint these labels in turn")
+    add("--regions", type=labels, metavar="1,2,3", help="classes are sigmoids, which paint these labels in turn")

@@ -73,7 +73,10 @@ class Batch:
             if not isinstance(error, FailedElsewhere):
                 self.crew.meet(failure=outcome.error)
             return lambda: outcome
-        return functools.partial(self._write, results, scan, labels) if self.crew.rank == 0 else lambda: Outcome(case)
+        if self.crew.rank != 0:
+            return lambda: Outcome(case)
+        orientation = members[0].prepared.orientation or self.recipe.orientation_for(scan.grid)
+        return functools.partial(self._write, results, scan, labels, orientation)
 
     def _read(self, case: Case) -> tuple[Results, Scan, list[Stage]]:
         recipe, results = self.recipe, Results(case, self.request)
@@ -103,11 +106,11 @@ class Batch:
                 outputs.write_for_nnunet(results, scan.grid, file, self.recipe.for_nnunet)
         return labels
 
-    def _write(self, results: Results, scan: Scan, labels: numpy.ndarray) -> Outcome:
+    def _write(self, results: Results, scan: Scan, labels: numpy.ndarray, orientation: str) -> Outcome:
         case, grid = results.case, scan.grid
         labels = self.recipe.postprocess(labels) if self.recipe.postprocess else labels
         found, notes = structures.measure(labels, scan, self.recipe.names), [*scan.notes, *self._notes(case, scan)]
-        turning = {"stored": grid.orientation, "given to the model": self.recipe.orientation_for(grid)}
+        turning = {"stored": grid.orientation, "given to the model": orientation}
         sources = list(map(str, case.sources))
         record = Record(
             case.name, self.method, found, sources, turning if grid.is_oriented else dict.fromkeys(turning), notes

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from voxboost.scans import records, tables
+from voxboost.scans import receipts, records, tables
 from voxboost.scans.cases import Case
+from voxboost.scans.formats.names import WRITABLE
 from voxboost.scans.records import Record
 from voxboost.scans.structures import Structure
 
@@ -94,12 +95,24 @@ class Cohort:
 def entries_in(folder: Path, method: Mapping[str, Any], done: Sequence[Case], failed: Sequence[Case]) -> list[Entry]:
     """These results, and those that earlier runs made there in the same way."""
     found = {case.beside(""): Entry(case.name, case.beside("")) for case in done}
+    failed = [case for case in failed if not _is_anothers_place(case)]
     excluded = {*found, *(case.beside("") for case in failed)}
     names = {case.name for case in (*done, *failed)}
     for path in folder.rglob(f"*{records.ENDING}"):
         stem = path.with_name(path.name.removesuffix(records.ENDING))
-        record = None if stem in excluded else records.read(path)
+        record = records.read(path) if stem not in excluded and _has_labels(stem) else None
         if record and record.method.get("settings") == method["settings"] and record.case not in names:
             found[stem] = Entry(record.case, stem)
             names.add(record.case)
     return sorted(found.values())
+
+
+def _is_anothers_place(case: Case) -> bool:
+    """Whether another scan of that name left its result there."""
+    receipt = receipts.read(case)
+    return receipt is not None and receipt.scan != receipts.scan_of(case)
+
+
+def _has_labels(stem: Path) -> bool:
+    """A run that was killed may have left a record without them."""
+    return any(stem.with_name(stem.name + ending).is_file() for ending in WRITABLE)

@@ -51,7 +51,8 @@ def _parts(cohort: Cohort, method: Mapping[str, Any], failures: Sequence[str]) -
 <body><h1>{scans}, {counted(outliers, "outlier")}, {counted(len(failures), "failure")}</h1>
 """
     if failures:
-        yield f'<h2>Failures</h2><ul id="failures">{"".join(f"<li>{_text(each)}</li>" for each in failures)}</ul>\n'
+        yield "<h2>Failures in the latest run</h2>"
+        yield f'<ul id="failures">{"".join(f"<li>{_text(each)}</li>" for each in failures)}</ul>\n'
     for name, rows in (("Method", _method_rows(method)), ("Structures", _structure_rows(cohort))):
         yield f'<details><summary>{name}</summary><table id="{name.lower()}">{"".join(rows)}</table></details>\n'
     yield "<h2>Scans, the least usual first</h2>\n"

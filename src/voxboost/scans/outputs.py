@@ -24,6 +24,14 @@ def check(case: Case) -> None:
 
 def write(results: Results, scan: Scan, labels: numpy.ndarray, record: records.Record) -> list[str]:
     """Gives notes for the user."""
+    # The labels are made first, since that may fail, and take their place last.
+    with results.writing("labels") as partial:
+        notes = _write_labels(partial, results.case, labels, scan.grid, record)
+        _write_companions(results, scan, labels, record._replace(notes=[*record.notes, *notes]))
+    return [*notes, *results.finish()]
+
+
+def _write_companions(results: Results, scan: Scan, labels: numpy.ndarray, record: records.Record) -> None:
     case, found = results.case, record.structures
     with results.writing("volumes") as partial:
         tables.write_volumes(partial, found)
@@ -38,9 +46,6 @@ def write(results: Results, scan: Scan, labels: numpy.ndarray, record: records.R
                 formats.write_labels(
                     folder / (each.file_name + ending), (labels == each.label).view(numpy.uint8), scan.grid
                 )
-    with results.writing("labels") as partial:
-        notes = _write_labels(partial, case, labels, scan.grid, record)
-    return [*notes, *results.finish()]
 
 
 def _write_labels(path: Path, case: Case, labels: numpy.ndarray, grid: Grid, record: records.Record) -> list[str]:

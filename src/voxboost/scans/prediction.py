@@ -62,7 +62,7 @@ class Predictor:
         return labelling.label(*ready[0], regions, probabilities)
 
     def _member(self, stage: Stage, progress: Progress) -> labelling.Member:
-        recipe, (volume, placement, _, after), tiling, previous = stage
+        recipe, (volume, placement, _, after, _), tiling, previous = stage
         if previous and after:
             volume = after(labelling.label(*self._member(previous, progress), previous.recipe.regions))
         if (key := (id(recipe), len(volume))) not in self._ensembles:

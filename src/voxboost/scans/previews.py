@@ -1,5 +1,6 @@
 """A picture of a scan's labels: outlines on several slices, with a legend."""
 
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ def write(path: Path, name: str, scan: Scan, labels: numpy.ndarray, structures: 
     picture = Image.new("RGB", (len(_SLICES) * _PANEL, _PANEL + (1 + rows) * _LINE + 3 * _MARGIN))
     pen, top = ImageDraw.Draw(picture), _LINE + _MARGIN
     remark = "" if scan.grid.is_oriented else "   (its file does not say which side is which)"
-    pen.text((_MARGIN, _MARGIN), printable(name) + remark, "white", font)
+    pen.text((_MARGIN, _MARGIN), _drawable(printable(name)) + remark, "white", font)
     counts = [_counts(labels, axis, step) for axis in range(3)]
     for number, (axis, share) in enumerate(_SLICES):
         place = (slice(None),) * axis + (int(numpy.searchsorted(counts[axis], share * counts[axis][-1])),)
@@ -41,6 +42,12 @@ def write(path: Path, name: str, scan: Scan, labels: numpy.ndarray, structures: 
             pen.text((number * _PANEL + x, top + _PANEL // 2), side, "white", font, "mm", stroke_width=2, stroke_fill=0)
     _draw_legend(pen, entries, top + _PANEL + _MARGIN, picture.width // _LEGEND_COLUMNS, font)
     picture.save(path, "PNG", compress_level=1)
+
+
+def _drawable(text: str) -> str:
+    """Pillow's own font has little more than ASCII."""
+    bare = "".join(each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each))
+    return bare.encode("ascii", "backslashreplace").decode()
 
 
 def _counts(labels: numpy.ndarray, axis: int, step: int) -> numpy.ndarray:
@@ -73,7 +80,7 @@ def _draw_legend(pen: Any, entries: Sequence[Structure], top: int, width: int, f
         if number == _MOST_IN_LEGEND:
             pen.text((x, y), f"and {len(entries) - number} more", "white", font)
             continue
-        text = entry.title[:60]
+        text = _drawable(entry.title)[:60]
         while font.getlength(text) > width - _LINE - _MARGIN:
             text = text[:-2] + "…"
         pen.rectangle((x, y + 3, x + _LINE - 7, y + _LINE - 4), entry.colour)

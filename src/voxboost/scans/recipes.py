@@ -24,6 +24,7 @@ class Prepared(NamedTuple):
     tiling: Tiling | None = None  # unless windows are placed as nnU-Net's are
     # In a cascade, gives the volume once the earlier stage's labels are known. Until then only its shape counts.
     after: Callable[[numpy.ndarray], torch.Tensor] | None = None
+    orientation: str | None = None  # of the volume, if the model turns scans itself
 
 
 class NnunetExport(NamedTuple):

@@ -65,7 +65,7 @@ class Search:
 
     def _take(self, parent: Path, paths: Sequence[Path]) -> None:
         self._data_files.update(text_headers.data_files_among(paths))
-        dicom, strays = [], []
+        dicom, strays = list[Path](), list[Path]()
         for path in paths:
             if path in self._data_files or (parent != self._folder and names.ending(path) and _is_result(path)):
                 continue
@@ -79,7 +79,7 @@ class Search:
             elif not os.path.exists(path):
                 self._left_out["a link that leads nowhere"].append(path)
             elif _may_be_dicom(path):
-                dicom.append(path)
+                (self._left_out["hidden"] if self._is_hidden(parent) else dicom).append(path)
             elif path.name.lower().endswith(names.OTHER_SCANS):
                 self._left_out["a format or archive that voxboost does not read"].append(path)
             else:
@@ -91,10 +91,13 @@ class Search:
                 is_empty = path.is_file() and not path.stat().st_size
                 self._left_out["empty" if is_empty else "not DICOM"].append(path)
 
+    def _is_hidden(self, folder: Path) -> bool:
+        return any(name.startswith(".") for name in folder.relative_to(self._folder).parts)
+
     def _why_not(self, path: Path) -> str | None:
         """For a file with a scan's ending."""
         folders = path.parent.relative_to(self._folder).parts
-        if any(name.startswith(".") for name in folders):
+        if self._is_hidden(path.parent):
             return "hidden"
         if self._output and path.parent.resolve().is_relative_to(self._output):
             return "in the output folder"

@@ -153,7 +153,7 @@ def _checked_regions(regions: Sequence[int] | None, classes: int) -> Sequence[in
     if regions is None:
         return [1] if classes == 1 else None  # the argmax of one class would be all background
     if len(regions) != classes:
-        raise ValueError(f"there are {len(regions)} regions, but the model gives {classes} classes")
+        raise ValueError(f"there are {len(regions)} regions, but the model gives {classes} classes: give each a label")
     return regions
 
 

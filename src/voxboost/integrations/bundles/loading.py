@@ -12,7 +12,7 @@ from torch import nn
 
 from voxboost.core.messages import cause
 from voxboost.integrations import checkpoints
-from voxboost.integrations.bundles import postprocessing
+from voxboost.integrations.bundles import postprocessing, reading
 from voxboost.integrations.bundles.preprocessing import Preprocessing, Windows
 from voxboost.scans.recipes import Recipe
 
@@ -30,6 +30,7 @@ class Choices(NamedTuple):
     overlap: float | None = None
     regions: Sequence[int] | None = None
     postprocess: bool = True  # with False, the steps after labels are picked are left out
+    orientation: str | None = None
 
 
 def load(configuration: Path, choices: Choices) -> Recipe:
@@ -49,9 +50,13 @@ def _load(configuration: Path, root: Path, choices: Choices) -> Recipe:
     parser = ConfigParser()
     parser.read_config(str(configuration))
     parser.update({"bundle_root": str(root), "device": "$torch.device('cpu')"})
+    for place in list(_places_of("LoadImaged", parser.get())):
+        reading.drop_plain_reader(parser[place.removesuffix("::")])
     ending = postprocessing.follow(_part(parser, "post-processing"), choices.postprocess)
     windows = Windows.of(_part(parser, "inferer"), choices.overlap)
     prepare = Preprocessing(_part(parser, "pre-processing"), windows, ending)
+    if choices.orientation and prepare.turns_scans:
+        raise ValueError("--orientation has no effect, since its Orientationd turns each scan")
     network, (weights, key) = _part(parser, "network"), _checkpoint(parser, root, choices.weights)
     _load_weights(network, weights, key)
     metadata = configuration.with_name("metadata.json")
@@ -61,6 +66,8 @@ def _load(configuration: Path, root: Path, choices: Choices) -> Recipe:
         files=[configuration, weights, *filter(Path.is_file, [metadata]), *sorted(root.glob("scripts/**/*.py"))],
         notes=[f"left out the bundle's {name}." for name in ending.left_out],
         title=root.name,
+        checkpoint=weights.name,
+        orientation=None if choices.orientation == "stored" else choices.orientation,
     )
 
 
@@ -73,7 +80,7 @@ def _part(parser: Any, name: str) -> Any:
 
 def _checkpoint(parser: Any, root: Path, given: Path | None) -> tuple[Path, str | None]:
     """The file, and the key in it. The loader itself would need Ignite."""
-    places = list(_loaders(parser.get(), ""))
+    places = list(_places_of("CheckpointLoader", parser.get()))
     if len(places) > 1 and not given:
         raise ValueError("it loads several checkpoints: name the network's with --weights")
     if not places:
@@ -83,12 +90,12 @@ def _checkpoint(parser: Any, root: Path, given: Path | None) -> tuple[Path, str 
     return given or root / parser.get_parsed_content(f"{places[0]}load_path"), key
 
 
-def _loaders(item: Any, place: str) -> Iterator[str]:
-    if isinstance(item, dict) and str(item.get("_target_")).endswith("CheckpointLoader"):
+def _places_of(target: str, item: Any, place: str = "") -> Iterator[str]:
+    if isinstance(item, dict) and str(item.get("_target_")).endswith(target):
         yield place
     elif isinstance(item, (dict, list)):
         for key, child in item.items() if isinstance(item, dict) else enumerate(item):
-            yield from _loaders(child, f"{place}{key}::")
+            yield from _places_of(target, child, f"{place}{key}::")
 
 
 def _load_weights(network: nn.Module, path: Path, key: str | None) -> None:
@@ -117,4 +124,5 @@ def _labels(
     if not regions and len(structures) > 1:
         raise ValueError(f"its {len(structures)} masks may overlap: give each a label with --regions, such as 1,2,3")
     regions = regions or [1]
-    return regions, dict(zip(regions, structures, strict=True)) if len(structures) == len(regions) else {}
+    labels = [label for label in regions if label]
+    return regions, dict(zip(labels, structures, strict=True)) if len(structures) == len(labels) else {}

@@ -4,6 +4,7 @@ import warnings
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import nibabel
 import numpy
 import torch
 import torch.nn.functional as F
@@ -13,13 +14,13 @@ from monai.utils import ensure_tuple_rep, fall_back_tuple
 
 from voxboost.core.geometry import Samples
 from voxboost.integrations import monai_windows
+from voxboost.integrations.bundles import reading
 from voxboost.integrations.bundles.postprocessing import Ending, steps_of, stock_name
 from voxboost.scans import recipes
 from voxboost.scans.scan import Scan
 from voxboost.windows.labelling import Placement
 from voxboost.windows.tiling import Tiling
 
-_DONE_BY_READING = ("LoadImaged", "EnsureChannelFirstd")
 _MOVE_WHOLE_VOXELS = (
     *("Orientationd", "Flipd", "CropForegroundd", "CenterSpatialCropd", "SpatialCropd"),
     *("SpatialPadd", "DivisiblePadd", "BorderPadd", "ResizeWithPadOrCropd"),
@@ -80,13 +81,17 @@ class Preprocessing:
         if not steps or stock_name(steps[0]) != "LoadImaged" or len(steps[0].keys) != 1:
             raise ValueError("its pre-processing must begin with LoadImaged, of one key")
         self._key, self._windows, self._ending = steps[0].keys[0], windows, ending
-        self._steps = [step for step in steps if stock_name(step) not in _DONE_BY_READING]
+        for step in steps:
+            if stock_name(step) in reading.STEPS:
+                reading.check(step)
+        self._steps = [step for step in steps if stock_name(step) not in reading.STEPS]
+        self.turns_scans = any(stock_name(step) == "Orientationd" and self._key in step.keys for step in steps)
         spacings = [step for step in steps if stock_name(step) == "Spacingd" and self._key in step.keys]
         if len(spacings) > 1:
             raise ValueError("its pre-processing has several Spacingd")
         self._takes_nearest = ending.takes_nearest or not spacings or self._mode_of(spacings[0]) == "nearest"
         if ending.has_picked_first and not self._takes_nearest:
-            raise ValueError("its Invertd interpolates between labels")
+            raise ValueError("its Invertd interpolates between labels; `voxboost run` can run it as it is")
 
     def _mode_of(self, spacing: Any) -> str:
         index = list(spacing.keys).index(self._key)
@@ -115,7 +120,8 @@ class Preprocessing:
 
         mixes = self._ending.mixes_probabilities and not self._takes_nearest
         placement = Placement(scan.voxels.shape[1:], view, (), samples, mixes)
-        return recipes.Prepared(volume, placement, self._windows.tiling(volume.shape[1:]))
+        given = "".join(nibabel.aff2axcodes(data[self._key].affine.numpy()))
+        return recipes.Prepared(volume, placement, self._windows.tiling(volume.shape[1:]), orientation=given)
 
     def _run(self, step: Any, data: dict[str, Any], tracks: list[_Track], most_voxels: int) -> list[_Track]:
         before, name = data[self._key], stock_name(step)

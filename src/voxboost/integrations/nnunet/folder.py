@@ -59,6 +59,9 @@ def _load(folder: Path, choices: Choices) -> Recipe:
     configuration = configuration_of(plans, name := saved[0]["init_args"]["configuration"])
     check_supported(plans, configuration)
     notes = [] if choices.any_trainer else networks.check_trainer(trainer)
+    lacking = sorted(each.name for each in folder.glob("fold_[0-9]*") if not (each / choices.checkpoint).is_file())
+    if lacking and not choices.folds:
+        notes.append(f"left out {', '.join(lacking)} of {folder.name}, without {choices.checkpoint}.")
     reader = Reader.named(plans["image_reader_writer"])
     previous = _previous_stage(folder, name, configuration.get("previous_stage"), choices)
     known = (

@@ -9,6 +9,7 @@ import highdicom
 import numpy
 from pydicom.sr.coding import Code
 from pydicom.uid import generate_uid
+from pydicom.valuerep import DA, TM
 
 from voxboost.scans.formats.dicom import headers, stacked
 from voxboost.scans.formats.dicom.headers import Frame
@@ -41,6 +42,7 @@ def write(path: Path, labels: numpy.ndarray, source: Any, structures: Sequence[S
     frames, grid, _ = stacked(source)
     images = [headers.load(file) for file in dict.fromkeys(frame.file for frame in frames)]
     filled = _fill_in(images, source, grid)
+    _even_out(images)
     present = [each for each in structures if each.voxels] or [*structures[:1]] or [Structure(1, "", 0, 0.0)]
     segmentation = highdicom.seg.Segmentation(
         images,
@@ -58,9 +60,14 @@ def write(path: Path, labels: numpy.ndarray, source: Any, structures: Sequence[S
         content_label="SEGMENTATION",
         series_description="voxboost segment",
         specific_character_set="ISO_IR 192",
+        omit_empty_frames=bool(present[0].voxels),
     )
     segmentation.save_as(path)
-    return [f"{source}: DICOM SEG needs {', '.join(filled)}, which it lacks, so they were filled in"] if filled else []
+    return (
+        [f"{source}: DICOM SEG needs {', '.join(filled)}, which are missing or invalid, so they were filled in"]
+        if filled
+        else []
+    )
 
 
 def _numbered(labels: numpy.ndarray, present: Sequence[Structure]) -> numpy.ndarray:
@@ -96,10 +103,34 @@ def _fill_in(images: Sequence[Any], source: Series, grid: Grid) -> list[str]:
         if "PerFrameFunctionalGroupsSequence" not in image:
             needed["SliceThickness"] = f"{grid.spacing[2]:.6g}"
         for name, value in needed.items():
-            if name not in image or (value and not image.get(name)):
+            is_astray = name in _SHARED_IDENTIFIERS and image.get(name) != value
+            if name not in image or (value and not image.get(name)) or is_astray or not _is_valid(image[name]):
                 setattr(image, name, value)
                 filled[name] = None
     return list(filled)
+
+
+def _is_valid(element: Any) -> bool:
+    """Anonymising leaves such dates as 00000000."""
+    if element.keyword == "PatientSex":
+        return element.value in ("", "M", "F", "O")
+    try:
+        {"DA": DA, "TM": TM}.get(element.VR, str)(element.value)
+    except ValueError:
+        return False
+    return True
+
+
+def _even_out(images: Sequence[Any]) -> None:
+    """Reading has checked the geometry. But highdicom allows no rounding, and would copy a wrong step."""
+    for image in images:
+        image.pop("SpacingBetweenSlices", None)
+        for groups in image.get("SharedFunctionalGroupsSequence", ()):
+            for measures in groups.get("PixelMeasuresSequence", ()):
+                measures.pop("SpacingBetweenSlices", None)
+        for name in ("ImageOrientationPatient", "PixelSpacing"):
+            if name in images[0]:
+                image[name] = images[0][name]
 
 
 def _description(number: int, structure: Structure, version: str) -> Any:
