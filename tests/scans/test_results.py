@@ -47,6 +47,7 @@ def as_version_1(labels, scan, probabilities=False):
     state = describe(scan), (describe("model.pt", "model.pt"), options)
     for later in Path(labels).parent.glob("*.voxboost.json"):
         later.unlink()
+    os.utime(labels)  # that release wrote the labels after their table and preview
     receipt = Path(labels).with_name(f".{digest(Path(labels).name)[:16]}.receipt")
     receipt.write_text(f"{digest([Path(scan).resolve().with_suffix('')])} {digest(state)}\n")
 
