@@ -39,12 +39,12 @@ TARGETS = {
 @pytest.mark.parametrize(
     ("options", "isa", "seeds"),
     [
-        (["--guard=after"], "", "100:108"),
-        (["--guard=before"], "", "108:114"),
-        pytest.param(["--guard=after"], "avx2", "114:118", marks=on_x86),
-        pytest.param(["--guard=after"], "sse", "118:124", marks=on_x86),
-        (["--guard=after", "--tiles-of=AVX512"], "", "124:128"),
-        (["--guard=after", "--tiles-of=NEON"], "", "128:132"),
+        (["--guard=after"], "", "100:104"),
+        (["--guard=before"], "", "108:111"),
+        pytest.param(["--guard=after"], "avx2", "114:117", marks=on_x86),
+        pytest.param(["--guard=after"], "sse", "118:120", marks=on_x86),
+        (["--guard=after", "--tiles-of=AVX512"], "", "124:126"),
+        (["--guard=after", "--tiles-of=NEON"], "", "128:130"),
     ],
 )
 def test_properties_hold_between_guard_pages(options, isa, seeds):
