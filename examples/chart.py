@@ -40,7 +40,7 @@ def draw(report: dict[str, Any]) -> Figure:
     axes.bar_label(bars, labels, padding=4)
     where = f"{machine['threads']} threads, {machine['instruction_set'].upper().replace('512', '-512')}"
     axes.set_title(f"Speed beside PyTorch: {workload['name']}, {where}", loc="left", fontsize=10)
-    axes.set(xticks=[], xlim=(0, 1.45 * max(speedups)))
+    axes.set(xticks=[], xlim=(0, 1.7 * max(speedups)))
     axes.invert_yaxis()
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
