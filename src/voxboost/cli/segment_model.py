@@ -120,8 +120,10 @@ def _bundle_recipe(options: argparse.Namespace, models: Sequence[_Model]) -> Rec
 
     note(f"{options.models[0]} is a MONAI bundle, which can run code: use only those that you trust.")
     regions = labelling.region_labels(options.regions) if options.regions else None
-    choices = options.weights, options.overlap, regions, not options.no_postprocessing, options.orientation
-    recipe = loading.load(models[0].path, loading.Choices(*choices))
+    choices = loading.Choices(
+        options.weights, options.overlap, regions, not options.no_postprocessing, options.orientation
+    )
+    recipe = loading.load(models[0].path, choices)
     recipe.mirror = (0, 1, 2) if options.mirror else ()
     return recipe
 

@@ -62,10 +62,11 @@ class Predictor:
         return labelling.label(*ready[0], regions, probabilities)
 
     def _member(self, stage: Stage, progress: Progress) -> labelling.Member:
-        recipe, (volume, placement, _, after, _), tiling, previous = stage
-        if previous and after:
-            volume = after(labelling.label(*self._member(previous, progress), previous.recipe.regions))
+        recipe, prepared, tiling, previous = stage
+        volume = prepared.volume
+        if previous and prepared.after:
+            volume = prepared.after(labelling.label(*self._member(previous, progress), previous.recipe.regions))
         if (key := (id(recipe), len(volume))) not in self._ensembles:
             self._ensembles[key] = Ensemble(recipe.models, (len(volume), *recipe.patch), self._settings)
         sweep = Sweep(self._ensembles[key], tiling, recipe.mirror, progress, self._crew, recipe.earlier_labels)
-        return labelling.Member(sweep, volume, placement)
+        return labelling.Member(sweep, volume, prepared.placement)

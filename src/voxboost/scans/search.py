@@ -65,7 +65,7 @@ class Search:
 
     def _take(self, parent: Path, paths: Sequence[Path]) -> None:
         self._data_files.update(text_headers.data_files_among(paths))
-        dicom, strays = list[Path](), list[Path]()
+        dicom, strays = [], []
         for path in paths:
             if path in self._data_files or (parent != self._folder and names.ending(path) and _is_result(path)):
                 continue
@@ -79,7 +79,10 @@ class Search:
             elif not os.path.exists(path):
                 self._left_out["a link that leads nowhere"].append(path)
             elif _may_be_dicom(path):
-                (self._left_out["hidden"] if self._is_hidden(parent) else dicom).append(path)
+                if self._is_hidden(parent):
+                    self._left_out["hidden"].append(path)
+                else:
+                    dicom.append(path)
             elif path.name.lower().endswith(names.OTHER_SCANS):
                 self._left_out["a format or archive that voxboost does not read"].append(path)
             else:

@@ -4,7 +4,6 @@ import warnings
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import nibabel
 import numpy
 import torch
 import torch.nn.functional as F
@@ -85,13 +84,17 @@ class Preprocessing:
             if stock_name(step) in reading.STEPS:
                 reading.check(step)
         self._steps = [step for step in steps if stock_name(step) not in reading.STEPS]
-        self.turns_scans = any(stock_name(step) == "Orientationd" and self._key in step.keys for step in steps)
-        spacings = [step for step in steps if stock_name(step) == "Spacingd" and self._key in step.keys]
+        self.turns_scans = bool(self._steps_named("Orientationd"))
+        spacings = self._steps_named("Spacingd")
         if len(spacings) > 1:
             raise ValueError("its pre-processing has several Spacingd")
         self._takes_nearest = ending.takes_nearest or not spacings or self._mode_of(spacings[0]) == "nearest"
         if ending.has_picked_first and not self._takes_nearest:
             raise ValueError("its Invertd interpolates between labels; `voxboost run` can run it as it is")
+
+    def _steps_named(self, name: str) -> list[Any]:
+        """Those that act on the scan."""
+        return [step for step in self._steps if stock_name(step) == name and self._key in step.keys]
 
     def _mode_of(self, spacing: Any) -> str:
         index = list(spacing.keys).index(self._key)
@@ -120,7 +123,7 @@ class Preprocessing:
 
         mixes = self._ending.mixes_probabilities and not self._takes_nearest
         placement = Placement(scan.voxels.shape[1:], view, (), samples, mixes)
-        given = "".join(nibabel.aff2axcodes(data[self._key].affine.numpy()))
+        given = grid._replace(affine=data[self._key].affine.numpy()).orientation
         return recipes.Prepared(volume, placement, self._windows.tiling(volume.shape[1:]), orientation=given)
 
     def _run(self, step: Any, data: dict[str, Any], tracks: list[_Track], most_voxels: int) -> list[_Track]:

@@ -89,13 +89,12 @@ def _as_the_source_has_them(slices: numpy.ndarray, frames: Sequence[Frame], imag
 def _fill_in(images: Sequence[Any], source: Series, grid: Grid) -> list[str]:
     """What anonymising removes. Identifiers that are made up are the same for each run on these files."""
     filled: dict[str, None] = {}
+    seed = [str(source.files[0].resolve()), str(images[0].get("ImagePositionPatient"))]
+    shared = {name: images[0].get(name) or generate_uid(entropy_srcs=[name, *seed]) for name in _SHARED_IDENTIFIERS}
     for number, image in enumerate(images):
         image.decode()  # since the result is in UTF-8, whatever the source's character set
-        seed = [str(source.files[0].resolve()), str(images[0].get("ImagePositionPatient"))]
         needed: dict[str, Any] = {
-            name: images[0].get(name) or generate_uid(entropy_srcs=[name, *seed]) for name in _SHARED_IDENTIFIERS
-        }
-        needed |= {
+            **shared,
             "SOPInstanceUID": generate_uid(entropy_srcs=[str(number), *seed]),
             "SOPClassUID": headers.class_of(image),
         }
@@ -103,7 +102,7 @@ def _fill_in(images: Sequence[Any], source: Series, grid: Grid) -> list[str]:
         if "PerFrameFunctionalGroupsSequence" not in image:
             needed["SliceThickness"] = f"{grid.spacing[2]:.6g}"
         for name, value in needed.items():
-            is_astray = name in _SHARED_IDENTIFIERS and image.get(name) != value
+            is_astray = name in shared and image.get(name) != value
             if name not in image or (value and not image.get(name)) or is_astray or not _is_valid(image[name]):
                 setattr(image, name, value)
                 filled[name] = None
