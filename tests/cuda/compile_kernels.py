@@ -1,5 +1,6 @@
 """Compiles every launch for a GPU that is not here, and prints what came out. It needs its own process."""
 
+import functools
 import json
 import re
 import subprocess
@@ -9,57 +10,39 @@ from pathlib import Path
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction
 
-from voxboost.core.fusion import Activation
+from voxboost.bench.studies import absent_gpu
 from voxboost.core.geometry import Axis, Samples
-from voxboost.cuda import bilinear, labels, launching, max_pooling, normalization, resampling
+from voxboost.cuda import bilinear, labels, max_pooling, normalization, resampling
 
-TYPES = {
-    "float32": "fp32",
-    "float16": "fp16",
-    "bfloat16": "bf16",
-    "float64": "fp64",
-    "int16": "i16",
-    "int32": "i32",
-    "int64": "i64",
-}
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
-found = []
+compiled, launches, through_triton = {}, [], JITFunction.run
 
 
-def compile_launch(kernel, grid, device, arguments):
-    """Specialises as a launch does: on None, on 1, and on multiples of 16."""
-    signature, constants, hints = {}, {}, {}
-    for place, parameter in enumerate(kernel.params):
-        name, value = parameter.name, arguments[parameter.name]
-        if parameter.is_constexpr or value is None or (type(value) is int and value == 1):
-            signature[name], constants[name] = "constexpr", value
-        elif isinstance(value, float):
-            signature[name] = "fp32"
-        else:
-            is_tensor = isinstance(value, torch.Tensor)
-            signature[name] = "*" + TYPES[str(value.dtype)[6:]] if is_tensor else "i32" if value < 2**31 else "i64"
-            if is_tensor or value % 16 == 0:
-                hints[place,] = [["tt.divisibility", 16]]
-    compiled = triton.compile(
-        ASTSource(kernel, signature, constants, hints), target=GPUTarget("cuda", int(sys.argv[1]), 32)
-    )
+def run(self, *args, **kwargs):
+    kernel = through_triton(self, *args, **kwargs)
+    compiled[f"{self.fn.__module__.rpartition('.')[2]}.{self.fn.__name__}", kernel.hash] = kernel, str(args[-1])
+    return kernel
+
+
+def note_launch(x, y, z, stream, binary, *arguments):
+    numbers = [(each.dtype, each.shape) if torch.is_tensor(each) else each for each in arguments[4:]]
+    launches.append((x, y, z, binary, numbers))
+
+
+def describe(name, kernel, index):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(compiled.asm["cubin"])
+        Path(file.name).write_bytes(kernel.asm["cubin"])
         usage = subprocess.run([CUOBJDUMP, "-res-usage", file.name], capture_output=True, text=True, check=True).stdout
-    offsets = re.findall(r"tt\.addptr .*, (?:tensor<[\dx]+)?(i\d+)>? loc", compiled.asm["ttir"])
-    found.append(
-        {
-            "kernel": f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}",
-            "case": case,
-            "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
-            "vectorised": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg.*0x10", compiled.asm["ptx"])),
-            "wide": str(arguments["INDEX"]) == "int64" and "i64" in offsets,
-            "atomic": bool(re.search(r"\b(atom|red)\.", compiled.asm["ptx"])),
-        }
-    )
+    offsets = re.findall(r"tt\.addptr .*, (?:tensor<[\dx]+)?(i\d+)>? loc", kernel.asm["ttir"])
+    return {
+        "kernel": name,
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "vectorised": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg.*0x10", kernel.asm["ptx"])),
+        "wide": index == "int64" and "i64" in offsets,
+        "atomic": bool(re.search(r"\b(atom|red)\.", kernel.asm["ptx"])),
+    }
 
 
 def exercise(dtype, side, kind):
@@ -67,27 +50,47 @@ def exercise(dtype, side, kind):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     x, vector = empty(1, side, side, side, 32).permute(0, 4, 1, 2, 3), empty(32)
-    mean, variance = normalization.statistics(x, 8)
-    norm = normalization.Norm(
-        mean, variance, vector, vector, 8, 1e-5, Activation(kind, 0.1, vector if kind == "prelu" else None)
-    )
-    normalization.backward(x, normalization.apply(x, norm, dtype), norm, frozen=False)
-    for axis in (Axis(side, side // 2, 2, 2, 0, 1), Axis(side, side, 5, 1, 2, 1)):
-        passes = max_pooling.passes([axis] * 3)[:2]
-        y, _, taps = max_pooling.pool(x, passes, with_taps=True, with_indices=axis.stride == 1)
-        max_pooling.unpool(y, passes, taps)
+    norm, slopes = normalization.plan(x.shape, 8, 1e-5, kind, 0.1), vector if kind == "prelu" else None
+    coefficients, wanted = (*norm.statistics(x), vector, vector, slopes), [True, True, True, kind == "prelu"]
+    norm.backward(x, norm.apply(x, coefficients, dtype), coefficients, wanted, frozen=dtype == torch.bfloat16)
+    whole = Axis(side, side, 1, 1, 0, 1)
+    for axes in ((Axis(side, side // 2, 2, 2, 0, 1),) * 3, (whole, *[Axis(side, side, 5, 1, 2, 1)] * 2)):
+        pooling = max_pooling.plan(1, 32, axes)
+        y, _, taps = pooling.pool(x, with_taps=True, with_indices=axes[0] is whole)
+        pooling.unpool(y, taps)
     resampling.resample(x, resampling.Tables.of([[[(0, 0.5), (1, 0.5)]] * side] * 3, x.device), dtype)
     labels.label(x[0].permute(1, 2, 3, 0), [Samples.between(side, side)] * 3, regions=dtype == torch.float16)
     matrix = empty(64, side * 4)
     bilinear.contract(bilinear.outer(matrix, matrix, matrix), matrix, matrix)
 
 
-launching.run = compile_launch
-for case, dtype, side, kind in [  # noqa: B007
+def launched(work):
+    """What reached the driver, and the kernels that Triton itself was asked for."""
+    launches.clear()
+    compiled.clear()
+    work()
+    return list(launches), dict(compiled)
+
+
+def check_unaligned_tensors_get_their_own_kernel():
+    pooling, memory = max_pooling.plan(1, 32, (Axis(4, 2, 2, 2, 0, 1),) * 3), torch.empty(2049)
+    binaries = []
+    for start in (0, 1, 0, 1):
+        x = memory[start : start + 2048].view(1, 4, 4, 4, 32).permute(0, 4, 1, 2, 3)
+        binaries.append(launched(functools.partial(pooling.pool, x, False, False))[0][0][3])
+    assert binaries[:2] == binaries[2:] and binaries[0] != binaries[1]
+
+
+absent_gpu.install(int(sys.argv[1]), note_launch)
+JITFunction.run, found = run, []
+for case, *arguments in [
     ("float32", torch.float32, 64, "gelu"),
     ("float16", torch.float16, 64, "leaky_relu"),
     ("bfloat16", torch.bfloat16, 64, "prelu"),
     ("large", torch.float16, 512, "silu"),
 ]:
-    exercise(dtype, side, kind)
+    first, kernels = launched(functools.partial(exercise, *arguments))
+    assert launched(functools.partial(exercise, *arguments)) == (first, {}), "a direct launch must equal Triton's own"
+    found += [{"case": case, **describe(name, *kernel)} for (name, _), kernel in kernels.items()]
+check_unaligned_tensors_get_their_own_kernel()
 print(json.dumps(found))

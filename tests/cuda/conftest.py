@@ -4,7 +4,20 @@ import pytest
 import torch
 
 from voxboost.core import devices
-from voxboost.ops.gpu import trial
+from voxboost.ops.gpu import contest, trial
+from voxboost.windows import replay
+
+
+class RerunningCamera:
+    """Like a graph, it reads and fills the same tensors each time."""
+
+    def __init__(self, device):
+        pass
+
+    def capture(self, run):
+        result = run()
+        result[1].fill_(torch.nan)  # a capture computes nothing
+        return lambda: result[1].copy_(run()[1]), result
 
 
 @pytest.fixture
@@ -12,16 +25,19 @@ def device(monkeypatch, tmp_path):
     pytest.importorskip("triton")
     monkeypatch.setenv("VOXBOOST_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(trial, "verdicts", {})
-    monkeypatch.setattr(trial, "_warned", set())
+    monkeypatch.setattr(contest, "_warned", set())
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if torch.cuda.is_available():
         return torch.device("cuda")
     monkeypatch.setitem(devices.BACK_ENDS, "cpu", "cuda")
+    monkeypatch.setattr(replay, "Camera", RerunningCamera)
     return torch.device("cpu")
 
 
 @pytest.fixture
 def forced(device, monkeypatch):
     """The device, where every kernel runs without a trial."""
-    monkeypatch.setattr(trial, "choose", lambda name, details, candidates, *_: next(iter(candidates.values())))
+    from voxboost.bench.studies.absent_gpu import first_candidate
+
+    monkeypatch.setattr(trial, "_first_verdict", first_candidate)
     return device

@@ -57,7 +57,10 @@ def norm(kind, channels):
 @pytest.fixture
 def few_programs(monkeypatch):
     """So that a program loops over several tiles, as on a large volume."""
-    monkeypatch.setattr("voxboost.cuda.normalization.PROGRAMS", 4)
+    from voxboost.cuda import normalization
+
+    monkeypatch.setattr(normalization, "PROGRAMS", 4)
+    monkeypatch.setattr(normalization, "plan", normalization.Plan)  # which remembers nothing
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -194,11 +197,17 @@ def test_cudnn_gets_channels_last_operands(channels, transposed, forced):
     y = compare(layer, x, forced)
     assert layer.weight.stride() == layer.weight.grad.stride() == strides
 
-    def run(x, weight, bias):
-        assert x.stride(1) == weight.stride(1) == 1 and x.shape[1] % 4 == len(weight) % 4 == weight.shape[1] % 4 == 0
-        return (F.conv_transpose3d if transposed else F.conv3d)(x, weight, bias, 2, 1)
-
-    assert distance(cudnn.convolve_padded(run, x.to(forced), layer.weight, layer.bias, x.dtype, transposed), y) < 1e-5
+    padded, (weight, bias) = (
+        cudnn.padded_input(x.to(forced), x.dtype),
+        cudnn.padded_parameters(*layer.parameters(), x.dtype),
+    )
+    assert (
+        padded.stride(1) == weight.stride(1) == 1 and padded.shape[1] % 4 == len(weight) % 4 == weight.shape[1] % 4 == 0
+    )
+    assert (
+        distance((F.conv_transpose3d if transposed else F.conv3d)(padded, weight, bias, 2, 1)[:, : channels[1]], y)
+        < 1e-5
+    )
     assert cudnn.channels_last(x, x.dtype).stride(1) == 1
 
 

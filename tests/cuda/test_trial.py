@@ -1,21 +1,25 @@
 """How a kernel earns, or loses, its place."""
 
+import contextlib
 import copy
-import json
+import itertools
+import operator
+import sys
 import time
 import warnings
 
 import pytest
 import torch
-from support import distance, volume
+from support import distance, is_last, volume
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import voxboost
-from voxboost.bench import workloads
-from voxboost.cli import main
+from voxboost.core import devices, recorder
+from voxboost.ops import handover
 from voxboost.ops.checks import Declined
-from voxboost.ops.gpu import trial
+from voxboost.ops.gpu import contest, networks, trial
+from voxboost.ops.gpu.contest import Contest
 
 
 def taking(seconds, function=torch.sin):
@@ -28,8 +32,11 @@ def taking(seconds, function=torch.sin):
     return run
 
 
-def choose(device, **candidates):
-    return trial.choose("sine", (), candidates, taking(0.02), [torch.randn(9, 9, device=device, requires_grad=True)])
+def choose(device, stock=None, **candidates):
+    operands = [torch.randn(9, 9, device=device, requires_grad=True)]
+    return candidates[
+        trial.choose("sine", (), operands, None, lambda: Contest(candidates, stock or taking(0.02), operands))
+    ]
 
 
 def test_the_fastest_right_candidate_wins_and_is_remembered_on_disk(device):
@@ -44,7 +51,7 @@ def test_the_fastest_right_candidate_wins_and_is_remembered_on_disk(device):
 
 
 def test_instance_norm_at_batch_one_is_judged_against_a_right_gradient(device, monkeypatch):
-    monkeypatch.setattr(trial, "_time", lambda *_: 1)
+    monkeypatch.setattr(contest, "_time", lambda *_: 1)
     voxboost.functional.instance_norm(volume(1, 4, 4, 4, 4).to(device).requires_grad_())
     assert [verdict.reason[:5] for verdict in trial.verdicts.values()] == ["trial"]
 
@@ -78,10 +85,94 @@ def test_no_trial_in_deterministic_mode_or_during_capture(device, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Declined, match="deterministic"):
         patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
         choose(device, candidate=candidate)
-    monkeypatch.setattr(trial, "is_capturing", lambda _: True)
+    monkeypatch.setattr(devices, "is_capturing", lambda _: True)
     with pytest.raises(Declined, match="captured"):
         choose(device, candidate=candidate)
     assert candidate.calls == 0
+
+
+def test_a_declined_trial_is_remembered(device):
+    stock, candidate = taking(0, lambda x: x / 0), taking(0)
+    for _ in range(3):
+        with pytest.raises(Declined, match="not finite"):
+            choose(device, stock, candidate=candidate)
+    assert (stock.calls, candidate.calls) == (1, 0)
+
+
+@pytest.mark.parametrize(("seconds", "wins"), [(0.97, False), (0.9, True)])
+def test_a_verdict_needs_a_margin(seconds, wins, device, monkeypatch):
+    stock = taking(0)
+    monkeypatch.setattr(contest, "_time", lambda attempt: 1 if attempt._run is stock else seconds)
+    with contextlib.nullcontext() if wins else pytest.raises(Declined, match=r"1\.03× stock"):
+        choose(device, stock, candidate=taking(0))
+
+
+@pytest.mark.parametrize(
+    "flag", ["cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "cuda.matmul.allow_tf32"]
+)
+def test_each_flag_has_its_own_verdict(flag, device, monkeypatch):
+    choose(device, candidate=taking(0))
+    path, _, name = flag.rpartition(".")
+    owner = operator.attrgetter(path)(torch.backends)
+    setattr(owner, name, not getattr(owner, name))
+    try:
+        choose(device, candidate=taking(0))
+    finally:
+        setattr(owner, name, not getattr(owner, name))
+    assert len(trial.verdicts) == 2
+
+
+def test_the_test_gradient_is_made_once_and_suits_float16(device, monkeypatch):
+    made, noise_like = [], contest._noise_like
+    monkeypatch.setattr(contest, "_noise_like", lambda y: made.append(y) or noise_like(y))
+    choose(device, candidate=taking(0))
+    assert len(made) == 1
+    gradient = noise_like(torch.empty(2, 2, 128, 128, 128, dtype=torch.float16, device=device))
+    for_weight = (gradient.float() * 3000).sum((0, 2, 3, 4))  # as from a CT that nobody has normalised
+    assert for_weight.half().isfinite().all() and gradient.count_nonzero() > 0.999 * gradient.numel()
+
+
+def test_a_missing_compiler_is_named(device, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.warns(RuntimeWarning, match="needs a C compiler"), pytest.raises(Declined):
+        choose(device, Triton=lambda x: 1 / 0)
+
+
+def test_small_calls_go_to_stock_without_a_trial(device, monkeypatch):
+    monkeypatch.setattr("voxboost.ops.handover.ENABLED", True)
+    x = volume(2, 8, 8, 8, 8).to(device)
+    with recorder.recording() as steps:
+        voxboost.functional.max_pool3d(x, 2)
+        voxboost.functional.group_norm(x, 2)
+        voxboost.functional.conv3d(x, x[:, :, :3, :3, :3])
+    assert [step.fallback for step in steps] == [handover.REASON] * 3 and not trial.verdicts
+
+
+def clock(monkeypatch, seconds):
+    """`seconds` gets whether a run is stock's own, and whether its input and its result are channels-last."""
+
+    def timed(attempt):
+        is_stock = "converted" not in getattr(attempt._run, "__name__", "")
+        return seconds(is_stock, is_last(attempt._operands[0]), is_last(attempt()[0][0]))
+
+    monkeypatch.setattr(contest, "_time", timed)
+
+
+def test_a_lone_layer_pays_for_going_back_to_its_inputs_layout(device, monkeypatch):
+    seen = set()
+    clock(monkeypatch, lambda *run: seen.add(run) or 1)
+    voxboost.functional.conv3d(torch.randn(1, 4, 5, 5, 5, device=device), torch.randn(4, 4, 3, 3, 3, device=device))
+    assert seen == {(True, False, False), (False, False, False)}
+
+
+def test_deep_layers_may_move_their_volumes_in_place_of_their_weights(device, monkeypatch):
+    times = iter([2, 1, 3])  # channels-last, channels-first, and stock
+    monkeypatch.setattr(contest, "_time", lambda _: next(times))
+    x, weight = volume(1, 8, 3, 3, 3).to(device), torch.randn(8, 8, 3, 3, 3, device=device)
+    voxboost.functional.conv3d(x, weight, padding=1)
+    monkeypatch.setattr("voxboost.cuda.cudnn.parameters", None)
+    y = voxboost.functional.conv3d(x, weight, padding=1)
+    assert is_last(y) and distance(y, torch.conv3d(x, weight, padding=1)) < 1e-5
 
 
 def block():
@@ -91,20 +182,49 @@ def block():
     )
 
 
+@pytest.mark.parametrize(("first_layer", "keeps_ours"), [(3, True), (30, False)])
+def test_a_network_keeps_one_layout(first_layer, keeps_ours, device, monkeypatch):
+    """Its first layer loses either way. The six after it each take half as long as stock's channels-first."""
+    stocks_layouts, ours_then_stocks_with_conversion = set(), itertools.cycle([0.5, 2])
+
+    def seconds(is_stock, is_input_last, is_result_last):
+        if is_stock:
+            stocks_layouts.add(is_input_last)
+        if is_stock or not is_input_last:
+            return 1 if is_stock else first_layer
+        return next(ours_then_stocks_with_conversion)
+
+    clock(monkeypatch, seconds)
+    stock, x = block().to(device).eval(), torch.randn(2, 3, 4, 4, 6, device=device)
+    ours, layouts = voxboost.accelerate(copy.deepcopy(stock)), []
+    monkeypatch.setattr(
+        networks.Network, "begin", lambda self, begin=networks.Network.begin: layouts.append(begin(self))
+    )
+    with torch.no_grad():
+        for _ in range(3):
+            assert distance(ours(x), stock(x)) < 1e-4
+    assert stocks_layouts == {False} and len(layouts) == (3 if keeps_ours else 1)
+    assert (networks.STOCK_IS_FASTER in str(voxboost.explain(ours, x))) != keeps_ours
+
+
 @pytest.mark.parametrize("ours_win", [True, False])
-def test_real_trials_leave_no_trace_and_explain_shows_them(ours_win, device, monkeypatch):
-    clock = iter(range(1, 999))  # stock is always timed last
-    monkeypatch.setattr(trial, "_time", lambda *_: next(clock) ** (1 if ours_win else -1))
+@pytest.mark.parametrize("in_checkpoint", [True, False])
+def test_real_trials_leave_no_trace_and_explain_shows_them(ours_win, in_checkpoint, device, monkeypatch):
+    ticks = iter(range(2, 999))  # stock is always timed last
+    monkeypatch.setattr(contest, "_time", lambda *_: 2.0 ** (next(ticks) * (1 if ours_win else -1)))
     stock, x = block().to(device), volume(2, 3, 4, 4, 6).to(device).requires_grad_()
     ours, state = voxboost.accelerate(copy.deepcopy(stock)), torch.get_rng_state()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "voxboost")
-        for model in (ours, stock):
-            checkpoint(model, x if model is ours else x.contiguous(), use_reentrant=False).square().sum().backward()
+        for model, given in ((ours, x), (stock, x.contiguous())) * 2:
+            y = checkpoint(model, given, use_reentrant=False) if in_checkpoint else model(given)
+            y.square().sum().backward()
     assert torch.equal(state, torch.get_rng_state())
-    # Where stock wins, its results are channels-first, so the three norms need no trial.
+    # Where stock wins, its results are channels-first, so the three norms may need no trial.
     assert len(trial.verdicts) >= (7 if ours_win else 4)
-    assert {verdict.winner is not None for verdict in trial.verdicts.values()} == {ours_win}
+    assert {verdict.winner is not None for key, verdict in trial.verdicts.items() if key[0] != "convolution"} == {
+        ours_win
+    }
     for mine, theirs in zip(
         [*ours.buffers(), ours[0].weight.grad], [*stock.buffers(), stock[0].weight.grad], strict=True
     ):
@@ -113,30 +233,9 @@ def test_real_trials_leave_no_trace_and_explain_shows_them(ours_win, device, mon
 
 
 def test_triton_is_optional(device, monkeypatch):
-    monkeypatch.setattr(trial, "_has_triton", lambda: False)
+    monkeypatch.setitem(sys.modules, "triton", None)
     stock, x = block().to(device), volume(2, 3, 4, 4, 6).to(device)
     assert distance(voxboost.accelerate(copy.deepcopy(stock))(x), stock(x.contiguous())) < 1e-4
-    assert [key[0] for key in trial.verdicts] == ["convolution"]
-
-
-def test_bench_writes_a_report(device, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(trial, "_time", lambda *_: 1)
-    small = workloads.Workload("small", lambda: nn.Conv3d(3, 4, 3), ((1, 3, 6, 6, 6),), ())
-    suites = {
-        "convolution": [small],
-        "convolution-backward": [small._replace(passes="backward")],
-        "pooling": [small._replace(model=lambda: nn.MaxPool3d(2))],
-        "norm-backward": [small._replace(model=lambda: nn.BatchNorm3d(3), passes="both")],
-        "nnunet-training": [small._replace(model=lambda: nn.Conv3d(3, 2, 1), passes="training")],
+    assert {each.reason for key, each in trial.verdicts.items() if key[0] != "convolution"} == {
+        "Triton is not installed"
     }
-    monkeypatch.setattr(workloads, "suites", lambda _: suites)
-    monkeypatch.setattr(torch, "compile", lambda model: model)
-    monkeypatch.setattr("voxboost.cpu.self_test.failure", lambda: None)
-    assert main(["bench", *suites, "--device", device.type]) == 0
-    report = json.loads((tmp_path / f"voxboost-{device.type}.json").read_text())
-    for suite in report["suites"].values():
-        assert (
-            suite["targets"] and suite["rows"]["small"]["differs"] < 1e-2 < suite["rows"]["small"]["voxboost ms"] * 1e3
-        )
-    assert str(tmp_path) not in json.dumps(report)

@@ -14,7 +14,11 @@ from support import on_kernels
 import voxboost
 from voxboost.bench import nnunet_folders as folders
 from voxboost.cli import main
+from voxboost.core import devices
 from voxboost.integrations.nnunet import folder as results_folders
+from voxboost.ops.gpu.contest import Verdict
+from voxboost.windows import blending
+from voxboost.windows.slab import OpenSlab
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -271,3 +275,34 @@ def test_what_is_not_supported_is_refused_by_name(editable, damage, cause, capsy
     assert segment() is None
     printed = capsys.readouterr()
     assert cause in printed.err and "ran" not in printed.out.split()
+
+
+@pytest.fixture
+def as_on_cuda(monkeypatch):
+    """With stock's operators, which keeps Triton's interpreter out of it."""
+    monkeypatch.setitem(devices.BACK_ENDS, "cpu", "cuda")
+    monkeypatch.setattr("voxboost.ops.gpu.trial._first_verdict", lambda *_: Verdict(None, "no trial"))
+    monkeypatch.setattr("voxboost.ops.gpu.trial.verdicts", {})
+
+
+@pytest.mark.parametrize(("options", "dtype"), [([], torch.float16), (["--precision", "float32"], torch.float32)])
+def test_on_cuda_the_command_defaults_to_half(options, dtype, ct, as_on_cuda, tmp_path, monkeypatch):
+    seen, add = set(), OpenSlab.add
+    monkeypatch.setattr(OpenSlab, "add", lambda *args: seen.add(args[4].dtype) or add(*args))
+    scan = folders.save(tmp_path / "scan.nii.gz", folders.phantom((20, 20, 20)), (2, 2, 2))
+    assert (
+        main(["segment", str(scan), "--model", str(ct), "--no-mirror", "-o", str(tmp_path / "out.nii"), *options]) == 0
+    )
+    assert seen == {dtype}
+
+
+@pytest.mark.parametrize("on_device", [True, False])
+def test_the_predictor_says_where_to_blend(on_device, ct, as_on_cuda, monkeypatch):
+    seen, add_window = set(), blending._Workspace.add_window
+    monkeypatch.setattr(
+        blending._Workspace, "add_window", lambda *args: seen.add(args[0]._is_on_device) or add_window(*args)
+    )
+    predictor = voxboost.accelerate(folders.predictor(ct, mirror=False))
+    predictor.perform_everything_on_device = on_device
+    predictor.predict_sliding_window_return_logits(torch.randn(1, 20, 20, 20))
+    assert seen == {on_device}

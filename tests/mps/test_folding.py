@@ -74,3 +74,28 @@ def test_other_operators_and_a_torch_that_folds_are_left_alone(enter, device, mo
     y.sum().backward()
     assert [record.operator for record in records if not record.fallback] == ["group_norm"]
     assert distance(y.cpu(), stock(x).cpu()) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("function", "message", "advice"),
+    [
+        ("conv_transpose3d", "ConvTranspose 3D is not supported on MPS", "ConvTranspose3d on MPS needs torch 2.8"),
+        (
+            "max_pool3d",
+            "The operator 'aten::max_pool3d_with_indices' is not currently implemented for the MPS device.",
+            "MaxPool3d on MPS needs torch 2.9 or later, not 2.7",
+        ),
+    ],
+)
+def test_a_missing_operator_names_the_release_that_has_it(function, message, advice, device, monkeypatch):
+    def missing(*_, **__):
+        raise NotImplementedError(message)
+
+    monkeypatch.setattr("voxboost.core.torch_versions.VERSION", (2, 7))
+    monkeypatch.setattr(F, function, missing)
+    model = nn.Sequential(nn.ConvTranspose3d(2, 2, 2, 2), nn.MaxPool3d(2)).to(device)
+    x = torch.ones(1, 2, 4, 4, 4, device=device)
+    for call in (voxboost.accelerate(model), lambda x: getattr(voxboost.functional, function)(x, model[0].weight)):
+        with pytest.raises(NotImplementedError, match=f"^{advice}") as caught:
+            call(x)
+        assert str(caught.value).splitlines()[1:] == [message]

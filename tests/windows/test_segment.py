@@ -80,8 +80,8 @@ def test_regions_one_class_and_many_classes():
 
 
 def test_only_features_of_the_open_slab_are_held(monkeypatch):
-    slabs, made = [], blending._OpenSlab
-    monkeypatch.setattr(blending, "_OpenSlab", lambda *arguments: slabs.append(made(*arguments)) or slabs[-1])
+    slabs, made = [], blending.OpenSlab
+    monkeypatch.setattr(blending, "OpenSlab", lambda *arguments: slabs.append(made(*arguments)) or slabs[-1])
     model = networks.nnunet(118, (8, 16))
     model.decoder.deep_supervision = True
     voxboost.segment(model, torch.randn(10, 12, 200), 8)

@@ -28,6 +28,9 @@ class Verdict(NamedTuple):
     goal: float
     met: bool
 
+    def __str__(self) -> str:
+        return f"{'met' if self.met else 'MISSED':7}{self.description}: {self.reached:.6g} (goal {self.goal:g})"
+
 
 def _known(value: float | None) -> float:
     if value is None:

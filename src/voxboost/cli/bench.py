@@ -10,19 +10,20 @@ import torch
 from voxboost.bench import limits, report, studies, targets, workloads
 from voxboost.bench.peers import PEERS
 from voxboost.bench.runner import Runner
-from voxboost.bench.studies import gpus
-from voxboost.cli import arguments, info
+from voxboost.bench.studies.findings import Findings
+from voxboost.cli import arguments, bench_gpu, info
 from voxboost.cli.arguments import positive
 from voxboost.core import devices, files
 
 _REAL_FILES = ("meshnet18.safetensors", "head_t1.nii.gz")
+_CPU_ONLY: dict[str, Any] = {"peer": [], "budget": 20, "timeout": 900, "seed": 0, "data": Path()}  # with their defaults
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = ", ".join([*workloads.suites(Path()), *studies.NAMES])
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{names} (default: nnunet, or all that a GPU has)")
-    add("--device", default="cpu", help="cuda or mps: time the layers and a training step there (default: cpu)")
+    add("--device", default="cpu", help="cuda or mps: time the layers, a training step and a scan there (default: cpu)")
     add("--seed", type=int, default=0, help="of the sweep (default: 0)")
     add("--match", default="", metavar="TEXT", help="only workloads whose name holds this text")
     add(
@@ -38,14 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--budget",
         type=positive,
-        default=20,
+        default=_CPU_ONLY["budget"],
         metavar="SECONDS",
         help="a peer stops once its rounds have taken this long (default: 20)",
     )
     add(
         "--timeout",
         type=positive,
-        default=900,
+        default=_CPU_ONLY["timeout"],
         metavar="SECONDS",
         help="give up on a peer that takes longer for one step (default: 900)",
     )
@@ -78,23 +79,18 @@ def _chosen(options: argparse.Namespace) -> dict[str, list[workloads.Workload]]:
 
 def run(options: argparse.Namespace) -> int:
     device = arguments.device(options.device)
-    is_gpu = devices.back_end(torch.empty(0, device=device)) != "cpu"
-    options.suites = options.suites or (list(gpus.SUITES) if is_gpu else ["nnunet"])
-    if is_gpu and (others := [name for name in options.suites if name not in gpus.SUITES]):
-        raise ValueError(f"{others[0]} does not run on a GPU; choose from {', '.join(gpus.SUITES)}")
+    torch.set_num_threads(options.threads)
+    if devices.is_gpu(device):
+        if given := [name for name, default in _CPU_ONLY.items() if getattr(options, name) != default]:
+            raise ValueError(f"--{given[0]} is not for a GPU's benchmark")
+        return bench_gpu.run(options, device)
+    options.suites = options.suites or ["nnunet"]
     chosen = _chosen(options)
-    if is_gpu and not options.json:
-        files.check_writable(path := Path(f"voxboost-{device.type}.json"))
-        options.json = path
     from rich.console import Console
 
     console, progress = Console(markup=False, highlight=False), Console(stderr=True, markup=False)
-    torch.set_num_threads(options.threads)
     facts, peak = info.facts(), limits.measure()
     del facts["kernel_cache"]  # a report is for sharing, and this path may hold a user's name
-    if is_gpu:
-        facts["gpu"] = gpus.describe(device)
-        console.print(f"{facts['gpu']}. The report goes to {options.json}.")
     console.print(
         f"{facts['processor']} ({facts['instruction_set']}), {options.threads} threads, torch {facts['torch']}. "
         f"Peak {peak.flops / 1e9:.0f} GFLOP/s and {peak.bandwidth / 1e9:.0f} GB/s."
@@ -104,7 +100,7 @@ def run(options: argparse.Namespace) -> int:
     failed, inputs = False, studies.Inputs(options.seed, options.data)
     for name in options.suites:
         with progress.status(name) as status:
-            if name in chosen and not is_gpu:
+            if name in chosen:
                 results = []
                 for result in runner.run(chosen[name]):
                     results.append(result)
@@ -114,27 +110,27 @@ def run(options: argparse.Namespace) -> int:
                 table, verdicts = _table(name, described), list(targets.verdicts(name, results))
                 document["suites"][name] = {"workloads": described}
             else:
-                findings = gpus.run(name, device, options.match) if is_gpu else studies.run(name, inputs)
-                table, verdicts = _study_table(name, findings.rows), findings.verdicts
-                document["suites"][name] = {"rows": findings.rows}
+                findings = studies.run(name, inputs)
+                table, verdicts = _study_table(name, findings), findings.verdicts
+                document["suites"][name] = findings.as_data()
         console.print(table)
-        for description, reached, goal, met in verdicts:
-            console.print(f"{'met' if met else 'MISSED':7}{description}: {reached:.6g} (goal {goal:g})")
+        for verdict in verdicts:
+            console.print(str(verdict))
         document["suites"][name]["targets"] = [verdict._asdict() for verdict in verdicts]
         if options.json:
             files.write_text(options.json, json.dumps(document, indent=2) + "\n")
     return int(failed)
 
 
-def _study_table(title: str, rows: dict[str, dict[str, Any]]) -> Any:
+def _study_table(title: str, findings: Findings) -> Any:
     from rich import box
     from rich.table import Column, Table
 
-    headings = list(dict.fromkeys(heading for figures in rows.values() for heading in figures))
-    table = Table("", *(Column(heading, justify="right") for heading in headings), title=title, box=box.SIMPLE_HEAD)
-    for name, figures in rows.items():
-        cells = (figures.get(heading, "") for heading in headings)
-        table.add_row(name, *(f"{cell:.6g}" if isinstance(cell, float) else str(cell) for cell in cells))
+    headings, rows = findings.table()
+    columns = (Column(heading, justify="right") for heading in headings)
+    table = Table("", *columns, title=title, caption=findings.method or None, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*row)
     return table
 
 

@@ -13,7 +13,7 @@ import torch
 from voxboost.cli.arguments import device
 from voxboost.cli.printing import note, tell
 from voxboost.cli.segment_options import add_arguments, joined
-from voxboost.core import files
+from voxboost.core import devices, files
 from voxboost.core.messages import counted, duration
 from voxboost.windows.crew import ALONE, Crew
 
@@ -42,9 +42,11 @@ def _recipe(options: argparse.Namespace, unpacked: contextlib.ExitStack) -> "Rec
     if options.threads:
         torch.set_num_threads(options.threads)
     target = device(options.device)
-    if options.precision == "half" and target.type != "cpu":
-        raise ValueError("--precision half is for the CPU")
+    if options.precision == "half" and target.type not in ("cpu", "cuda"):
+        raise ValueError("--precision half is for the CPU and for CUDA")
     recipe = recipe_of(options, unpacked)
+    is_half_usual = devices.is_cuda(target) and recipe.for_nnunet is not None  # as in nnU-Net itself
+    options.precision = options.precision or ("half" if is_half_usual else "float32")
     for stage in recipe.stages():
         stage.models = [model.to(target) for model in stage.models]
     return recipe

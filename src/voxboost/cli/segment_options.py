@@ -101,7 +101,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="refuse larger scans (default: 2000000000)",
     )
     add("--device", default="cpu", help="such as cuda (default: cpu)")
-    add("--precision", choices=PRECISIONS, default="float32", help="half is faster, on a CPU (default: float32)")
+    add("--precision", choices=PRECISIONS, help="half is faster (default: float32, but half for nnU-Net on CUDA)")
     add("--threads", type=positive, help="(default: torch's)")
     add = parser.add_argument_group("what to write").add_argument
     add("-o", "--output", type=Path, required=True, metavar="OUT", help="a folder or, for one scan, a file")

@@ -1,21 +1,73 @@
-"""Which of our back ends a tensor belongs to."""
+"""Which of our back ends a tensor belongs to, and what a GPU needs that the CPU does not."""
 
+import contextlib
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 # Tests point "cpu" at another back end, to run its code without its device.
 BACK_ENDS = {"cpu": "cpu", "cuda": "cuda", "mps": "mps"}
 
+_counting, _searchers, _searched_before = threading.Lock(), 0, False
+
 
 def back_end(tensor: torch.Tensor) -> str | None:
-    return BACK_ENDS["cpu"] if tensor.is_cpu else BACK_ENDS.get(tensor.device.type)
+    return BACK_ENDS["cpu"] if tensor.is_cpu else BACK_ENDS.get(type_of(tensor))
+
+
+def type_of(tensor: torch.Tensor) -> str:
+    """Its device's. Making a `torch.device` takes several times as long as these flags."""
+    return "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
+
+
+def is_cuda(device: torch.device) -> bool:
+    return BACK_ENDS.get(device.type) == "cuda"
+
+
+def is_gpu(device: torch.device) -> bool:
+    return BACK_ENDS.get(device.type) != "cpu"
 
 
 def uses_channels_last(tensor: torch.Tensor) -> bool:
     """Whether our operators may hand on a tensor on this device in another layout than stock's."""
     return back_end(tensor) in ("cpu", "cuda")
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else contextlib.nullcontext()
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without waiting for the work that is queued there. CUDA copies pageable memory aside first; MPS does not."""
+    return tensor.to(device, non_blocking=device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned())
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@contextlib.contextmanager
+def cudnn_searching() -> Iterator[None]:
+    """`cudnn.benchmark`, unless the user has asked for results that repeat. The flag is all threads'."""
+    global _searchers, _searched_before
+    cudnn = torch.backends.cudnn
+    with _counting:
+        if not _searchers:
+            _searched_before = cudnn.benchmark
+            cudnn.benchmark = cudnn.benchmark or not (
+                cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+            )
+        _searchers += 1
+    try:
+        yield
+    finally:
+        with _counting:
+            _searchers -= 1
+            if not _searchers:
+                cudnn.benchmark = _searched_before
 
 
 def synchronize(device: torch.device) -> None:

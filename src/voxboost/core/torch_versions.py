@@ -23,6 +23,8 @@ _engine_will_run = _private("_C._will_engine_execute_node", lambda _: True)
 is_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
 dynamo_callback = _private("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None)  # set in compiled code
 _has_storage = _private("_C._has_storage", lambda _: False)
+_fp32_precision: Any = getattr(torch._C, "_get_fp32_precision_getter", None)
+VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 
 # A mode's own methods would also tell Dynamo about it, and cost as much as a small operator.
 push_function_mode, pop_function_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
@@ -179,7 +181,24 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 def mps_folds_batch_norm() -> bool:
     """Whether torch itself runs a 5D batch norm, and so an instance norm, as a 4D one on MPS."""
-    return tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 13)
+    return VERSION >= (2, 13)
+
+
+def allows_tf32(operation: str) -> bool:
+    """For CUDA's "conv" or "matmul". The old flags raise an error once a program has set the new ones."""
+    if _fp32_precision:
+        return _fp32_precision("cuda", operation) == "tf32"
+    return torch._C._get_cudnn_allow_tf32() if operation == "conv" else torch._C._get_cublas_allow_tf32()
+
+
+def cuda_flags() -> tuple[bool, ...]:
+    """Those that decide which of cuDNN's and cuBLAS's kernels run. Their public properties are slower to read."""
+    return (
+        torch._C._get_cudnn_benchmark(),
+        torch._C._get_cudnn_deterministic(),
+        allows_tf32("conv"),
+        allows_tf32("matmul"),
+    )
 
 
 def tensor_without_data(kind: Any, shape: Sequence[int], like: torch.Tensor, requires_grad: bool) -> Any:

@@ -1,23 +1,44 @@
 """Finds and replaces the tensors in nested arguments and results."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+
+_LEAVES = {int, float, bool, str, type(None)}
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     if type(tree) is torch.Tensor:
         return [tree]
-    found: list[torch.Tensor] = []
+    found: dict[int, torch.Tensor] = {}
+    _collect(tree, found, set())
+    return list(found.values())
 
-    def collect(tensor: torch.Tensor) -> torch.Tensor:
-        found.append(tensor)
-        return tensor
 
-    map_tensors(collect, tree)
-    return found
+def _collect(node: Any, found: dict[int, torch.Tensor], seen: set[int]) -> None:
+    """It runs for every watched call, and so builds nothing."""
+    if isinstance(node, torch.Tensor):
+        found[id(node)] = node
+        return
+    if type(node) is not tuple:  # only what can change can hold itself
+        if id(node) in seen:
+            return
+        seen.add(id(node))
+    for item in _items(node):
+        if type(item) not in _LEAVES:
+            _collect(item, found, seen)
+
+
+def _items(node: Any) -> Iterable[Any]:
+    if isinstance(node, (tuple, list)):
+        return node
+    if isinstance(node, dict):
+        return node.values()
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return [getattr(node, field.name, None) for field in dataclasses.fields(node)]
+    return ()
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:

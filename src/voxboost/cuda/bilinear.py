@@ -1,10 +1,15 @@
 """A bilinear layer's two kinds of contraction. Neither stores the product of two operands."""
 
+import functools
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 
+from voxboost.core import torch_versions
 from voxboost.cuda import launching
+from voxboost.cuda.launching import Launch
 
 _BLOCK = 32
 _PROGRAMS = 512  # with fewer tiles than this, a long sum is split as well
@@ -48,45 +53,41 @@ def _outer(outer, left, right, core, B, R, P, Q, PRECISION: tl.constexpr, BLOCK:
 
 def _precision(dtype: torch.dtype) -> str:
     """TensorFloat-32 holds either kind of half precision exactly."""
-    matmul = torch.backends.cuda.matmul
-    allows = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
-    return "ieee" if dtype == torch.float32 and not allows else "tf32"
+    return "ieee" if dtype == torch.float32 and not torch_versions.allows_tf32("matmul") else "tf32"
+
+
+@functools.lru_cache(launching.PLANS)
+def _contraction(batch: int, shape: Sequence[int], strides: Sequence[int], precision: str) -> tuple[int, Launch]:
+    """And the number of parts into which it splits each sum."""
+    rows, length, columns = shape
+    tiles = triton.cdiv(batch, _BLOCK) * triton.cdiv(rows, _BLOCK)
+    span = triton.cdiv(length, max(_PROGRAMS // tiles, 1))
+    splits = triton.cdiv(length, span)
+    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    names = "B", "R", "P", "Q", "stride_r", "stride_p", "stride_q", "span"
+    numbers = dict(zip(names, (batch, *shape, *strides, span), strict=True))
+    elements = max(reach, batch * max(splits * rows, length, columns))
+    return splits, Launch(_contract, (tiles, splits), elements, PRECISION=precision, BLOCK=_BLOCK, **numbers)
 
 
 def contract(core: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """result[b, r] = Σ core[r, p, q] · left[b, p] · right[b, q], for a core with any strides."""
-    (rows, length, columns), batch = core.shape, len(left)
-    tiles = triton.cdiv(batch, _BLOCK) * triton.cdiv(rows, _BLOCK)
-    span = triton.cdiv(length, max(_PROGRAMS // tiles, 1))
-    partials = left.new_empty(triton.cdiv(length, span), batch, rows, dtype=torch.float32)
-    launching.launch(
-        _contract,
-        (tiles, len(partials)),
-        core=core,
-        left=left.contiguous(),
-        right=right.contiguous(),
-        partials=partials,
-        **dict(zip(("B", "R", "P", "Q", "span"), (batch, rows, length, columns, span), strict=True)),
-        **dict(zip(("stride_r", "stride_p", "stride_q"), core.stride(), strict=True)),
-        PRECISION=_precision(core.dtype),
-        BLOCK=_BLOCK,
-    )
+    splits, launch = _contraction(len(left), core.shape, core.stride(), _precision(core.dtype))
+    partials = left.new_empty(splits, len(left), len(core), dtype=torch.float32)
+    launch(core, left.contiguous(), right.contiguous(), partials)
     return partials.sum(0).to(left.dtype)
+
+
+@functools.lru_cache(launching.PLANS)
+def _outer_product(batch: int, rows: int, length: int, columns: int, precision: str) -> Launch:
+    grid = [triton.cdiv(rows, _BLOCK) * length * triton.cdiv(columns, _BLOCK)]
+    elements = max(rows * length * columns, batch * max(rows, length, columns))
+    return Launch(_outer, grid, elements, B=batch, R=rows, P=length, Q=columns, PRECISION=precision, BLOCK=_BLOCK)
 
 
 def outer(first: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """core[r, p, q] = Σ first[b, r] · left[b, p] · right[b, q]"""
     core = left.new_empty(first.shape[1], left.shape[1], right.shape[1])
-    rows, length, columns = core.shape
-    launching.launch(
-        _outer,
-        (triton.cdiv(rows, _BLOCK) * length * triton.cdiv(columns, _BLOCK),),
-        outer=first.contiguous(),
-        left=left.contiguous(),
-        right=right.contiguous(),
-        core=core,
-        **dict(zip("BRPQ", (len(left), *core.shape), strict=True)),
-        PRECISION=_precision(core.dtype),
-        BLOCK=_BLOCK,
-    )
+    launch = _outer_product(len(left), *core.shape, _precision(core.dtype))
+    launch(first.contiguous(), left.contiguous(), right.contiguous(), core)
     return core

@@ -1,11 +1,9 @@
 """Operands on which cuDNN picks its channels-last kernels. Parameters are copied, never restrided."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 
-Convolve = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+Parameters = tuple[torch.Tensor, torch.Tensor | None]  # the weight and the bias
 _ALIGNED_BYTES = 16  # tensor cores want a voxel's channels to fill a multiple of this
 
 
@@ -13,6 +11,8 @@ def channels_last(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """With one channel either layout fits, and torch reads which is meant from the channel's stride."""
     if x.shape[1] == 1:
         return x.to(dtype).contiguous().squeeze(1).unsqueeze(-1).permute(0, 4, 1, 2, 3)
+    if x.dtype == dtype:
+        return x.contiguous(memory_format=torch.channels_last_3d)
     return x.to(dtype, memory_format=torch.channels_last_3d).contiguous(memory_format=torch.channels_last_3d)
 
 
@@ -20,26 +20,19 @@ def missing_channels(count: int, dtype: torch.dtype) -> int:
     return -count % (_ALIGNED_BYTES // dtype.itemsize)
 
 
-def convolve(
-    run: Convolve, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
-) -> torch.Tensor:
-    y = run(channels_last(x, dtype), channels_last(weight, dtype), None if bias is None else bias.to(dtype))
-    return y.contiguous(memory_format=torch.channels_last_3d)
-
-
-def convolve_padded(
-    run: Convolve,
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    dtype: torch.dtype,
-    transposed: bool,
-) -> torch.Tensor:
-    """With zero channels added at both ends of a convolution of one group."""
-    outputs = weight.shape[int(transposed)]
-    first, second = (missing_channels(count, dtype) for count in weight.shape[:2])
+def padded_input(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """With zero channels added, as `padded_parameters` expects."""
     if extra := missing_channels(x.shape[1], dtype):
-        x = F.pad(x.permute(0, 2, 3, 4, 1), (0, extra)).permute(0, 4, 1, 2, 3)
-    bias = None if bias is None else F.pad(bias, (0, missing_channels(outputs, dtype)))
-    y = convolve(run, x, F.pad(weight, (0, 0, 0, 0, 0, 0, 0, second, 0, first)), bias, dtype)
-    return y if y.shape[1] == outputs else y[:, :outputs].clone(memory_format=torch.channels_last_3d)
+        x = F.pad(x.to(dtype).permute(0, 2, 3, 4, 1), (0, extra)).permute(0, 4, 1, 2, 3)
+    return channels_last(x, dtype)
+
+
+def parameters(weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> Parameters:
+    return channels_last(weight, dtype), None if bias is None else bias.to(dtype)
+
+
+def padded_parameters(weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> Parameters:
+    """With zero channels added at both ends of a convolution of one group."""
+    first, second = (missing_channels(count, dtype) for count in weight.shape[:2])
+    bias = None if bias is None else F.pad(bias, (0, missing_channels(len(bias), dtype)))
+    return parameters(F.pad(weight, (0, 0, 0, 0, 0, 0, 0, second, 0, first)), bias, dtype)

@@ -1,14 +1,17 @@
 """Resamples logits and picks each voxel's label, without storing the resampled logits."""
 
+import functools
+import math
 from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 
+from voxboost.core import devices
 from voxboost.core.geometry import Samples
 from voxboost.cuda import launching
-from voxboost.cuda.launching import coordinates
+from voxboost.cuda.launching import Launch, coordinates
 
 
 @triton.jit
@@ -51,21 +54,17 @@ def _label(
     tl.store(labels + voxel, label, voxel < total)
 
 
+@functools.lru_cache(launching.PLANS)
+def _plan(shape: Sequence[int], size: Sequence[int], regions: bool) -> Launch:
+    (_, height, width, classes), voxels = shape, math.prod(size)
+    numbers = dict(zip(("H", "W", "OD", "OH", "OW"), (height, width, *size), strict=True)) | launching.tile(classes)
+    grid = launching.grid_over(voxels, classes)[:1]
+    return Launch(_label, grid, max(math.prod(shape), voxels), total=voxels, REGIONS=regions, **numbers)
+
+
 def label(logits: torch.Tensor, samples: Sequence[Samples], regions: bool) -> torch.Tensor:
     """Of dense [depth, height, width, classes]."""
-    _, height, width, classes = logits.shape
     labels = logits.new_empty([len(axis.share) for axis in samples], dtype=torch.int32)
-    below, above, shares = (torch.cat(column).to(logits.device) for column in zip(*samples, strict=True))
-    launching.launch(
-        _label,
-        launching.grid_over(labels.numel(), classes)[:1],
-        logits=logits,
-        labels=labels,
-        below=below,
-        above=above,
-        shares=shares,
-        **dict(zip(("total", "H", "W", "OD", "OH", "OW"), (labels.numel(), height, width, *labels.shape), strict=True)),
-        REGIONS=regions,
-        **launching.tile(classes),
-    )
+    below, above, shares = (devices.upload(torch.cat(column), logits.device) for column in zip(*samples, strict=True))
+    _plan(logits.shape, labels.shape, regions)(logits, labels, below, above, shares)
     return labels

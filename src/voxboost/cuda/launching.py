@@ -1,8 +1,8 @@
 """What all Triton launches share."""
 
-import contextlib
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -10,22 +10,62 @@ import triton.language as tl
 
 from voxboost.core.geometry import dense_strides
 
+PLANS = 1024  # shapes whose launches each operator remembers
 _TILE_ELEMENTS = 1024  # eight for each thread of four warps
 _WIDEST_TILE = 64
 _LARGEST_NARROW_OFFSET = 2**31 - 2**20  # leaves room for a tile that hangs over the end
+_ALIGNMENT = 16  # bytes; Triton compiles another kernel for an address that is no multiple of this
+_TAKES_CONSTANTS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 3)  # as arguments of a compiled kernel
 
 
-def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
-    """The kernel's INDEX is the integer type that reaches the end of its largest tensor."""
-    tensors = [each for each in arguments.values() if isinstance(each, torch.Tensor)]
-    reach = max(sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) for x in tensors)
-    index = tl.int64 if reach >= _LARGEST_NARROW_OFFSET else tl.int32
-    run(kernel, grid, tensors[0].device, {**arguments, "INDEX": index})
+class Launch:
+    """A kernel with its grid and its numbers. A call gives the tensors, which come first in its signature.
+
+    Triton spends longer on finding the compiled kernel for a call's arguments than a GPU does on a small layer. So
+    Triton makes only the first launch with each kind of tensors, and later ones go straight to what it compiled.
+    """
+
+    def __init__(self, kernel: Any, grid: Sequence[int], elements: int, **numbers: Any) -> None:
+        """`elements` is the extent of the largest tensor. The kernel's INDEX is an integer type that can span it."""
+        numbers["INDEX"] = tl.int64 if elements >= _LARGEST_NARROW_OFFSET else tl.int32
+        self._kernel, self._grid = kernel, (*grid, 1, 1)[:3]
+        self._numbers = [numbers[name] for name in kernel.arg_names[-len(numbers) :]]
+        self._compiled: dict[Hashable, Callable[..., None]] = {}
+
+    def __call__(self, *tensors: torch.Tensor | None) -> None:
+        device = tensors[0].get_device()  # type: ignore[union-attr]
+        if device >= 0 and device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self(*tensors)
+        kind = device, *[None if x is None else (x.dtype, x.data_ptr() % _ALIGNMENT == 0) for x in tensors]
+        if run := self._compiled.get(kind):
+            return run(*tensors, *self._numbers)
+        compiled = self._kernel[self._grid](*tensors, *self._numbers)
+        if compiled is not None and _TAKES_CONSTANTS:  # the interpreter compiles nothing
+            self._compiled[kind] = compiled[self._grid]
+        return None
 
 
-def run(kernel: Any, grid: tuple[int, ...], device: torch.device, arguments: dict[str, Any]) -> None:
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        kernel[grid](**arguments)
+class Volume(NamedTuple):
+    """The shape and the strides of a dense channels-last result."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, shape: Sequence[int]) -> "Volume":
+        return cls(tuple(shape), tuple(dense_strides(shape, channels_first=False)))
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def voxels(self) -> int:
+        return self.elements // self.shape[1]
+
+    def beside(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return x.new_empty_strided(self.shape, self.strides, dtype=dtype)
 
 
 def tile(channels: int) -> dict[str, int]:
@@ -37,11 +77,6 @@ def tile(channels: int) -> dict[str, int]:
 def grid_over(voxels: int, channels: int) -> tuple[int, int]:
     sizes = tile(channels)
     return triton.cdiv(voxels, sizes["BLOCK_V"]), triton.cdiv(channels, sizes["BLOCK_C"])
-
-
-def empty_volume(like: torch.Tensor, size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    shape = (*like.shape[:2], *size)
-    return like.new_empty_strided(shape, dense_strides(shape, channels_first=False), dtype=dtype)
 
 
 @triton.jit

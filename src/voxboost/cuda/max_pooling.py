@@ -3,6 +3,7 @@
 Going from the width outwards keeps stock's choice: the first of equal values, and the last NaN.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ import triton.language as tl
 
 from voxboost.core.geometry import Axis
 from voxboost.cuda import launching
-from voxboost.cuda.launching import coordinates
+from voxboost.cuda.launching import Launch, Volume, coordinates
 
 Pass = tuple[Axis, ...]
 _MOST_OVERLAP = 4  # windows over each voxel, up to which one pass is the cheaper way
@@ -60,11 +61,12 @@ def _covering(position, back, outputs, kernel, stride, padding, dilation):
 @triton.jit
 def _unpool(
     gradient, taps, result, total, D, H, W, OD, OH, OW,
-    KD: tl.constexpr, KH: tl.constexpr, KW: tl.constexpr, SD, SH, SW, PD, PH, PW, DD, DH, DW,
+    KD: tl.constexpr, KH: tl.constexpr, KW: tl.constexpr, SD: tl.constexpr, SH: tl.constexpr, SW: tl.constexpr,
+    PD, PH, PW, DD: tl.constexpr, DH: tl.constexpr, DW: tl.constexpr,
     ND: tl.constexpr, NH: tl.constexpr, NW: tl.constexpr,
     C: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_C: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """Each input gathers from the ND × NH × NW windows that may have chosen it."""
+    """Each input gathers from the ND × NH × NW windows that may have chosen it. It divides only by constants."""
     sample, d, h, w, channel, offsets, exists = coordinates(total, D, H, W, C, BLOCK_V, BLOCK_C, INDEX)
     gathered = tl.zeros((BLOCK_V, BLOCK_C), tl.float32)
     for window in range(ND * NH * NW):
@@ -82,7 +84,7 @@ def _windows_over_a_voxel(axis: Axis) -> int:
     return triton.cdiv((axis.kernel - 1) * axis.dilation + 1, axis.stride)
 
 
-def passes(axes: Sequence[Axis]) -> list[Pass]:
+def _passes(axes: Sequence[Axis]) -> list[Pass]:
     if math.prod(axis.kernel / axis.stride for axis in axes) <= _MOST_OVERLAP:
         return [tuple(axes)]
 
@@ -106,38 +108,48 @@ def _geometry(axes: Pass, channels: int) -> dict[str, Any]:
     return {**named, **launching.tile(channels)}
 
 
-def pool(
-    x: torch.Tensor, steps: Sequence[Pass], with_taps: bool, with_indices: bool
-) -> tuple[torch.Tensor, torch.Tensor | None, list[Any]]:
-    """The values, the indices, and for each pass the taps that `unpool` needs."""
-    indices: torch.Tensor | None = None
-    all_taps = []
-    for axes in steps:
-        size, earlier = [axis.output for axis in axes], indices
-        y, total = launching.empty_volume(x, size, x.dtype), len(x) * math.prod(size)
-        all_taps.append(launching.empty_volume(x, size, torch.int16) if with_taps else None)
-        indices = (
-            launching.empty_volume(x, size, torch.int64 if axes is steps[-1] else torch.int32) if with_indices else None
-        )
-        results = {"y": y, "taps": all_taps[-1], "earlier_indices": earlier, "indices": indices}
-        launching.launch(
-            _pool, launching.grid_over(total, x.shape[1]), x=x, total=total, **results, **_geometry(axes, x.shape[1])
-        )
-        x = y
-    return x, indices, all_taps
+class _Step:
+    """One pass, in both directions."""
 
-
-def unpool(gradient: torch.Tensor, steps: Sequence[Pass], all_taps: Sequence[torch.Tensor]) -> torch.Tensor:
-    dtype, channels = gradient.dtype, gradient.shape[1]
-    for axes, taps in zip(reversed(steps), reversed(all_taps), strict=True):
-        result = launching.empty_volume(
-            gradient, [axis.input for axis in axes], dtype if axes is steps[0] else torch.float32
-        )
-        total = result.numel() // channels
+    def __init__(self, batch: int, channels: int, axes: Pass) -> None:
+        self.input = Volume.of((batch, channels, *(axis.input for axis in axes)))
+        self.output = Volume.of((batch, channels, *(axis.output for axis in axes)))
+        elements, geometry = max(self.input.elements, self.output.elements), _geometry(axes, channels)
+        inputs, outputs = self.input.voxels, self.output.voxels
         counts = dict(zip(("ND", "NH", "NW"), map(_windows_over_a_voxel, axes), strict=True))
-        tensors = {"gradient": gradient, "taps": taps, "result": result}
-        launching.launch(
-            _unpool, launching.grid_over(total, channels), total=total, **tensors, **counts, **_geometry(axes, channels)
+        self.pool = Launch(_pool, launching.grid_over(outputs, channels), elements, total=outputs, **geometry)
+        self.unpool = Launch(
+            _unpool, launching.grid_over(inputs, channels), elements, total=inputs, **counts, **geometry
         )
-        gradient = result
-    return gradient
+
+
+class Plan:
+    def __init__(self, batch: int, channels: int, axes: Pass) -> None:
+        self._steps = [_Step(batch, channels, each) for each in _passes(axes)]
+
+    def pool(
+        self, x: torch.Tensor, with_taps: bool, with_indices: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None, list[Any]]:
+        """The values, the indices, and for each pass the taps that `unpool` needs."""
+        indices: torch.Tensor | None = None
+        all_taps = []
+        for step in self._steps:
+            y, earlier = step.output.beside(x, x.dtype), indices
+            taps = step.output.beside(x, torch.int16) if with_taps else None
+            if with_indices:
+                indices = step.output.beside(x, torch.int64 if step is self._steps[-1] else torch.int32)
+            step.pool(x, y, taps, earlier, indices)
+            all_taps.append(taps)
+            x = y
+        return x, indices, all_taps
+
+    def unpool(self, gradient: torch.Tensor, all_taps: Sequence[torch.Tensor]) -> torch.Tensor:
+        dtype = gradient.dtype
+        for step, taps in zip(reversed(self._steps), reversed(all_taps), strict=True):
+            result = step.input.beside(gradient, dtype if step is self._steps[0] else torch.float32)
+            step.unpool(gradient, taps, result)
+            gradient = result
+        return gradient
+
+
+plan = functools.lru_cache(launching.PLANS)(Plan)

@@ -3,16 +3,18 @@
 Each split sums in float32 about a nearby value, and splits are combined in float64.
 """
 
+import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from voxboost.core.fusion import Activation
 from voxboost.cuda import launching
 from voxboost.cuda.activation import activate, backpropagate
+from voxboost.cuda.launching import Launch, Volume
 
 PROGRAMS = 2048  # about what keeps the largest devices busy
 _POOLED_AT_ONCE = 256
@@ -76,20 +78,8 @@ def _moments(
 
 
 @triton.jit
-def _pool(
-    partials,
-    weight,
-    first,
-    second,
-    reciprocal,
-    rows,
-    groups,
-    C: tl.constexpr,
-    AS_VARIANCE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    INDEX: tl.constexpr,
-):
-    """A program averages two sums over the `rows` splits and the channels that share one statistic."""
+def _averages(partials, weight, count, rows, groups, C: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+    """Of two sums, over the `rows` splits and the channels that share this program's statistic: `count` values."""
     index, members = tl.program_id(0).to(INDEX), C // groups
     firsts, seconds = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.float64)
     for at in range(0, rows * members, BLOCK):
@@ -99,12 +89,44 @@ def _pool(
         factor = _per_channel(weight, channel, 1.0, C).to(tl.float64)
         firsts += tl.load(cell, exists, 0.0) * factor
         seconds += tl.load(cell + C, exists, 0.0) * factor
-    scale = tl.load(reciprocal)
-    mean, other = tl.sum(firsts) * scale, tl.sum(seconds) * scale
-    if AS_VARIANCE:
-        other = tl.where(other < mean * mean, 0.0, other - mean * mean)
-    tl.store(first + index, mean.to(tl.float32))
-    tl.store(second + index, other.to(tl.float32))
+    return tl.sum(firsts) / count, tl.sum(seconds) / count
+
+
+@triton.jit
+def _statistics(
+    partials, mean, variance, count, rows, groups, C: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr
+):
+    first, second = _averages(partials, None, count, rows, groups, C, BLOCK, INDEX)
+    tl.store(mean + tl.program_id(0), first.to(tl.float32))
+    tl.store(variance + tl.program_id(0), tl.where(second < first * first, 0.0, second - first * first).to(tl.float32))
+
+
+@triton.jit
+def _store_total(result, partials, row: tl.constexpr, channel, splits, C: tl.constexpr, BLOCK: tl.constexpr):
+    if result is not None:
+        sums = tl.zeros((BLOCK,), tl.float64)
+        for at in range(0, splits, BLOCK):
+            split = at + tl.arange(0, BLOCK).to(tl.int64)
+            sums += tl.load(partials + (split * 3 + row) * C + channel, split < splits, 0.0)
+        tl.store(result + channel, tl.sum(sums).to(tl.float32))
+
+
+@triton.jit
+def _gradient_totals(
+    partials, weight, along_ones, along_input, for_weight, for_bias, for_slopes,
+    statistics, splits, count, rows, groups, C: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """The first programs take a statistic each, and the rest a channel's parameters."""
+    program = tl.program_id(0)
+    if program < statistics:
+        if along_ones is not None:
+            first, second = _averages(partials, weight, count, rows, groups, C, BLOCK, INDEX)
+            tl.store(along_ones + program, first.to(tl.float32))
+            tl.store(along_input + program, second.to(tl.float32))
+    else:
+        _store_total(for_bias, partials, 0, program - statistics, splits, C, BLOCK)
+        _store_total(for_weight, partials, 1, program - statistics, splits, C, BLOCK)
+        _store_total(for_slopes, partials, 2, program - statistics, splits, C, BLOCK)
 
 
 @triton.jit
@@ -179,82 +201,67 @@ def _input_gradient(
         tl.store(result + offsets, total * inverse, exists)
 
 
-class Norm(NamedTuple):
-    """`mean` and `variance` have a value for each sample and group, or, if `groups` is 0, for each channel."""
+class Plan:
+    """Three launches in each direction, for one shape.
 
-    mean: torch.Tensor
-    variance: torch.Tensor
-    weight: torch.Tensor | None
-    bias: torch.Tensor | None
-    groups: int
-    eps: float
-    activation: Activation
+    The mean and the variance have a value for each sample and group, or, if `groups` is 0, for each channel.
+    `coefficients` are those two, the weight, the bias and PReLU's slopes, all dense, with None for any that is absent.
+    """
 
-    def arguments(self, channels: int) -> dict[str, Any]:
-        kind, alpha, slopes = self.activation
-        slopes = None if slopes is None else slopes.expand(channels)
-        tensors = {
-            "mean": self.mean,
-            "variance": self.variance,
-            "weight": self.weight,
-            "bias": self.bias,
-            "slopes": slopes,
-        }
-        dense = {name: None if tensor is None else tensor.contiguous() for name, tensor in tensors.items()}
-        return {**dense, "groups": self.groups, "eps": float(self.eps), "alpha": float(alpha), "KIND": kind}
+    def __init__(self, shape: Sequence[int], groups: int, eps: float, kind: str, alpha: float) -> None:
+        (batch, channels), voxels = shape[:2], math.prod(shape[2:])
+        tile, (tiles, columns) = launching.tile(channels), launching.grid_over(voxels, channels)
+        span = triton.cdiv(tiles, max(PROGRAMS // (batch * columns), 1)) * tile["BLOCK_V"]
+        splits, statistics = batch * triton.cdiv(voxels, span), batch * groups or channels
+        self._volume, self._partials, self._count = Volume.of(shape), (splits, 3, channels), statistics
 
+        elements = max(self._volume.elements, math.prod(self._partials))
 
-def _split(x: torch.Tensor) -> tuple[tuple[int, int], dict[str, int]]:
-    """The grid, and the arguments that describe it."""
-    voxels, sizes = math.prod(x.shape[2:]), launching.tile(x.shape[1])
-    tiles, columns = launching.grid_over(voxels, x.shape[1])
-    span = triton.cdiv(tiles, max(PROGRAMS // (len(x) * columns), 1)) * sizes["BLOCK_V"]
-    return (len(x) * triton.cdiv(voxels, span), columns), {"voxels": voxels, "span": span, **sizes}
+        def over_voxels(kernel: Any, **numbers: Any) -> Launch:
+            return Launch(kernel, (splits, columns), elements, voxels=voxels, span=span, **tile, **numbers)
 
+        norm: dict[str, Any] = {"alpha": float(alpha), "eps": float(eps), "groups": groups, "KIND": kind}
+        self._moments = over_voxels(_moments)
+        self._apply = over_voxels(_apply, **norm)
+        self._gradient_sums = over_voxels(_gradient_sums, **norm)
+        self._input_gradient = over_voxels(_input_gradient, **norm)
 
-def _pooled(
-    x: torch.Tensor, partials: torch.Tensor, groups: int, weight: torch.Tensor | None, as_variance: bool
-) -> list[torch.Tensor]:
-    count = len(x) * groups or x.shape[1]
-    results = [x.new_empty(count, dtype=torch.float32) for _ in range(2)]
-    launching.launch(
-        _pool,
-        (count,),
-        partials=partials,
-        weight=weight,
-        first=results[0],
-        second=results[1],
-        reciprocal=partials.new_full((1,), count / x.numel()),  # Triton would pass a number as float32
-        rows=len(partials) // (len(x) if groups else 1),
-        groups=groups or x.shape[1],
-        C=x.shape[1],
-        AS_VARIANCE=as_variance,
-        BLOCK=_POOLED_AT_ONCE,
-    )
-    return results
+        pooling = {"rows": splits // batch if groups else splits, "groups": groups or channels}
+        pooling |= {"count": self._volume.elements // statistics, "C": channels, "BLOCK": _POOLED_AT_ONCE}
+        self._statistics = Launch(_statistics, [statistics], elements, **pooling)
+        self._gradient_totals = Launch(
+            _gradient_totals, [statistics + channels], elements, statistics=statistics, splits=splits, **pooling
+        )
 
+    def _for_each_statistic(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return x.new_empty(self._count, dtype=torch.float32), x.new_empty(self._count, dtype=torch.float32)
 
-def statistics(x: torch.Tensor, groups: int) -> list[torch.Tensor]:
-    """The mean and the variance."""
-    grid, sizes = _split(x)
-    partials = x.new_empty(grid[0], 3, x.shape[1], dtype=torch.float64)
-    launching.launch(_moments, grid, x=x, partials=partials, **sizes)
-    return _pooled(x, partials, groups, None, as_variance=True)
+    def statistics(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The mean and the variance."""
+        partials, results = x.new_empty(self._partials, dtype=torch.float64), self._for_each_statistic(x)
+        self._moments(x, partials)
+        self._statistics(partials, *results)
+        return results
 
+    def apply(self, x: torch.Tensor, coefficients: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
+        y = self._volume.beside(x, dtype)
+        self._apply(x, y, *coefficients)
+        return y
 
-def apply(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
-    (grid, sizes), y = _split(x), launching.empty_volume(x, x.shape[2:], dtype)
-    launching.launch(_apply, grid, x=x, y=y, **norm.arguments(x.shape[1]), **sizes)
-    return y
+    def backward(
+        self, x: torch.Tensor, gradient: torch.Tensor, coefficients: Sequence[Any], wanted: Sequence[bool], frozen: bool
+    ) -> list[torch.Tensor | None]:
+        """Those that are wanted of the gradients of the input, the weight, the bias and the slopes."""
+        partials, parameters = x.new_empty(self._partials, dtype=torch.float64), coefficients[2:]
+        totals = [torch.empty_like(each) if want else None for each, want in zip(parameters, wanted[1:], strict=True)]
+        averages = (None, None) if frozen else self._for_each_statistic(x)
+        self._gradient_sums(x, gradient, partials, *coefficients)
+        self._gradient_totals(partials, parameters[0], *averages, *totals)
+        if not wanted[0]:
+            return [None, *totals]
+        result = self._volume.beside(x, x.dtype)
+        self._input_gradient(x, gradient, result, *averages, *coefficients)
+        return [result, *totals]
 
 
-def backward(x: torch.Tensor, gradient: torch.Tensor, norm: Norm, frozen: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The input's gradient, and float64 rows with those of the bias, the weight and PReLU's slopes."""
-    (grid, sizes), arguments = _split(x), norm.arguments(x.shape[1])
-    partials = x.new_empty(grid[0], 3, x.shape[1], dtype=torch.float64)
-    result = launching.empty_volume(x, x.shape[2:], x.dtype)
-    shared = {"x": x, "gradient": gradient, **arguments, **sizes}
-    launching.launch(_gradient_sums, grid, partials=partials, **shared)
-    along_ones, along_input = (None, None) if frozen else _pooled(x, partials, norm.groups, arguments["weight"], False)
-    launching.launch(_input_gradient, grid, result=result, along_ones=along_ones, along_input=along_input, **shared)
-    return result, partials.sum(0)
+plan = functools.lru_cache(launching.PLANS)(Plan)

@@ -1,5 +1,6 @@
 """Separable weighted sums of voxels: average pooling, upsampling, and the gradients of both."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import triton
 import triton.language as tl
 
 from voxboost.cuda import launching
-from voxboost.cuda.launching import coordinates
+from voxboost.cuda.launching import Launch, Volume, coordinates
 
 
 class Tables(NamedTuple):
@@ -53,19 +54,17 @@ def _resample(
     tl.store(y + offsets, result, exists)
 
 
+@functools.lru_cache(launching.PLANS)
+def _plan(shape: Sequence[int], size: Sequence[int], terms: Sequence[int]) -> tuple[Volume, Launch]:
+    result, channels = Volume.of((*shape[:2], *size)), shape[1]
+    names = "D", "H", "W", "OD", "OH", "OW", "ND", "NH", "NW"
+    numbers = dict(zip(names, (*shape[2:], *size, *terms), strict=True)) | launching.tile(channels)
+    grid, elements = launching.grid_over(result.voxels, channels), max(result.elements, Volume.of(shape).elements)
+    return result, Launch(_resample, grid, elements, pitch=max(terms), total=result.voxels, **numbers)
+
+
 def resample(x: torch.Tensor, tables: Tables, dtype: torch.dtype) -> torch.Tensor:
-    y, channels = launching.empty_volume(x, tables.size, dtype), x.shape[1]
-    names, total = ("D", "H", "W", "OD", "OH", "OW", "ND", "NH", "NW"), y.numel() // channels
-    sizes = dict(zip(names, (*x.shape[2:], *tables.size, *tables.terms), strict=True))
-    lookup = {"positions": tables.positions, "weights": tables.weights, "pitch": max(tables.terms)}
-    launching.launch(
-        _resample,
-        launching.grid_over(total, channels),
-        x=x,
-        y=y,
-        total=total,
-        **lookup,
-        **sizes,
-        **launching.tile(channels),
-    )
+    result, launch = _plan(x.shape, tables.size, tables.terms)
+    y = result.beside(x, dtype)
+    launch(x, y, tables.positions, tables.weights)
     return y

@@ -87,7 +87,7 @@ def run(
     if operator.needs_input and history.needs_gradient(x, weight, bias):
         kept = history.Kept.of(x, link, fusion.convolution_readings(value, 1, any_activation=True) if value else [])
     values = fusion.compute(value) if value else x.detach()
-    with autocast.disabled(x.device):
+    with devices.without_autocast(x.device):
         return _OnShard.apply(link, shared(weight, team), shared(bias, team), operator, team, [values], kept)
 
 

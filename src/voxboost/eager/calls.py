@@ -15,6 +15,7 @@ from voxboost.eager.ties import Ties
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.ops import attention, checks, handover, images, layout, tokens
 from voxboost.ops.checks import Declined
+from voxboost.ops.gpu.networks import Network
 from voxboost.ops.operator import Call, How
 from voxboost.ops.table import bound, knows
 from voxboost.pending import history, placeholders, ranks
@@ -30,8 +31,9 @@ def _call_lent(*_: Any, **__: Any) -> Any:
 class Calls:
     """Those of one forward pass."""
 
-    def __init__(self, settings: Settings, is_lone_layer: bool, minds_ties: bool) -> None:
+    def __init__(self, settings: Settings, is_lone_layer: bool, minds_ties: bool, network: Network | None) -> None:
         """With `minds_ties`, a call for pooling indices is news."""
+        self._network = network
         self._how = How(settings.winograd, is_lone_layer, settings.precision == "half")
         self.ties = Ties(settings, minds_ties)
         self.has_helped = False  # some call did not simply go to stock
@@ -120,14 +122,16 @@ class Calls:
         operator, x = call.operator, call[0]
         how = self._how_for(x)
         checks.require(operator.covers(call))
+        if self._network and is_private and operator.ranks:
+            how = how._replace(place=self._network.next_place(x))
         if operator.kernels:
             placeholders.reveal(call[1:] if operator.ranks else call)
-        if how.is_half and operator.label == "convolution" and (not x.is_cpu or history.needs_gradient(*call[:3])):
+        if how.is_half and operator.label == "convolution" and _stays_float32(call):
             ledger.warn(
                 "has half precision only for inference on a CPU, and keeps float32 wherever gradients are recorded"
             )
         is_held = placeholders.cell_of(x) is not None
-        if operator.ranks and not is_held and operator.cost(call, how) and operator.is_stock_safe(call):
+        if operator.ranks and not is_held and operator.is_stock_faster(call, how) and operator.is_stock_safe(call):
             with recorder.step(operator.label) as step:
                 result = self._on_stock(function, arguments, [x] if getattr(call, "inplace", False) else [])
                 if step:
@@ -167,6 +171,12 @@ class Calls:
             placeholders.stop_borrowing(tensors)
         with _uncovered(function, arguments, []):
             return function(*arguments[0], **arguments[1])
+
+
+def _stays_float32(call: Call) -> bool:
+    """Though half precision was asked for. On a GPU, that is autocast's business."""
+    x = call.input
+    return history.needs_gradient(*call[:3]) if x.is_cpu else not torch.is_autocast_enabled(x.device.type)
 
 
 @contextlib.contextmanager

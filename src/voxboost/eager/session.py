@@ -15,6 +15,7 @@ from voxboost.core.settings import Settings
 from voxboost.core.trees import tensors_in
 from voxboost.eager import blind, guard
 from voxboost.eager.calls import Calls
+from voxboost.ops.gpu.networks import Network
 from voxboost.ops.table import knows
 from voxboost.pending import placeholders
 
@@ -44,9 +45,9 @@ def context() -> Context:
 
 
 class Session(TorchFunctionMode):
-    def __init__(self, settings: Settings, is_lone_layer: bool, minds_ties: bool) -> None:
+    def __init__(self, settings: Settings, is_lone_layer: bool, minds_ties: bool, network: Network | None) -> None:
         super().__init__()
-        self.settings, self.calls = settings, Calls(settings, is_lone_layer, minds_ties)
+        self.settings, self.calls = settings, Calls(settings, is_lone_layer, minds_ties, network)
         self._context: Any = context()
         self._profile = sys.getprofile()
         # Placeholders need the guard, whose place a profiler may have taken.

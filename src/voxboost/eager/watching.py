@@ -1,15 +1,20 @@
 """The way into a session, for modules, graphs and windows."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from voxboost.core import kinds, ledger, recorder, torch_storage, torch_versions
+from voxboost.core import devices, kinds, ledger, recorder, torch_storage, torch_versions
 from voxboost.core.settings import Settings
+from voxboost.core.trees import tensors_in
 from voxboost.eager import rehearsal
 from voxboost.eager.session import Session, state
+from voxboost.mps import gaps
+from voxboost.ops import autocast
+from voxboost.ops.gpu.networks import Network
 from voxboost.pending import placeholders
 
 _CALLS_BEFORE_LOOKING_AGAIN = 100  # since the model may have changed
@@ -67,11 +72,13 @@ def call(
     minds_ties: bool = True,
     unhelped: Unhelped | None = None,
     model: torch.nn.Module | None = None,
+    network: Network | None = None,
 ) -> Any:
     """Runs a model's code in a session of its own. `finish` sees the result while it may still hold placeholders.
 
-    `model` is the module whose code it is.
+    `model` is the module whose code it is. A caller that runs it many times on CUDA may keep its `network`.
     """
+    is_outermost = state.watcher is None
     with unwatched():
         if torch_versions.is_intercepted():
             return finish(function(*args, **kwargs))
@@ -86,18 +93,32 @@ def call(
             return finish(result)
         if model is not None and rehearsal.is_due(model, args) and rehearsal.has_no_effects(model):
             rehearsal.rehearse(model, lambda given, named: call(function, given, named, settings), (args, kwargs))
-        session = Session(settings, is_lone_layer, minds_ties)
+        if network is None and is_outermost and not is_lone_layer and _may_choose_layout((args, kwargs)):
+            network = Network()
+        session = Session(settings, is_lone_layer, minds_ties, network)
+        if network:
+            network.begin()
         try:
             result = finish(_within(session, function, args, kwargs))
         finally:
             placeholders.reveal_all()
             placeholders.stop_borrowing()
-        ledger.note_call("" if model is None else kinds.name_of(model), session.calls.has_used_kernel)
-        if unhelped is not None and kind is not None and not session.calls.has_helped:
+        prefers_stock = network is not None and network.end()
+        has_gained = session.calls.has_used_kernel and not prefers_stock
+        ledger.note_call("" if model is None else kinds.name_of(model), has_gained)
+        if unhelped is not None and kind is not None and (prefers_stock or not session.calls.has_helped):
             if len(unhelped) >= _REMEMBERED:
                 unhelped.clear()
-            unhelped[kind] = _CALLS_BEFORE_LOOKING_AGAIN
+            unhelped[kind] = sys.maxsize if prefers_stock else _CALLS_BEFORE_LOOKING_AGAIN
         return result
+
+
+def _may_choose_layout(arguments: Any) -> bool:
+    """For a whole network on CUDA. The two runs of a checkpoint must be alike, so no choice may fall between them."""
+    if not any(devices.back_end(x) == "cuda" for x in tensors_in(arguments)):
+        return False
+    is_repeated = torch_versions.saved_tensors_are_hooked() or torch_versions.may_be_in_checkpoint()
+    return not (torch.is_grad_enabled() and is_repeated)
 
 
 def _within(session: Session, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -107,6 +128,7 @@ def _within(session: Session, function: Callable[..., Any], args: Sequence[Any],
     except RuntimeError as error:
         if torch_storage.UNREADABLE in str(error) and _ADVICE not in str(error):
             error.args = (f"{error}\n{_ADVICE}",)
+        gaps.add_advice(error)
         raise
     finally:
         session.stop()
@@ -120,6 +142,8 @@ def _kind_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable | None:
             kind.append(each.training)
         elif isinstance(each, torch.Tensor) and each.layout is torch.strided and not each.is_nested:
             kind += each.shape, each.stride(), each.dtype, each.is_cpu, each.requires_grad
+            if devices.back_end(each) == "cuda":
+                kind += autocast.dtype("cuda"), torch_versions.cuda_flags()
         elif isinstance(each, _PLAIN_VALUES):
             kind.append(each)
         else:

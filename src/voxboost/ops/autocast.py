@@ -1,9 +1,8 @@
 """The dtypes that stock would give under autocast."""
 
+import contextlib
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -20,14 +19,20 @@ def dtypes() -> tuple[torch.dtype | None, ...]:
     return tuple(map(dtype, devices.BACK_ENDS))
 
 
-def disabled(device: torch.device) -> AbstractContextManager[Any]:
-    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
+@contextlib.contextmanager
+def without_cast_cache() -> Iterator[None]:
+    """Autocast would keep its copies of weights alive, or free those that a CUDA graph still reads."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 def output_dtype(stock: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.dtype:
     """What `stock` returns for this input's dtype. Autocast's rules differ between versions, so we ask it."""
-    active = dtype("cpu" if x.is_cpu else x.device.type)
+    active = dtype(devices.type_of(x))
     if active is None:
         return x.dtype
     result = _probe(stock, x.dtype, x.device, active)

@@ -20,6 +20,7 @@ from voxboost.ops.operator import Call, How, aten, binds, operator
 from voxboost.pending import fusion, history, placeholders
 from voxboost.pending.values import Convolve, Pad, Value, snapshot
 
+_GPU_PRODUCTS_PER_READ = 256  # about what tensor cores multiply while one element arrives from memory
 _MOST_TAPS = 4096  # a tile's scratch grows with them
 # A convolution that waits needs a copy of its weights, so it waits only if that is cheap beside its result.
 _FEW_WEIGHTS, _RESULT_TO_WEIGHTS = 1 << 15, 4
@@ -74,7 +75,14 @@ def _products(call: Call, result: torch.Tensor) -> int:
     return volume.numel() // max(volume.shape[-4], 1) * call.weight.numel()
 
 
+def _gpu_work(call: Call) -> float:
+    x, weight = call.input, call.weight
+    weights = weight.numel() if isinstance(weight, torch.Tensor) else 0
+    return x.numel() * (1 + weights / x.shape[-4] / _GPU_PRODUCTS_PER_READ)
+
+
 _RULES: dict[str, Any] = {
+    "gpu_work": _gpu_work,
     "layout": _gives_channels_last,
     "cost": _stock_is_faster,
     "products": _products,

@@ -26,6 +26,8 @@ _LEAST_NORM = {False: 100_000, True: 200_000}  # elements; a norm is several lau
 _FRESH_PAGES = 1 << 23  # elements from which the allocator maps new memory, so that our huge pages count
 _STOCK_LANES = 8
 _FITTED_THREADS = 2
+# Elements. The Python before one of our launches takes about 15 µs longer than stock's, in which a GPU reads this many.
+_LEAST_GPU_WORK = 1 << 21
 
 Rule = Callable[..., bool]
 
@@ -72,6 +74,10 @@ def _decide(rule: Rule, x: torch.Tensor, trains: bool, options: tuple[Any, ...])
         return devices.back_end(x) == "cpu" and x.dim() in (4, 5) and x.numel() > 0 and rule(x, trains, *options)
     except (Declined, KernelUnavailable):  # the operator will say why
         return False
+
+
+def is_too_small_to_launch(work: float) -> bool:
+    return ENABLED and work < _LEAST_GPU_WORK
 
 
 def thread_gain() -> float:

@@ -1,9 +1,11 @@
 """From finite float32 logits, as [depth, height, width, classes], to labels on another grid."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 
+from voxboost.core import devices
 from voxboost.core.geometry import Samples
 from voxboost.cpu import labels as kernels
 from voxboost.ops.operator import Call, How, operator
@@ -11,12 +13,12 @@ from voxboost.ops.operator import Call, How, operator
 
 def resample(logits: torch.Tensor, samples: Sequence[Samples]) -> torch.Tensor:
     for axis, (below, above, share) in enumerate(samples):
-        first, second = (logits.index_select(axis, index.to(logits.device)) for index in (below, above))
-        logits = first.lerp_(second, share.to(logits.device).view(-1, *[1] * (3 - axis)))
+        first, second = (logits.index_select(axis, devices.upload(index, logits.device)) for index in (below, above))
+        logits = first.lerp_(second, devices.upload(share, logits.device).view(-1, *[1] * (3 - axis)))
     return logits
 
 
-@operator("resampled_argmax", ranks=(4,), is_public=False)
+@operator("resampled_argmax", ranks=(4,), is_public=False, gpu_work=lambda call: math.inf)
 def label(logits: torch.Tensor, samples: Sequence[Samples], regions: bool) -> torch.Tensor:
     """The first largest class. For regions, the last that is positive, counting from 1; or 0."""
     planes = []

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from voxboost.core import torch_versions
+from voxboost.core import devices, torch_versions
 from voxboost.core.fusion import Activation
 from voxboost.core.geometry import has_adjacent_channels
 from voxboost.cpu import layout as layouts
 from voxboost.cpu import normalization as kernels
 from voxboost.cpu.coefficients import Numbers, affine_of, numbers, quietly
-from voxboost.ops import autocast, layout, library
+from voxboost.ops import layout, library
 from voxboost.pending import history
 
 # Values of `groups` that are not a count of groups in each sample.
@@ -168,7 +168,7 @@ def definition(saved: Sequence[Any], groups: int, eps: float, kind: str, alpha: 
         y = ((grouped - mean) * (variance + eps).rsqrt()).reshape(x.shape)
     y = y if weight is None else y * weight[:, None, None, None]
     y = y if bias is None else y + bias[:, None, None, None]
-    with autocast.disabled(x.device):
+    with devices.without_autocast(x.device):
         return Activation(kind, alpha, None if slopes is None else slopes.float()).stock(y).to(x.dtype)
 
 

@@ -127,13 +127,10 @@ class Request(NamedTuple):
         """From statistics for [samples, channels]."""
         corrections = 1, self.count / (self.count - 1)
         for buffer, observed, correction in zip(self.running, (mean, variance), corrections, strict=True):
-            kept, added = (
-                buffer.to(observed.dtype) * (1 - self.momentum),
-                observed.mean(0) * (self.momentum * correction),
-            )
-            buffer.data.copy_(
-                kept + added
-            )  # through `.data`, since stock's update is no change that autograd objects to
+            observed = observed[0] if len(observed) == 1 else observed.mean(0)
+            # Through `.data`, since stock's update is no change that autograd objects to.
+            kept = buffer.to(observed.dtype) * (1 - self.momentum)
+            torch.add(kept, observed, alpha=self.momentum * correction, out=buffer.data)
 
 
 def checked(call: Call) -> Request:

@@ -14,8 +14,10 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from voxboost.core import devices, recorder, torch_versions
 from voxboost.jit import machine
 from voxboost.jit.machine import KernelUnavailable
+from voxboost.mps import gaps
 from voxboost.ops import checks, handover, layout
 from voxboost.ops.checks import Declined
+from voxboost.ops.gpu.networks import Place
 
 aten = torch.ops.aten
 
@@ -29,6 +31,10 @@ class How(NamedTuple):
     winograd: bool = True
     leaves: bool = False  # the result will be given its input's layout at once
     is_half: bool = False  # inference may multiply and store in 16 bits
+    place: Place | None = None  # in a network that keeps its volumes channels-last on CUDA
+
+
+_ALONE = How(leaves=True)
 
 
 class Outcome(NamedTuple):
@@ -60,7 +66,8 @@ class Operator:
     label: str  # in reports
     stock: Sequence[Any] = ()  # the callables of torch that have this signature
     layout: Callable[[Call], bool] = follows_input  # whether stock's result would be channels-last
-    cost: Callable[[Call, How], bool] = lambda call, how: False  # whether stock would finish first
+    cost: Callable[[Call, How], bool] = lambda call, how: False  # whether stock would finish first, on a CPU
+    gpu_work: Callable[[Call], float] = lambda call: call[0].numel()  # in elements that could be read in that time
     kernels: dict[str, Callable[[Call, How], Any]] = field(default_factory=dict)  # by back end
     # Its part in fusion, by back end: like a kernel, but it takes and gives placeholders.
     roles: dict[str, Callable[[Call, How], torch.Tensor]] = field(default_factory=dict)
@@ -92,17 +99,24 @@ class Operator:
         if not self.covers(call) or not self.ranks or torch_versions.is_intercepted():
             return self.run(call, How()).result
         if has_torch_function_unary(x) and checks.only_carries_metadata(type(x)):
-            return handle_torch_function(self._in_inputs_layout, (x,), *call)
-        return self._in_inputs_layout(*call)
+            return handle_torch_function(self._for_subclass, (x,), *call)
+        return self._in_inputs_layout(call)
 
-    def _in_inputs_layout(self, *arguments: Any) -> Any:
-        result = self.run(self.bind(*arguments), How(leaves=True)).result
-        return layout.like_input(result, arguments[0], self.prefers_channels_last)
+    def _for_subclass(self, *arguments: Any) -> Any:
+        return self._in_inputs_layout(self.bind(*arguments))
+
+    def _in_inputs_layout(self, call: Call) -> Any:
+        return layout.like_input(self.run(call, _ALONE).result, call[0], self.prefers_channels_last)
 
     def covers(self, call: Call) -> bool:
         x = call[0]
         is_dense = isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested
         return not self.ranks or (is_dense and x.dim() in self.ranks and x.numel() > 0)
+
+    def is_stock_faster(self, call: Call, how: How) -> bool:
+        if devices.back_end(call[0]) == "cuda":  # in a network, leaving its layout would cost more than a launch
+            return how.place is None and handover.is_too_small_to_launch(self.gpu_work(call))
+        return self.cost(call, how)
 
     def run(self, call: Call, how: How) -> Outcome:
         """On a kernel if one takes it, and otherwise on stock, which raises its own errors."""
@@ -123,7 +137,11 @@ class Operator:
         x = call[0]
         is_ours = self.ranks and self.covers(call) and devices.uses_channels_last(x)
         if not is_ours or torch_versions.is_intercepted() or self.is_stock_safe(call):
-            return Outcome(self.definition(*call), True)
+            try:
+                return Outcome(self.definition(*call), True)
+            except RuntimeError as error:
+                gaps.add_advice(error)
+                raise
         y = self.definition(layout.quickly_as(x, channels_first=True), *call[1:])
         layout.keep_gradient_channels_first(y)
         return Outcome(y, False)
@@ -137,7 +155,7 @@ class Operator:
             raise Declined("a tracer, mode or transform is active")
         if not self.covers(call):
             raise Declined("the input is empty or not a volume")
-        if self.cost(call, how):
+        if self.is_stock_faster(call, how):
             raise Declined(handover.REASON)
         checks.check_tensor(x, x)
         back_end = devices.back_end(x)

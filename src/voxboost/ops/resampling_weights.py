@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
+from voxboost.core import devices
 from voxboost.core.geometry import Axis, Windows
 from voxboost.cpu.resampling import Weights
-from voxboost.ops import autocast
 
 
 def by_axis(method: str, where: Windows, flag: bool, factors: Sequence[float]) -> list[Weights]:
@@ -45,7 +45,7 @@ def _nearest(axis: Axis, factor: float, mode: str) -> Weights:
     # Stock's choice between two neighbours hangs on its float32 rounding, so let it choose.
     positions = torch.arange(axis.input, dtype=torch.float32).view(1, 1, 1, 1, -1)
     size, scale = (None, (1.0, 1.0, float(factor))) if factor else ((1, 1, axis.output), None)
-    with autocast.disabled(positions.device):
+    with devices.without_autocast(positions.device):
         chosen = F.interpolate(positions, size, scale, mode)
     return [[(int(position), 1.0)] for position in chosen.flatten().tolist()]
 

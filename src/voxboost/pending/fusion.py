@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from voxboost.core import recorder
+from voxboost.core import devices, recorder
 from voxboost.core.fusion import DEFERRED_ACTIVATIONS, IDENTITY, Activation, Epilogue, Source
 from voxboost.cpu import convolution as convolutions
 from voxboost.cpu import formulas as formula_kernels
@@ -21,7 +21,7 @@ from voxboost.cpu.convolution import bottleneck, slabs
 from voxboost.jit import machine
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.pending import definitions, formulas
-from voxboost.pending.values import Activate, Add, Cat, Convolve, Map, Normalize, Pad, Scores, Value
+from voxboost.pending.values import Activate, Add, Cat, Convolve, Head, Map, Normalize, Pad, Scores, Value
 
 _MOST_PARTS = 5  # of a `cat` that a convolution reads; each adds a copy of the input transform to its code
 _LEAST_COMBINED = 1 << 16  # elements; below this, stock finishes before a kernel starts
@@ -61,7 +61,7 @@ def compute(target: Value) -> torch.Tensor:
     """Its inputs are computed first, in the order in which they were asked for."""
     if target.tensor is not None:
         return _widened(target)
-    with torch.no_grad(), torch.autocast(target.device.type, enabled=False):
+    with torch.no_grad(), devices.without_autocast(target.device):
         stack = [target]  # in place of recursion, since networks are deep
         while stack:
             value = stack[-1]
@@ -141,7 +141,7 @@ def _plan(value: Value) -> _Plan:
         and not any(map(_takes_residual, value.inputs if isinstance(value.recipe, Add) else ()))
     ):
         return _formula(value)
-    if isinstance(value.recipe, (Map, Scores)):  # a map of one channel would fill no vector
+    if isinstance(value.recipe, (Head, Map, Scores)):  # a map of one channel would fill no vector
         return _Plan(value.inputs, functools.partial(definitions.evaluate, value))
     rest, activation, residual = value, IDENTITY, None
     if isinstance(value.recipe, Activate):

@@ -31,6 +31,7 @@ class _Holdings:
         self.lock = threading.RLock()  # held while it works on its values
         self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
         self.borrowed: weakref.WeakSet[Value] = weakref.WeakSet()
+        self.converted_bytes = 0  # ever, by stock's copies between layouts
 
 
 class _Current(threading.local):
@@ -131,6 +132,7 @@ def _copy(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
             return layout.convert(x, channels_first)
     if has_adjacent_channels(x) == channels_first:
         recorder.note_conversion(channels_first, x.nbytes)
+        current.holdings.converted_bytes += x.nbytes
     return x.new_empty_strided(x.shape, dense_strides(x.shape, channels_first)).copy_(x)
 
 
@@ -144,7 +146,9 @@ def create(value: Value, channels_first: bool) -> torch.Tensor:
 
 def cell_of(x: object) -> Cell | None:
     """None unless it is a placeholder, or a view of one, that is still to be revealed."""
-    if not (unrevealed and isinstance(x, torch.Tensor) and torch_versions.owns_memory(x)):
+    if not unrevealed or type(x) is torch.nn.Parameter:  # making one of a placeholder reveals that
+        return None
+    if not (isinstance(x, torch.Tensor) and torch_versions.owns_memory(x)):
         return None
     return getattr(torch_versions.storage_of(x), "voxboost_cell", None)
 

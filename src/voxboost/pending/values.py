@@ -5,7 +5,7 @@ A value never changes. A recipe reads only other values and its own copies of sm
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +68,15 @@ class Convolve:
     winograd: bool
     is_half: bool = False
     label: str = "convolution"  # in reports
+
+
+@dataclass
+class Head:
+    """A 1×1×1 convolution on a GPU, which a sliding window may apply after blending."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    definition: Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass

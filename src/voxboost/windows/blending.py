@@ -1,19 +1,24 @@
 """Slides a patch over a volume, and keeps only the slab of blended results that is still open."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
+from voxboost.core import devices
 from voxboost.jit import buffers
+from voxboost.windows import transfers
 from voxboost.windows.crew import ALONE, Crew
-from voxboost.windows.ensemble import Ensemble
+from voxboost.windows.ensemble import Ensemble, Pass
+from voxboost.windows.slab import Box, OpenSlab
 from voxboost.windows.tiling import Tiling
 
 Progress = Callable[[int, int], None]  # windows done, and windows in all
 
 _CHUNK_PLANES = 4
+_GPU_CHUNK_VOXELS = 1 << 19  # where that is more, since each chunk costs a dozen launches
 
 
 class Sweep(NamedTuple):
@@ -23,6 +28,7 @@ class Sweep(NamedTuple):
     progress: Progress | None = None
     crew: Crew = ALONE  # its ranks take the windows in turn, and only the first gets the results
     earlier_labels: Sequence[int] = ()  # in a cascade, the volume's last channel, which becomes one for each of these
+    blends_on_host: bool = False  # which leaves a GPU only the network
 
 
 def axis_first(axis: int) -> list[int]:
@@ -33,36 +39,97 @@ def finished_planes(sweep: Sweep, volume: torch.Tensor, axis: int) -> Iterator[t
     """Float32 logits for [channels, D, H, W], a few planes across `axis` at a time: [planes, ·, ·, classes]."""
     ensemble, tiling, crew, order = sweep.ensemble, sweep.tiling, sweep.crew, axis_first(axis)
     size, rows = [volume.shape[1 + each] for each in order], tiling.starts[axis]
-    weights = tiling.weights.to(ensemble.device).permute(order).contiguous()
-    slab, visited = _OpenSlab([min(len(weights), size[0]), *size[1:]], ensemble.device), 0
+    patch = [tiling.weights.shape[each] for each in order]
+    at_once = max(_CHUNK_PLANES, _GPU_CHUNK_VOXELS // (size[1] * size[2]) if devices.is_cuda(ensemble.device) else 0)
+    work, pace, visited = _Workspace(sweep, volume, order), transfers.Pace(ensemble.device), 0
     for row, next_row in zip(rows, [*rows[1:], size[0]], strict=True):
         for corner in itertools.product([row], *(tiling.starts[each] for each in order[1:])):
-            inside, target = _overlap(corner, weights.shape, size)
-            slab.add_weights(target, weights[inside])
+            inside, target = _overlap(corner, patch, size)
+            work.slab.add_weights(target, inside)
             if visited % crew.size == crew.rank:
-                patch = volume.new_full((len(volume), *tiling.weights.shape), tiling.fill, dtype=torch.float32)
-                _moved(patch, order)[(slice(None), *inside)] = _moved(volume, order)[(slice(None), *target)]
-                if sweep.earlier_labels:
-                    patch = one_hot(patch, sweep.earlier_labels)
-                for first, share, features in ensemble.features(patch, sweep.mirror):
-                    slab.make_room(ensemble.feature_count)
-                    slab.add(target, first, features.permute(*order, 3)[inside], weights[inside], share)
-                    del features
+                work.add_window(target, inside)
+                pace.end_window()
             visited += 1
             if sweep.progress:
                 sweep.progress(visited, tiling.windows)
-        counts, heads = zip(*crew.meet((slab.sums.shape[-1], ensemble.heads_summary)), strict=True)
-        if len(set(heads) - {None}) > 1:
-            raise ValueError("the model's last layer differs from window to window, so ranks cannot share a scan")
-        slab.make_room(max(counts))  # for a rank that has had no window yet
-        for sums, total_weight in slab.take(max(row, 0), next_row):
+        if crew.size > 1:
+            work.with_room(functools.partial(work.slab.make_room, _agreed_features(crew, ensemble)))
+        for sums, total_weight in work.slab.take(max(row, 0), next_row, at_once):
             sums = crew.total(sums)
             if crew.rank == 0:
-                yield ensemble.logits(torch.div(sums, total_weight, out=buffers.beside(sums, sums.shape)))
+                yield transfers.or_on_host(functools.partial(_logits, ensemble, total_weight), sums)
+
+
+class _Workspace:
+    """The volume and the slab, which stay on the network's device for as long as that has room for them."""
+
+    def __init__(self, sweep: Sweep, volume: torch.Tensor, order: list[int]) -> None:
+        self._sweep, self._order, self._passes = sweep, order, sweep.ensemble.passes(sweep.mirror)
+        self._given = self._volume = volume
+        device, size = sweep.ensemble.device, [volume.shape[1 + each] for each in order]
+        bell = sweep.tiling.weights.permute(order).contiguous()
+        self._is_on_device = devices.is_gpu(device) and not sweep.blends_on_host
+        if self._is_on_device:
+            try:
+                self.slab = OpenSlab(size, bell.to(device))
+                self._volume = volume if volume.device == device else volume.float().to(device)
+                return
+            except torch.OutOfMemoryError:
+                self._is_on_device = False
+                transfers.note_full()
+        self.slab = OpenSlab(size, bell.cpu())
+
+    def with_room(self, step: Callable[[], None]) -> None:
+        """Repeats a step that runs out of memory, for as long as more can be freed."""
+        while True:
+            try:
+                return step()
+            except torch.OutOfMemoryError:
+                if not (self._leave_device() or self._sweep.ensemble.drop_graphs()):
+                    raise
+
+    def _leave_device(self) -> bool:
+        if not self._is_on_device:
+            return False
+        transfers.note_full()
+        self._is_on_device, self._volume = False, self._given
+        self.slab.move_to_host()
+        return True
+
+    def add_window(self, target: Box, inside: Box) -> None:
+        for one in self._passes:
+            self.with_room(functools.partial(self._add_pass, one, target, inside))
+
+    def _add_pass(self, one: Pass, target: Box, inside: Box) -> None:
+        """It changes the sums last, so that it can be repeated."""
+        ensemble = self._sweep.ensemble
+        first, features = ensemble.features(self._patch(target, inside), one)
+        self.slab.make_room(ensemble.feature_count)
+        self.slab.add(target, inside, first, features.permute(*self._order, 3), 1 / len(self._passes))
+
+    def _patch(self, target: Box, inside: Box) -> torch.Tensor:
+        """A new one for each pass, since a model may overwrite its input."""
+        volume, tiling, labels = self._volume, self._sweep.tiling, self._sweep.earlier_labels
+        patch = volume.new_full((len(volume), *tiling.weights.shape), tiling.fill, dtype=torch.float32)
+        _moved(patch, self._order)[(slice(None), *inside)] = _moved(volume, self._order)[(slice(None), *target)]
+        patch = devices.upload(patch, self._sweep.ensemble.device)
+        return one_hot(patch, labels) if labels else patch
+
+
+def _agreed_features(crew: Crew, ensemble: Ensemble) -> int:
+    """A rank that has had no window yet learns the count from the others."""
+    counts, heads = zip(*crew.meet((ensemble.feature_count, ensemble.heads_summary)), strict=True)
+    if len(set(heads) - {None}) > 1:
+        raise ValueError("the model's last layer differs from window to window, so ranks cannot share a scan")
+    return max(counts)
+
+
+def _logits(ensemble: Ensemble, total_weight: torch.Tensor, sums: torch.Tensor) -> torch.Tensor:
+    return ensemble.logits(torch.div(sums, total_weight.to(sums.device), out=buffers.beside(sums, sums.shape)))
 
 
 def one_hot(volume: torch.Tensor, labels: Sequence[int]) -> torch.Tensor:
-    return torch.cat([volume[:-1], volume[-1] == volume.new_tensor(labels).view(-1, 1, 1, 1)])
+    return torch.cat([volume[:-1], volume[-1] == devices.upload(torch.tensor(labels), volume.device).view(-1, 1, 1, 1)])
 
 
 def _moved(volume: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
@@ -75,51 +142,20 @@ def _overlap(corner: Sequence[int], patch: Sequence[int], size: Sequence[int]) -
     return tuple(slice(part.start - at, part.stop - at) for part, at in zip(target, corner, strict=True)), target
 
 
-class _OpenSlab:
-    """Weighted sums for as many planes as a patch has, in a ring."""
-
-    def __init__(self, size: Sequence[int], device: torch.device) -> None:
-        self._weights = torch.zeros(*size, dtype=torch.float32, device=device)
-        self.sums = self._weights.new_zeros(*size, 0)
-
-    def make_room(self, features: int) -> None:
-        if features > (known := self.sums.shape[-1]):
-            before, self.sums = self.sums, buffers.beside(self.sums, (*self._weights.shape, features)).zero_()
-            self.sums[..., :known] = before
-
-    def _runs(self, start: int, stop: int, longest: int) -> Iterator[tuple[slice, slice]]:
-        """Neighbouring planes, counted in the ring and from `start`."""
-        at, planes = start, len(self.sums)
-        while at < stop:
-            length = min(stop - at, planes - at % planes, longest)
-            yield slice(at % planes, at % planes + length), slice(at - start, at - start + length)
-            at += length
-
-    def add(
-        self, target: Sequence[slice], first: int, values: torch.Tensor, weights: torch.Tensor, share: float
-    ) -> None:
-        for ring, own in self._runs(target[0].start, target[0].stop, len(self.sums)):
-            sums = self.sums[ring, target[1], target[2], first : first + values.shape[-1]]
-            sums.addcmul_(values[own], weights[own, :, :, None], value=share)
-
-    def add_weights(self, target: Sequence[slice], weights: torch.Tensor) -> None:
-        for ring, own in self._runs(target[0].start, target[0].stop, len(self.sums)):
-            self._weights[ring, target[1], target[2]] += weights[own]
-
-    def take(self, start: int, stop: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """The sums and the weights of these planes, whose places are then free."""
-        for ring, _ in self._runs(start, stop, _CHUNK_PLANES):
-            yield self.sums[ring], self._weights[ring, :, :, None]
-            self.sums[ring], self._weights[ring] = 0, 0
-
-
 def all_logits(sweep: Sweep, volume: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """[classes, D, H, W], for callers that insist on holding it."""
+    """[classes, D, H, W], for callers that insist on holding it. It is on the CPU if the device has no room."""
     result, done = None, 0
     for planes in finished_planes(sweep, volume, 0):
         if result is None:
-            result = torch.empty(planes.shape[-1], *volume.shape[1:], dtype=dtype, device=device)
+            shape = planes.shape[-1], *volume.shape[1:]
+            result = transfers.or_on_host(
+                functools.partial(_empty_beside, shape), torch.empty(0, dtype=dtype, device=device)
+            )
         result[:, done : done + len(planes)] = planes.permute(3, 0, 1, 2)
         done += len(planes)
     assert result is not None
     return result
+
+
+def _empty_beside(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    return like.new_empty(shape)

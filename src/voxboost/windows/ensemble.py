@@ -1,5 +1,6 @@
 """Networks whose logits are averaged."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,14 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from voxboost.core import kinds, torch_graphs
+from voxboost.core import devices, kinds, torch_graphs
 from voxboost.core.settings import Settings
 from voxboost.eager import watching
 from voxboost.graph import entrance as graphs
 from voxboost.modules import entrance as modules
+from voxboost.ops import autocast
 from voxboost.ops.convolution import conv3d
+from voxboost.ops.gpu.networks import Network
 from voxboost.pending import fusion, placeholders, ranks
-from voxboost.pending.values import Convolve, Value
+from voxboost.pending.values import Convolve, Head, Value
+from voxboost.windows import replay
 
 
 class NotSegmentation(ValueError):
@@ -33,6 +37,13 @@ class SavedInTraining(ValueError):
 class _Head(NamedTuple):
     weight: torch.Tensor  # [classes, features]
     bias: torch.Tensor
+
+
+class Pass(NamedTuple):
+    """One member's run on one reflection of a patch."""
+
+    member: int
+    axes: tuple[int, ...]
 
 
 class Ensemble:
@@ -66,31 +77,61 @@ class Ensemble:
             raise SavedInTraining(
                 "the model was saved in training mode, so its labels would be unreliable: call .eval() first"
             )
+        is_cuda, self._replays = devices.is_cuda(self.device), replay.Replays()
+        self._networks = [Network(True, replay.is_fixed(each)) if is_cuda else None for each in readied]
 
-    def features(self, patch: torch.Tensor, mirror: Sequence[int]) -> Iterator[tuple[int, float, torch.Tensor]]:
-        """For each member and reflection of the patch: its first feature, its share, and [D, H, W, features]."""
+    def passes(self, mirror: Sequence[int]) -> list[Pass]:
         reflections = [axes for count in range(len(mirror) + 1) for axes in itertools.combinations(mirror, count)]
-        for member, axes in itertools.product(range(len(self._members)), reflections):
-            # A copy even when nothing is reflected, since a model may overwrite its input.
-            axes = tuple(axis + self._takes_slices for axis in axes)
-            x = patch.flip([axis + 1 for axis in axes]).to(self.device, self._dtype)
-            first, y = self._run(member, (x.transpose(0, 1) if self._takes_slices else x[None]).contiguous())
-            y = y.movedim(1, -1).squeeze(2 if self._takes_slices else 0)
-            yield first, 1 / (len(reflections) * len(self._members)), y.flip(axes) if axes else y
-            del y  # before the next pass needs the memory
+        return list(itertools.starmap(Pass, itertools.product(range(len(self._members)), reflections)))
+
+    def features(self, patch: torch.Tensor, one: Pass) -> tuple[int, torch.Tensor]:
+        """The number of its first feature, and [D, H, W, features], which last until the next call."""
+        axes = [axis + self._takes_slices for axis in one.axes]
+        x = (patch.flip([axis + 1 for axis in axes]) if axes else patch).to(self._dtype)
+        x, run = (
+            (x.transpose(0, 1) if self._takes_slices else x[None]).contiguous(),
+            functools.partial(self._run, one.member),
+        )
+        if (network := self._networks[one.member]) and network.is_fixed:
+            mode = torch.is_inference_mode_enabled(), autocast.dtype(self.device.type)
+            first, y = self._replays.run((one.member, x.shape, mode), run, x)
+        else:
+            first, y = run(x)
+        y = y.movedim(1, -1).squeeze(2 if self._takes_slices else 0)
+        return first, y.flip(axes) if axes else y
+
+    def drop_graphs(self) -> bool:
+        """Gives whether that has freed any memory."""
+        return self._replays.stop()
+
+    @property
+    def is_half(self) -> bool:
+        return any(settings.precision == "half" for _, settings in self._members)
 
     @torch.no_grad()
     def _run(self, member: int, x: torch.Tensor) -> tuple[int, torch.Tensor]:
         model, settings = self._members[member]
         finish = functools.partial(self._to_blend, member, x.shape)
-        value, is_headless = watching.call(model, (x,), {}, settings, finish, model=model)
-        y, width = fusion.compute(value), self._head_width
+        with self._as_on_cuda(settings) if (network := self._networks[member]) else contextlib.nullcontext():
+            value, is_headless = watching.call(model, (x,), {}, settings, finish, model=model, network=network)
+            y, width = fusion.compute(value), self._head_width
         if is_headless:
             self.feature_count = max(self.feature_count, len(self._members) * width)
             return member * width, y
         self.feature_count = len(self._members) * width + y.shape[1]
         # Where a model has not ended in its usual head, its logits are blended beside the features, less that bias.
         return len(self._members) * width, y - self._heads[member].bias[:, None, None, None] if width else y
+
+    @contextlib.contextmanager
+    def _as_on_cuda(self, settings: Settings) -> Iterator[None]:
+        """A patch never changes its shape, so cuDNN's search pays. Under MONAI, both choices stay the user's."""
+        with contextlib.ExitStack() as stack:
+            if not self._only_logits:
+                stack.enter_context(devices.cudnn_searching())
+                if settings.precision == "half":
+                    stack.enter_context(torch.autocast(self.device.type, torch.float16))
+            stack.enter_context(autocast.without_cast_cache())
+            yield
 
     def _to_blend(self, member: int, shape: Sequence[int], result: Any) -> tuple[Value, bool]:
         """And whether it is the head's input. Deep supervision's other results die here, before they are computed."""
@@ -115,7 +156,9 @@ class Ensemble:
             zeros = torch.zeros(classes, self._head_width + 1, device=self.device)
             self._heads.setdefault(member, _Head(zeros[:, 1:], zeros[:, 0]))
             return False
-        return all(map(torch.equal, head, self._heads.setdefault(member, head)))
+        known = self._heads.setdefault(member, head)
+        # Nothing can be read in a capture, but its result is then checked against a pass that has come through here.
+        return devices.is_capturing(self.device) or all(map(torch.equal, head, known))
 
     @property
     def heads_summary(self) -> tuple[float, ...] | None:
@@ -126,9 +169,9 @@ class Ensemble:
         if not (width := len(self._members) * self._head_width):
             return features
         weights, biases = zip(*self._heads.values(), strict=True)
-        weight, bias = torch.cat(weights, 1), torch.stack(biases).mean(0)
-        with torch.autocast(self.device.type, enabled=False):
-            if features.is_cpu:
+        weight, bias = torch.cat(weights, 1).to(features.device), torch.stack(biases).mean(0).to(features.device)
+        with devices.without_autocast(features.device):
+            if not devices.is_gpu(features.device):
                 volume = features[None, ..., :width].permute(0, 4, 1, 2, 3)
                 logits = conv3d(volume, weight[..., None, None, None], bias)[0].permute(1, 2, 3, 0)
             else:  # where a convolution would round to TF32
@@ -147,7 +190,8 @@ def settings_of(model: nn.Module, otherwise: Settings | None = None) -> Settings
 
 
 def _head_of(value: Value) -> _Head | None:
-    if not isinstance(recipe := value.recipe, Convolve) or not recipe.geometry.is_pointwise:
+    recipe = value.recipe
+    if not (isinstance(recipe, Head) or (isinstance(recipe, Convolve) and recipe.geometry.is_pointwise)):
         return None
     weight = recipe.weight.flatten(1).float()
     return _Head(weight, weight.new_zeros(len(weight)) if recipe.bias is None else recipe.bias.float())

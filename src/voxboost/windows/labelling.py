@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from voxboost.core import devices
 from voxboost.core.geometry import Samples
 from voxboost.jit import buffers
 from voxboost.ops import labels as label_operators
-from voxboost.windows import blending
+from voxboost.windows import blending, transfers
 from voxboost.windows.probabilities import Probabilities
 
 View = Callable[[numpy.ndarray], numpy.ndarray]  # turns and crops an array's last three axes, without copying
 
-_MOST_VALUES = 1 << 25  # resampled at once
+_MOST_VALUES = 1 << 25  # resampled at once, or on a GPU labelled at once if no probabilities are wanted
 
 
 class Placement(NamedTuple):
@@ -46,37 +47,46 @@ def label(
 ) -> numpy.ndarray:
     """With `regions`, each class is a sigmoid that paints its label over those before it."""
     member = Member(sweep, volume, placement)
-    canvas = _Canvas(member, regions, probabilities)
-    for planes, scores, samples in _scores(member, canvas.order[0], regions):
+    canvas = _Canvas(member, regions, probabilities, stores_classes=probabilities is not None)
+    for planes, scores, samples in canvas.scores(member, canvas.order[0]):
         is_sigmoid = canvas.prepare(scores.shape[-1])
-        centred = scores - 0.5 if is_sigmoid and placement.mixes_probabilities else scores
-        canvas.paint(planes, label_operators.choose(centred, samples, is_sigmoid))
+        canvas.paint(planes, scores, samples, threshold=0.5 if is_sigmoid and placement.mixes_probabilities else 0)
         if probabilities:
-            values = label_operators.resample(scores, samples)
-            canvas.keep(planes, values if placement.mixes_probabilities else _activated(values, regions))
-    return canvas.labels
+            canvas.keep(planes, _probabilities(scores, samples, regions, placement.mixes_probabilities))
+    return canvas.finished()
 
 
 def label_by_mean(
     members: Sequence[Member], regions: Sequence[int] | None, probabilities: Probabilities | None
 ) -> numpy.ndarray:
     """Of their probabilities. They cover the same voxels, and advance together, so that each holds only its slab."""
-    canvas = _Canvas(members[0], regions, probabilities)
+    canvas = _Canvas(members[0], regions, probabilities, stores_classes=True)
     wanted = [_stored_axes(members[0].placement)[axis] for axis in canvas.order]
 
     def planes_of(member: Member) -> Iterator[torch.Tensor]:
         first, second, third = map(_stored_axes(member.placement).index, wanted)
-        for _, logits, samples in _scores(member, first, regions):
-            values = _activated(label_operators.resample(logits, samples), regions)
+        for _, logits, samples in canvas.scores(member, first):
+            values = _probabilities(logits, samples, regions, are_activated=False)
             yield from values if second < third else values.transpose(1, 2)
 
     for number, planes in enumerate(zip(*map(planes_of, members), strict=True)):
-        mean, place = sum(planes[1:], planes[0])[None] / len(planes), slice(number, number + 1)
+        total = sum((each.to(planes[0].device) for each in planes[1:]), planes[0])
+        mean, place = total[None] / len(planes), slice(number, number + 1)
         is_sigmoid = canvas.prepare(mean.shape[-1])
         unchanged = [Samples.between(length, length) for length in mean.shape[:3]]
-        canvas.paint(place, label_operators.choose(mean - 0.5 if is_sigmoid else mean, unchanged, is_sigmoid))
+        canvas.paint(place, mean, unchanged, threshold=0.5 if is_sigmoid else 0)
         canvas.keep(place, mean)
-    return canvas.labels
+    return canvas.finished()
+
+
+def _probabilities(
+    scores: torch.Tensor, samples: Sequence[Samples], regions: Sequence[int] | None, are_activated: bool
+) -> torch.Tensor:
+    def resampled(scores: torch.Tensor) -> torch.Tensor:
+        values = label_operators.resample(scores, samples)
+        return values if are_activated else _activated(values, regions)
+
+    return transfers.or_on_host(resampled, scores)
 
 
 def _stored_axes(placement: Placement) -> list[int]:
@@ -88,55 +98,76 @@ def _stored_axes(placement: Placement) -> list[int]:
 class _Canvas:
     """Takes results a few planes at a time, across the first axis of `order`."""
 
-    def __init__(self, member: Member, regions: Sequence[int] | None, probabilities: Probabilities | None) -> None:
+    def __init__(
+        self, member: Member, regions: Sequence[int] | None, probabilities: Probabilities | None, stores_classes: bool
+    ) -> None:
+        """With `stores_classes`, every class is resampled into memory."""
         sweep, volume, self._placement = member
-        self._regions, self._probabilities = regions, probabilities
-        self.labels: Any = numpy.zeros(self._placement.shape, numpy.uint8)
+        self._regions, self._probabilities, self._stores_classes = regions, probabilities, stores_classes
+        self._labels: Any = numpy.zeros(self._placement.shape, numpy.uint8)
         # A file is best filled in its own order.
         axis = _stored_axes(self._placement).index(0) if probabilities else sweep.tiling.longest_axis(volume.shape[1:])
-        self.order = blending.axis_first(axis)
+        self.order, self._downloads = blending.axis_first(axis), transfers.Downloads()
 
     def prepare(self, classes: int) -> bool:
         """Gives whether they are sigmoids."""
         self._regions = _checked_regions(self._regions, classes)
         largest = max(self._regions) if self._regions else classes - 1
-        if largest > numpy.iinfo(self.labels.dtype).max:
-            self.labels = self.labels.astype(numpy.int16 if largest < 2**15 else numpy.int32)
+        if largest > numpy.iinfo(self._labels.dtype).max:
+            self._labels = self._labels.astype(numpy.int16 if largest < 2**15 else numpy.int32)
         return bool(self._regions)
 
-    def paint(self, planes: slice, chosen: torch.Tensor) -> None:
-        values = numpy.take([0, *self._regions], chosen.cpu().numpy()) if self._regions else chosen.cpu().numpy()
-        self._placement.view(self.labels).transpose(self.order)[planes] = values
+    def scores(self, member: Member, axis: int) -> Iterator[tuple[slice, torch.Tensor, list[Samples]]]:
+        """Output planes across this axis, with what they are to be resampled from."""
+        sweep, volume, placement = member
+        size = placement.view(numpy.broadcast_to(0, placement.shape)).shape
+        samples = placement.samples or [
+            Samples.between(volume.shape[1 + i], size[i], i in placement.nearest_axes) for i in range(3)
+        ]
+
+        def checked(logits: torch.Tensor) -> torch.Tensor:
+            self._downloads.add(torch.stack(logits.aminmax()), functools.partial(_check_finite, sweep))
+            if placement.mixes_probabilities:
+                return transfers.or_on_host(functools.partial(_activated, regions=self._regions), logits)
+            return logits
+
+        chunks, ordered = map(checked, blending.finished_planes(sweep, volume, axis)), blending.axis_first(axis)
+        return _blocks(chunks, [samples[i] for i in ordered], self._stores_classes)
+
+    def paint(self, planes: slice, scores: torch.Tensor, samples: Sequence[Samples], threshold: float) -> None:
+        def choose(scores: torch.Tensor) -> torch.Tensor:
+            chosen = label_operators.choose(scores - threshold if threshold else scores, samples, bool(self._regions))
+            return chosen if chosen.is_cpu or scores.shape[-1] > 255 else chosen.byte()  # less to download
+
+        def write(chosen: torch.Tensor) -> None:
+            values = numpy.take([0, *self._regions], chosen.numpy()) if self._regions else chosen.numpy()
+            self._placement.view(self._labels).transpose(self.order)[planes] = values
+
+        self._downloads.add(transfers.or_on_host(choose, scores), write)
 
     def keep(self, planes: slice, values: torch.Tensor) -> None:
-        if self._probabilities:
+        def write(values: torch.Tensor) -> None:
+            assert self._probabilities
             with self._probabilities.open(values.shape[-1], self._placement.shape, not self._regions) as array:
                 part = self._placement.view(array).transpose(0, *(1 + each for each in self.order))
-                part[:, planes] = values.permute(3, 0, 1, 2).cpu().numpy()
+                part[:, planes] = values.permute(3, 0, 1, 2).numpy()
+
+        if self._probabilities:
+            self._downloads.add(values, write)
+
+    def finished(self) -> numpy.ndarray:
+        self._downloads.finish()
+        return self._labels
 
 
 def _activated(logits: torch.Tensor, regions: Sequence[int] | None) -> torch.Tensor:
     return logits.sigmoid_() if _checked_regions(regions, logits.shape[-1]) else logits.softmax(-1)
 
 
-def _scores(
-    member: Member, axis: int, regions: Sequence[int] | None
-) -> Iterator[tuple[slice, torch.Tensor, list[Samples]]]:
-    sweep, volume, placement = member
-    size = placement.view(numpy.broadcast_to(0, placement.shape)).shape
-    samples = placement.samples or [
-        Samples.between(volume.shape[1 + i], size[i], i in placement.nearest_axes) for i in range(3)
-    ]
-    chunks = map(_finite, blending.finished_planes(sweep, volume, axis))
-    if placement.mixes_probabilities:
-        chunks = map(functools.partial(_activated, regions=regions), chunks)
-    return _blocks(chunks, [samples[i] for i in blending.axis_first(axis)])
-
-
-def _finite(logits: torch.Tensor) -> torch.Tensor:
-    if not torch.stack(logits.aminmax()).isfinite().all():
-        raise ValueError("the model gave NaN or infinite logits")
-    return logits
+def _check_finite(sweep: blending.Sweep, extremes: torch.Tensor) -> None:
+    if not extremes.isfinite().all():
+        advice = " in half precision: try float32" if sweep.ensemble.is_half else ""
+        raise ValueError(f"the model gave NaN or infinite logits{advice}")
 
 
 def region_labels(regions: Any) -> list[int]:
@@ -158,7 +189,7 @@ def _checked_regions(regions: Sequence[int] | None, classes: int) -> Sequence[in
 
 
 def _blocks(
-    chunks: Iterator[torch.Tensor], samples: Sequence[Samples]
+    chunks: Iterator[torch.Tensor], samples: Sequence[Samples], stores_classes: bool
 ) -> Iterator[tuple[slice, torch.Tensor, list[Samples]]]:
     """Output planes as soon as they can be made, with the logits that they need and their samples in those."""
     depth, height, width = samples
@@ -166,11 +197,16 @@ def _blocks(
     for chunk in chunks:
         logits = chunk
         if last_plane is not None and written < len(depth.below) and depth.below[written] < seen:
-            logits = torch.cat([last_plane, chunk], out=buffers.beside(chunk, (len(chunk) + 1, *chunk.shape[1:])))
+            logits = transfers.or_on_host(functools.partial(_after, last_plane), chunk)
         last_plane, seen = chunk[-1:], seen + len(chunk)
         ready = int(torch.searchsorted(depth.above, seen))
-        step = max(_MOST_VALUES // (len(height.share) * len(width.share) * logits.shape[-1]), 2)
+        per_voxel = logits.shape[-1] if stores_classes or not devices.is_cuda(logits.device) else 1
+        step = max(_MOST_VALUES // (len(height.share) * len(width.share) * per_voxel), 2)
         for start in range(written, ready, step):
             stop = min(start + step, ready)
             yield slice(start, stop), logits, [depth.part(start, stop, seen - len(logits)), height, width]
         written = ready
+
+
+def _after(plane: torch.Tensor, chunk: torch.Tensor) -> torch.Tensor:
+    return torch.cat([plane.to(chunk.device), chunk], out=buffers.beside(chunk, (len(chunk) + 1, *chunk.shape[1:])))

@@ -46,7 +46,8 @@ def segment(
         regions: A label for each class. Each is painted where its sigmoid passes 0.5, over those before it.
         probabilities: A `.npy` file to which float32 [classes, D, H, W] is streamed.
         progress: Called with the windows done and the windows in all.
-        precision: As for `accelerate`. By default it is the one that the model was accelerated with, or "float32".
+        precision: As for `accelerate`; on CUDA, "half" is float16 under autocast. By default it is the one that the
+            model was accelerated with, or "float32".
     """
     settings = Settings().updated({} if precision is None else {"precision": precision})
     models, volume, patch = _models(model, settings), _volume(volume), _triple("patch", patch)

@@ -7,6 +7,7 @@ from voxboost.bench.studies.findings import Findings, Inputs
 # Imported only when asked for, since each needs other packages.
 _FUNCTIONS = {
     "first-call": "first_calls.run",
+    "gpu-host": "gpu_host.run",
     "precision": "precision.run",
     "run-bundle": "tools.monai_bundle",
     "run-deepbet": "tools.deepbet",

@@ -29,8 +29,8 @@ def write_scan(root: Path, size: Sequence[int]) -> Path:
     return folders.save(folder / "scan_0000.nii.gz", folders.phantom(size, 9), (1.5, 1.5, 1.5))
 
 
-def _ours(path: Path, model: Path) -> dict[str, float]:
-    command = sys.executable, "-m", "voxboost", "segment", path, "--model", model, "--no-mirror"
+def _ours(path: Path, model: Path, device: str = "cpu") -> dict[str, float]:
+    command = sys.executable, "-m", "voxboost", "segment", path, "--model", model, "--no-mirror", "--device", device
     return measure(*command, "-o", path.parent.with_suffix(".nii.gz"))
 
 
@@ -52,6 +52,21 @@ def beside_nnunet(inputs: Inputs) -> Findings:
         labels = read_labels(scan.parent.with_suffix(".nii.gz"))
         ours["labels equal"] = float((labels == read_labels(root / "theirs" / "scan.nii.gz")).mean())
         _compare_exports(found, model, scan, labels)
+    return found
+
+
+def on_gpu(device: torch.device) -> Findings:
+    found = Findings()
+    with temporary_folder() as root, folders.environment(root):
+        model, scan = stand_ins.ct_model(root), write_scan(root, (256, 256, 200))
+        found.rows["voxboost segment, with its trials"] = _ours(scan, model, device.type)
+        flags = [device.type if each == "cpu" else each for each in NNUNET_FLAGS]
+        command = sys.executable, "-c", _NNUNET, "-i", scan.parent, "-o", root / "theirs", *flags
+        theirs = found.rows["nnUNetv2_predict"] = measure(*command)
+        ours = found.rows["voxboost segment"] = _ours(scan, model, device.type)
+        labels = read_labels(scan.parent.with_suffix(".nii.gz"))
+        ours["labels equal"] = float((labels == read_labels(root / "theirs" / "scan.nii.gz")).mean())
+    found.at_least("speed-up over nnUNetv2_predict", theirs["seconds"] / ours["seconds"], 5)
     return found
 
 

@@ -113,7 +113,9 @@ def _sweeping(predictor: Any, networks: Sequence[nn.Module], volume: torch.Tenso
         ensemble = Ensemble(
             networks, (len(volume), *predictor.configuration_manager.patch_size), predictor._voxboost_settings
         )
-        yield blending.Sweep(ensemble, tiling, mirror, lambda *_: bar.update())
+        yield blending.Sweep(
+            ensemble, tiling, mirror, lambda *_: bar.update(), blends_on_host=not predictor.perform_everything_on_device
+        )
 
 
 def _tiling(predictor: Any, volume: torch.Tensor) -> Tiling:

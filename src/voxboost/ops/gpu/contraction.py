@@ -4,17 +4,17 @@ from typing import Any
 
 import torch
 
+from voxboost import cuda
 from voxboost.ops import checks
 from voxboost.ops.gpu import trial
+from voxboost.ops.gpu.contest import Contest, Run
 
 
 class _Contract(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, core: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        from voxboost.cuda import bilinear as kernels
-
         ctx.save_for_backward(core, left, right)
-        return kernels.contract(core, left, right)
+        return cuda.kernels("bilinear").contract(core, left, right)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
@@ -29,10 +29,8 @@ class _Contract(torch.autograd.Function):
 class _Outer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *factors: torch.Tensor) -> torch.Tensor:
-        from voxboost.cuda import bilinear as kernels
-
         ctx.save_for_backward(*factors)
-        return kernels.outer(*factors)
+        return cuda.kernels("bilinear").outer(*factors)
 
     @staticmethod
     def backward(ctx: Any, core: torch.Tensor) -> Any:
@@ -43,10 +41,13 @@ class _Outer(torch.autograd.Function):
         )
 
 
-def bilinear(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor, in_blocks: trial.Run) -> torch.Tensor:
+def bilinear(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor, in_blocks: Run) -> torch.Tensor:
     """It must beat `in_blocks`, the same contraction as matrix products."""
     operands = weight, left, right
     for operand in operands:
         checks.check_tensor(operand, weight)
     checks.require(all(operand.numel() for operand in operands))
-    return trial.choose("bilinear", weight.shape, trial.triton(_Contract.apply), in_blocks, operands)(*operands)
+    trial.choose(
+        "bilinear", weight.shape, operands, None, lambda: Contest(trial.triton(_Contract.apply), in_blocks, operands)
+    )
+    return _Contract.apply(*operands)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from voxboost.core import recorder, torch_versions
+from voxboost.core import devices, recorder, torch_versions
 from voxboost.core.contraction import SLOTS, Labels, Slots, sizes_of
 from voxboost.jit.machine import KernelUnavailable
-from voxboost.ops import autocast, checks, library
+from voxboost.ops import checks, library
 from voxboost.ops.operator import note_fallback
 from voxboost.ops.trilinear import blocked, fused, stepwise
 from voxboost.ops.trilinear.notation import LETTERS
@@ -36,7 +36,10 @@ def _replaced(tensors: Slots, slot: int, tensor: torch.Tensor | None) -> list[to
 
 def _add_derivatives(labels: Labels, tensors: Slots, wanted: Sequence[int], totals: dict[int, torch.Tensor]) -> None:
     """Adds in place, because a weight's gradient may be far larger than the workspace we allow."""
-    with recorder.step("trilinear"), autocast.disabled(next(tensor for tensor in tensors if tensor is not None).device):
+    with (
+        recorder.step("trilinear"),
+        devices.without_autocast(next(tensor for tensor in tensors if tensor is not None).device),
+    ):
         try:
             fused.add_derivatives(labels, tensors, wanted, totals)
         except (checks.Declined, KernelUnavailable) as reason:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
+from voxboost.core import devices
 from voxboost.core.contraction import SLOTS, Labels, Slots, sizes_of
-from voxboost.ops import autocast
 
 LARGEST_KEPT_BYTES = 12 << 20
 _FEW_SAMPLES = 8  # with these a layer only reads its weights, and packing them for a kernel would read them twice
@@ -42,7 +42,7 @@ def pair_of_derivatives(labels: Labels, tensors: Slots, wanted: Sequence[int]) -
         worth_keeping = volume(middle) <= room and volume(inner) > volume(outer)
         small = (present[i].numel() <= room or _is_matrix(present[i], labels[i], middle) for i in (first, second))
         if worth_keeping and all(small):
-            with autocast.disabled(present[first].device):
+            with devices.without_autocast(present[first].device):
                 kept = torch.einsum(f"{labels[first]},{labels[second]}->{middle}", present[first], present[second])
                 return {
                     slot: torch.einsum(f"{middle},{labels[other]}->{labels[slot]}", kept, present[other])

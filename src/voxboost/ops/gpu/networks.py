@@ -1,0 +1,90 @@
+"""On CUDA a network keeps one layout throughout: channels-last if its layers' trials add up to a gain, or else stock's.
+
+Layer by layer, each would keep the layout that it was given, since no one layer repays a conversion.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from voxboost.core import devices, recorder
+from voxboost.pending import placeholders
+
+MARGIN = 1.05  # by which we must beat stock, so that noise decides nothing
+STOCK_IS_FASTER = "trial: the whole network is faster in stock's layout"
+
+_WATCHING_SECONDS = 300e-6  # of the host's, for each layer; `voxboost bench gpu-host` measures it
+_PROBE_SHAPE, _PROBE_CALLS = (1, 32, 64, 64, 64), 3
+
+
+class Times(NamedTuple):
+    """Of one layer, in seconds."""
+
+    ours: float  # the best way that leaves its result channels-last
+    stocks: float  # in the layout that the unaccelerated model would have had
+
+
+class Network:
+    """Adds up the trials of one forward pass."""
+
+    def __init__(self, in_window: bool = False, is_fixed: bool = False) -> None:
+        """`in_window`, its head may never run. If it `is_fixed`, neither its weights nor its path change."""
+        self.in_window, self.is_fixed = in_window, is_fixed
+        self.prefers_stock: bool | None = None  # until a pass has ended
+        self.times: dict[int, Times] = {}  # by the place of each layer
+        self._kept: dict[Hashable, Any] = {}
+
+    def begin(self) -> None:
+        self._places, self._converted_before = 0, placeholders.current.holdings.converted_bytes
+
+    def next_place(self, x: torch.Tensor) -> "Place":
+        """For a call whose input the model's code sees as `x`."""
+        self._places += 1
+        self._device = x.device
+        return Place(self, self._places, x.is_contiguous())
+
+    def end(self) -> bool:
+        """Whether later passes are to be stock's."""
+        if self.prefers_stock is None:
+            self.prefers_stock = bool(self.times) and self._is_slower()
+            if self.prefers_stock:
+                self._kept.clear()
+                with recorder.step("later calls"):
+                    recorder.note_fallback(STOCK_IS_FASTER)
+        return self.prefers_stock
+
+    def _is_slower(self) -> bool:
+        ours, stocks = map(math.fsum, zip(*self.times.values(), strict=True))
+        converted = placeholders.current.holdings.converted_bytes - self._converted_before
+        if converted and not devices.is_capturing(self._device):
+            passes = 2 if torch.is_grad_enabled() else 1
+            ours += passes * converted * _seconds_to_convert_a_byte(self._device)
+        if not self.is_fixed:  # which a CUDA graph replays. Otherwise the GPU may have to wait for the host.
+            ours = max(ours, len(self.times) * _WATCHING_SECONDS)
+        return ours * MARGIN > stocks
+
+    def kept(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """Made once for a fixed network, and alive for as long as a CUDA graph may read it."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
+
+
+class Place(NamedTuple):
+    """Of one call in a network."""
+
+    network: Network
+    number: int
+    is_channels_first: bool  # as its input would have been, without us
+
+
+@functools.cache
+def _seconds_to_convert_a_byte(device: torch.device) -> float:
+    try:
+        x = torch.empty(_PROBE_SHAPE, dtype=torch.float16, device=device, memory_format=torch.channels_last_3d)
+        return min(devices.seconds(x.contiguous, device, _PROBE_CALLS) for _ in range(2)) / x.nbytes
+    except torch.OutOfMemoryError:
+        return 0.0
