@@ -4,7 +4,10 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-huge lint
+# What runs under emulation: the main jobs, and one seed of every kernel family.
+BRIEF := -m pytest -q -p no:cacheprovider tests/platforms tests/ops/test_properties.py
+
+.PHONY: demo test test-huge test-arm test-windows lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py $(SCAN)
@@ -14,6 +17,14 @@ test: $(VENV)/.dev
 
 test-huge: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m huge
+
+test-arm test-windows: test-%: $(BIN)/uv
+	VOXBOOST_TEST_SEEDS=0:1 tests/platforms/$*.sh $(BIN)/uv .emulated/$* $(BRIEF)
+
+# Unlike pip, uv resolves dependencies for another platform.
+$(BIN)/uv:
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -132,6 +132,26 @@ def test_the_test_gradient_is_made_once_and_suits_float16(device, monkeypatch):
     assert for_weight.half().isfinite().all() and gradient.count_nonzero() > 0.999 * gradient.numel()
 
 
+def test_a_trial_does_not_depend_on_the_first_values(device, monkeypatch):
+    monkeypatch.setattr(contest, "_time", lambda *_: 1)
+    for value in (3.7, torch.nan):
+        trial.verdicts.clear()
+        voxboost.functional.instance_norm(volume(1, 4, 4, 4, 4).to(device).fill_(value), eps=1e-9)
+        assert [verdict.reason[:5] for verdict in trial.verdicts.values()] == ["trial"]
+    with pytest.warns(RuntimeWarning, match="disagreed"), pytest.raises(Declined):
+        zeros = [torch.zeros(9, 9, device=device)]
+        trial.choose("zero", (), zeros, None, lambda: Contest({"wrong": torch.neg}, torch.sin, zeros))
+
+
+def test_a_verdict_on_the_network_does_not_split_a_checkpoint(forced, monkeypatch):
+    monkeypatch.setattr(networks.Network, "end", lambda _: True)
+    stock, x = block()[:3].to(forced), torch.randn(2, 3, 4, 4, 4, device=forced)
+    ours = voxboost.accelerate(copy.deepcopy(stock))
+    for model in (ours, stock):
+        (checkpoint(model, x, use_reentrant=False).square().sum() + model(x).square().sum()).backward()
+    assert distance(ours[0].weight.grad, stock[0].weight.grad) < 1e-3
+
+
 def test_a_missing_compiler_is_named(device, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.warns(RuntimeWarning, match="needs a C compiler"), pytest.raises(Declined):

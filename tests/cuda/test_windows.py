@@ -1,7 +1,9 @@
 """The sliding window on CUDA, against the same window on the CPU."""
 
 import copy
+import gc
 import itertools
+import weakref
 from types import SimpleNamespace
 
 import numpy
@@ -14,7 +16,7 @@ import voxboost
 from voxboost.core import devices
 from voxboost.cuda import cudnn
 from voxboost.ops import labels
-from voxboost.ops.gpu import contest
+from voxboost.ops.gpu import contest, networks
 from voxboost.windows import blending, ensemble, replay, slab, transfers
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.filterwarnings("error:voxboost")]
@@ -23,6 +25,11 @@ OPTIONS = {"patch": 4, "mirror": [1], "size": (7, 5, 9)}
 
 def network(*layers):
     return nn.Sequential(nn.Conv3d(1, 4, 3, padding=1), *layers, nn.LeakyReLU(), nn.Conv3d(4, 11, 1))
+
+
+@pytest.fixture(autouse=True)
+def small_scans_are_replayed(monkeypatch):
+    monkeypatch.setattr(replay, "LEAST_REPLAYS", 3)
 
 
 @pytest.fixture
@@ -77,6 +84,29 @@ def test_code_that_may_depend_on_its_input_is_not_replayed(compare, monkeypatch)
 
     monkeypatch.setattr(replay, "Camera", None)
     compare([network(Fickle())])
+
+
+def test_a_few_passes_are_not_worth_a_capture(forced, monkeypatch):
+    monkeypatch.setattr(replay, "Camera", None)
+    assert voxboost.segment(network().to(forced), torch.randn(4, 4, 8), 4).shape == (4, 4, 8)
+
+
+def test_nothing_is_kept_on_the_device_afterwards(forced, scan, monkeypatch):
+    made, kept = [], networks.Network.kept
+    monkeypatch.setattr(networks.Network, "kept", lambda own, *rest: made.append(weakref.ref(own)) or kept(own, *rest))
+    gc.disable()
+    try:
+        voxboost.segment(network().to(forced), scan, 4)
+        assert made and not any(each() for each in made)
+    finally:
+        gc.enable()
+
+
+def test_a_pending_layer_may_run_out_of_memory(compare, monkeypatch):
+    from voxboost.cuda.launching import Volume
+
+    with pytest.warns(RuntimeWarning, match="run out of the GPU's memory"):
+        compare([network(nn.InstanceNorm3d(4))], sabotage=running_out(monkeypatch, Volume, "beside", {1}))
 
 
 def test_a_wrong_replay_is_noticed(compare, monkeypatch):

@@ -27,8 +27,8 @@ def gradients(model):
 
 def test_a_block_keeps_one_activation():
     def activations_kept(model):
-        node, addresses = model(torch.randn(1, 8, 12, 12, 12)).grad_fn, set()
-        pending = [node]
+        y = model(torch.randn(1, 8, 12, 12, 12))
+        pending, addresses = [y.grad_fn], set()
         while pending:
             node = pending.pop()
             saved = [each for each in getattr(node, "saved_tensors", ()) if each is not None]

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -17,9 +18,19 @@ def hollow(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, dev
     """A dense tensor without values. Where torch cannot hand it memory later, it has its own, untouched."""
     if not _CAN_SWAP or 0 in shape:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return never_filled(shape, strides, dtype, device)
+
+
+def never_filled(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """It takes no memory on a GPU. Older builds of torch for the CPU alone give it untouched pages."""
+    if device.type == "cpu" and not _CAN_SWAP:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
     storage = torch._C._construct_storage_from_data_pointer(0, device, math.prod(shape) * dtype.itemsize)
     tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
-    _forbid_access(tensor, _read_flag_offset())
+    if _CAN_SWAP:
+        _forbid_access(tensor, _read_flag_offset())
     return tensor
 
 
@@ -36,11 +47,20 @@ def fill(storage: torch.UntypedStorage, donor: torch.Tensor) -> None:
         storage.copy_(donor.untyped_storage())
 
 
-def is_sole_owner(tensor: torch.Tensor) -> bool:
-    """Whether its storage holds exactly this tensor, and no other tensor uses it."""
+def can_donate(tensor: torch.Tensor) -> bool:
+    """Whether `fill` may take it: its storage holds exactly this tensor, and no other tensor would lose its memory."""
     storage = tensor.untyped_storage()
-    holders = torch._C._storage_Use_Count(storage._cdata)  # the tensor, and `storage` itself
-    return holders <= 2 and storage.nbytes() == tensor.nbytes and storage.resizable()
+    if storage.nbytes() != tensor.nbytes:
+        return False
+    return not _CAN_SWAP or (storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= 2)  # with `storage`
+
+
+def follow(reference: Callable[[], Any]) -> Any:
+    """A weak reference to a tensor or a storage. Older torch must be told, if only C++ has been keeping that alive."""
+    found = reference()
+    if hasattr(found, "_fix_weakref"):
+        found._fix_weakref()
+    return found
 
 
 def _forbid_access(tensor: torch.Tensor, read_flag: int | None) -> None:

@@ -14,11 +14,25 @@ def _private(path: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
     return found or otherwise
 
 
+def _has_saved_tensor_hooks(_: bool) -> bool | None:
+    """Before 2.8, torch does not say which are in force. It does refuse to disable them while there are any."""
+    autograd: Any = torch._C._autograd
+    if not autograd._saved_tensors_hooks_is_enabled():
+        return None
+    try:
+        autograd._saved_tensors_hooks_disable("")
+    except RuntimeError:
+        return True
+    finally:
+        autograd._saved_tensors_hooks_enable()
+    return None
+
+
 # Where we cannot tell, we assume whatever leads to the stock path.
 _dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
 _function_modes = _private("_C._is_torch_function_mode_enabled", lambda: True)
 _func_transforms = _private("_C._are_functorch_transforms_active", lambda: True)
-_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", _has_saved_tensor_hooks)
 _engine_will_run = _private("_C._will_engine_execute_node", lambda _: True)
 is_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
 dynamo_callback = _private("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None)  # set in compiled code
@@ -30,7 +44,7 @@ VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 push_function_mode, pop_function_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
 push_dispatch_mode, _pop_dispatch_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
 function_mode_count, dispatch_mode_count = torch._C._len_torch_function_stack, _dispatch_modes
-TELLS_SAVED_TENSOR_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+TELLS_HOOKS_APART = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 OPERATOR_NAMESPACES = "torch._ops."  # how the module of every registered operator begins
 NATIVE_OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
 
@@ -64,7 +78,7 @@ def is_outside_autograd_function() -> bool:
 
 def may_be_in_checkpoint() -> bool:
     """In the first or the second run of either kind."""
-    if TELLS_SAVED_TENSOR_HOOKS and saved_tensors_are_hooked():
+    if saved_tensors_are_hooked():
         return True
     is_in_function = not (is_outside_autograd_function() or torch.is_inference_mode_enabled())
     return is_in_function or torch._C._current_graph_task_id() != -1

@@ -39,7 +39,8 @@ class Accumulator:
         self, left: Matrix, right: Matrix, depth: Index, prefetch: Callable[[Value, int], None] | None = None
     ) -> None:
         """Adds left[rows, :depth] @ right[:depth, columns]. `prefetch` runs before each stretch of depth."""
-        stretches = self.k.blocks(depth, STRETCH) if isinstance(depth, int) else self.k.pieces(depth, STRETCH // 2)
+        unknown_stretch = 2 if self.k.isa.hoists_loads else STRETCH // 2  # each step there takes its own addresses
+        stretches = self.k.blocks(depth, STRETCH) if isinstance(depth, int) else self.k.pieces(depth, unknown_stretch)
         for start, length in stretches:
             if prefetch:
                 prefetch(start, length)
@@ -53,6 +54,8 @@ class Accumulator:
                 broadcast = self.k.vector(left.at(row, step)[0])
                 for column, factor in factors.items():
                     sums[row, column] = sums[row, column] + self._product(broadcast, factor)
+            if self.k.isa.hoists_loads:
+                sums = dict(zip(sums, self.k.settle(list(sums.values())), strict=True))
         for cell, total in sums.items():
             self.sums[cell].value = total
 

@@ -33,7 +33,7 @@ class Calls:
 
     def __init__(self, settings: Settings, is_lone_layer: bool, minds_ties: bool, network: Network | None) -> None:
         """With `minds_ties`, a call for pooling indices is news."""
-        self._network = network
+        self.network = network
         self._how = How(settings.winograd, is_lone_layer, settings.precision == "half")
         self.ties = Ties(settings, minds_ties)
         self.has_helped = False  # some call did not simply go to stock
@@ -122,8 +122,8 @@ class Calls:
         operator, x = call.operator, call[0]
         how = self._how_for(x)
         checks.require(operator.covers(call))
-        if self._network and is_private and operator.ranks:
-            how = how._replace(place=self._network.next_place(x))
+        if self.network and is_private and operator.ranks:
+            how = how._replace(place=self.network.next_place(x))
         if operator.kernels:
             placeholders.reveal(call[1:] if operator.ranks else call)
         if how.is_half and operator.label == "convolution" and _stays_float32(call):

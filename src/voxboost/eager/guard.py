@@ -14,6 +14,7 @@ from voxboost.core import torch_versions
 _HARMLESS = (
     *("is_", "get_", "has_", "are_", "len_", "top_", "instancecheck", "log_api", "fx_map", "unwrap_if_dead"),
     *("set_grad", "autocast_", "set_autocast", "clear_autocast", "pop_torch_function", "push_on_torch_function"),
+    "saved_tensors_hooks_",
 )
 _TENSOR_METHODS_WITHOUT_MODE = {"as_subclass", "_make_subclass", "_make_wrapper_subclass", "set_"}
 _WAKE_OTHER_CODE = {"_thread", "_queue", "_asyncio", "_lsprof", "_greenlet", "time.sleep", "sys.setprofile"}

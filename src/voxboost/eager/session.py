@@ -180,5 +180,9 @@ class Session(TorchFunctionMode):
             self._compiled_frame = frame.f_back if frame.f_code.co_name == "_maybe_set_eval_frame" else frame
             state.watcher = None
             self._pop()
-        elif name == "_push_saved_tensors_default_hooks" and not torch_versions.TELLS_SAVED_TENSOR_HOOKS:
+        elif name == "_push_saved_tensors_default_hooks" and self._may_mistake_hooks():
             self._context = None
+
+    def _may_mistake_hooks(self) -> bool:
+        """New ones, for those under which it began."""
+        return not torch_versions.TELLS_HOOKS_APART and self._context and self._context.saved_tensor_hooks is not None

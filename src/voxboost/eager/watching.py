@@ -100,9 +100,13 @@ def call(
             network.begin()
         try:
             result = finish(_within(session, function, args, kwargs))
-        finally:
             placeholders.reveal_all()
+        except BaseException:
+            placeholders.reveal_what_can_be()
+            raise
+        finally:
             placeholders.stop_borrowing()
+            session.calls.network = None  # a session lives until the collector runs, and this may hold a GPU's memory
         prefers_stock = network is not None and network.end()
         has_gained = session.calls.has_used_kernel and not prefers_stock
         ledger.note_call("" if model is None else kinds.name_of(model), has_gained)
@@ -115,10 +119,11 @@ def call(
 
 def _may_choose_layout(arguments: Any) -> bool:
     """For a whole network on CUDA. The two runs of a checkpoint must be alike, so no choice may fall between them."""
-    if not any(devices.back_end(x) == "cuda" for x in tensors_in(arguments)):
-        return False
-    is_repeated = torch_versions.saved_tensors_are_hooked() or torch_versions.may_be_in_checkpoint()
-    return not (torch.is_grad_enabled() and is_repeated)
+    return any(devices.back_end(x) == "cuda" for x in tensors_in(arguments)) and not _may_be_repeated()
+
+
+def _may_be_repeated() -> bool:
+    return torch.is_grad_enabled() and torch_versions.may_be_in_checkpoint()
 
 
 def _within(session: Session, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -143,7 +148,7 @@ def _kind_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable | None:
         elif isinstance(each, torch.Tensor) and each.layout is torch.strided and not each.is_nested:
             kind += each.shape, each.stride(), each.dtype, each.is_cpu, each.requires_grad
             if devices.back_end(each) == "cuda":
-                kind += autocast.dtype("cuda"), torch_versions.cuda_flags()
+                kind += autocast.dtype("cuda"), torch_versions.cuda_flags(), _may_be_repeated()
         elif isinstance(each, _PLAIN_VALUES):
             kind.append(each)
         else:

@@ -66,6 +66,16 @@ class Builder:
         self._code.globals[f"{name} = private constant [{len(numbers)} x {type}] [{items}]"] = None
         return Pointer(self._code, name, dtype)
 
+    def settle(self, vectors: Sequence[Value]) -> list[Value]:
+        """The same values, which are all in registers here. No load or store moves across this point."""
+        results, count = f"{{{', '.join(str(each.type) for each in vectors)}}}", len(vectors)
+        constraints = ",".join([*["=w"] * count, *map(str, range(count)), "~{memory}"])
+        both = self._code.fresh("%settled")
+        self._code.lines.append(
+            f'{both} = call {results} asm sideeffect "", "{constraints}"({", ".join(map(str, vectors))})'
+        )
+        return [self._code.value(each.type, f"extractvalue {results} {both}, {i}") for i, each in enumerate(vectors)]
+
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         body, done = self._code.fresh("then"), self._code.fresh("done")

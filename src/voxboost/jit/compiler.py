@@ -46,21 +46,33 @@ def _target_machine(machine: Machine) -> Any:
     )
 
 
-def compile_object(ir: str, machine: Machine) -> bytes:
+def _optimised(ir: str, target: Any) -> Any:
     llvm = _llvm()
+    module = llvm.parse_assembly(ir)
+    module.triple, module.data_layout = target.triple, str(target.target_data)
+    module.verify()
+    # Kernels arrive vectorised and unrolled. LLVM's full pipeline doubles the wait and gains nothing.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def assembly(ir: str, machine: Machine) -> str:
+    """For reading, and so for any processor."""
+    _llvm().initialize_all_targets()
+    _llvm().initialize_all_asmprinters()
+    target = _target_machine(machine)
+    return target.emit_assembly(_optimised(ir, target))
+
+
+def compile_object(ir: str, machine: Machine) -> bytes:
     try:
         target = _target_machine(machine)
-        module = llvm.parse_assembly(ir)
-        module.triple, module.data_layout = target.triple, str(target.target_data)
-        module.verify()
-        # Kernels arrive vectorised and unrolled. LLVM's full pipeline doubles the wait and gains nothing.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_loop_rotate_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
-        image: bytes = target.emit_object(module)
+        image: bytes = target.emit_object(_optimised(ir, target))
     except RuntimeError as error:
         raise KernelUnavailable(f"LLVM rejected a kernel: {error}") from error
     if missing := symbols.unresolved(image):

@@ -27,6 +27,7 @@ class InstructionSet:
     pair_multiplier: str | None = None
     slows_on_denormals: bool = True
     prefetches_blocks: bool = True  # the next tiles, under the multiplication. It gains on AMD, and costs Intel 4%.
+    hoists_loads: bool = False  # LLVM would start so many steps' loads at once that a register tile spills
 
 
 _MIB = 1 << 20
@@ -42,7 +43,7 @@ AVX512_VNNI = replace(
 )
 AVX2 = InstructionSet("avx2", 8, 6, 2, 3 * _MIB, _MIB // 2, ("avx2", "fma", "f16c"), "haswell", "x86.avx2.pmadd.wd")
 SSE = InstructionSet("sse", 4, 6, 2, 2 * _MIB, _MIB // 4, ("sse4.2",), "nehalem", "x86.sse2.pmadd.wd")
-NEON = InstructionSet("neon", 4, 6, 4, 3 * _MIB, _MIB, (), "generic", slows_on_denormals=False)
+NEON = InstructionSet("neon", 4, 6, 4, 3 * _MIB, _MIB, (), "generic", slows_on_denormals=False, hoists_loads=True)
 _WIDEST_FIRST = {"x86_64": (AVX512_VNNI, AVX512, AVX2, SSE), "aarch64": (NEON,), "arm64": (NEON,)}
 
 

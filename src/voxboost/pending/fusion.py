@@ -75,10 +75,13 @@ def compute(target: Value) -> torch.Tensor:
                 _widen_all(set(needs).difference(takes_narrow))
                 value.tensor = run()
             except KernelUnavailable as reason:
-                machine.warn_once(str(reason))
                 value.tensor, value.sums = definitions.evaluate(value), None
-            finally:  # after an interruption, the inputs may be half spent
-                value.forget_recipe()
+                machine.warn_once(str(reason))
+            except BaseException:
+                if not devices.is_gpu(value.device):  # a CPU kernel may have half spent its inputs
+                    value.forget_recipe()
+                raise
+            value.forget_recipe()
             del needs, run, takes_narrow, stack[-1]
     return _widened(target)
 

@@ -103,7 +103,7 @@ class Cell:
 
     def reveal(self) -> None:
         with self.holdings.lock, torch.inference_mode(self.is_inference), torch.no_grad():
-            storage: Any = self.storage()
+            storage = torch_storage.follow(self.storage)
             if storage is None or id(self) not in unrevealed:
                 return
             torch_storage.fill(storage, self._memory())
@@ -112,7 +112,7 @@ class Cell:
             self.value.readers.discard(self)
             self.exposure.is_revealed = True
             for reference, geometry in self.exposure.aliases:
-                if (alias := reference()) is not None:
+                if (alias := torch_storage.follow(reference)) is not None:
                     alias.data = alias.new_empty(0).set_(storage, *geometry)
             del self.value
 
@@ -120,7 +120,7 @@ class Cell:
         """The value in the placeholder's layout, in memory that nothing else uses."""
         self.value.may_be_planar = self.channels_first and self.value.has_one_reader
         x = fusion.compute(self.value)
-        if is_dense(x, self.channels_first) and self.value.has_one_reader and torch_storage.is_sole_owner(x):
+        if is_dense(x, self.channels_first) and self.value.has_one_reader and torch_storage.can_donate(x):
             return x
         with recorder.step("convert"):
             return _copy(x, self.channels_first)
@@ -195,7 +195,7 @@ def likeness(x: torch.Tensor) -> torch.Tensor:
 @functools.lru_cache(256)
 def _channels_last_likeness(shape: Sequence[int], dtype: torch.dtype, device: torch.device, trains: bool) -> Any:
     with torch.inference_mode(False):
-        return torch_storage.hollow(shape, dense_strides(shape, False), dtype, device).requires_grad_(trains)
+        return torch_storage.never_filled(shape, dense_strides(shape, False), dtype, device).requires_grad_(trains)
 
 
 def stop_borrowing(tensors: Sequence[torch.Tensor] | None = None) -> None:
@@ -232,3 +232,12 @@ def reveal_all() -> None:
     with current.holdings.lock:
         for cell in sorted(current.holdings.cells, key=lambda each: each.value.serial):
             cell.reveal()
+
+
+def reveal_what_can_be() -> None:
+    """After an error, which a second one must not hide. The rest stay unreadable, and trouble no later session."""
+    with current.holdings.lock:
+        for cell in sorted(current.holdings.cells, key=lambda each: each.value.serial):
+            with contextlib.suppress(RuntimeError):
+                cell.reveal()
+            current.holdings.cells.discard(cell)

@@ -64,7 +64,8 @@ class _Workspace:
     """The volume and the slab, which stay on the network's device for as long as that has room for them."""
 
     def __init__(self, sweep: Sweep, volume: torch.Tensor, order: list[int]) -> None:
-        self._sweep, self._order, self._passes = sweep, order, sweep.ensemble.passes(sweep.mirror)
+        self._sweep, self._order = sweep, order
+        self._passes = sweep.ensemble.passes(sweep.mirror, sweep.tiling.windows // sweep.crew.size)
         self._given = self._volume = volume
         device, size = sweep.ensemble.device, [volume.shape[1 + each] for each in order]
         bell = sweep.tiling.weights.permute(order).contiguous()

@@ -80,8 +80,10 @@ class Ensemble:
         is_cuda, self._replays = devices.is_cuda(self.device), replay.Replays()
         self._networks = [Network(True, replay.is_fixed(each)) if is_cuda else None for each in readied]
 
-    def passes(self, mirror: Sequence[int]) -> list[Pass]:
+    def passes(self, mirror: Sequence[int], windows: int) -> list[Pass]:
+        """Of each window, for a sweep that is about to begin."""
         reflections = [axes for count in range(len(mirror) + 1) for axes in itertools.combinations(mirror, count)]
+        self._replays.expect(windows * len(reflections))
         return list(itertools.starmap(Pass, itertools.product(range(len(self._members)), reflections)))
 
     def features(self, patch: torch.Tensor, one: Pass) -> tuple[int, torch.Tensor]:

@@ -15,6 +15,7 @@ Result = tuple[int, torch.Tensor]
 Pass = Callable[[torch.Tensor], Result]
 
 _WARM_UPS = 2  # the first holds the trials and chooses the layout, and the second runs as the graph will
+LEAST_REPLAYS = 10  # that repay a capture, which waits for the device and empties its cache
 _TOLERANCE = 1e-2  # cuDNN's own sums may come in any order
 # A graph would repeat one path through any other code, and code that waits for the GPU spoils a capture.
 _PLAIN_NETWORKS = (
@@ -67,14 +68,18 @@ class Replays:
         self._graphs: dict[Hashable, _Graph] = {}
         self._runs = collections.Counter[Hashable]()
         self._camera: Camera | None = None
-        self._has_stopped = False
+        self._has_stopped, self._expected = False, 0
+
+    def expect(self, runs: int) -> None:
+        """More of each pass."""
+        self._expected += runs
 
     def run(self, key: Hashable, run: Pass, x: torch.Tensor) -> Result:
         """`key` names the pass and the shape of `x`. The result may be overwritten by the next call."""
         if graph := self._graphs.get(key):
             return graph(x)
         self._runs[key] += 1
-        if self._has_stopped or self._runs[key] < _WARM_UPS:
+        if self._has_stopped or self._runs[key] < _WARM_UPS or self._expected - self._runs[key] < LEAST_REPLAYS:
             return run(x)
         expected = run(x.clone())  # a model may overwrite its input
         if not expected[1].isfinite().all():  # which could check no graph

@@ -100,8 +100,9 @@ def _convolve(
             hidden.at(row, channel).store(vector)
         for channel, lanes in k.vectors(spec.hidden):
             addend, slope = ((each + channel).load(lanes) for each in (bias, inner_slopes))
-            for row in k.range(0, _STRIP, 4):
-                cells = [hidden.at(row + i, channel) for i in range(4)]
+            at_once = 2 if k.isa.hoists_loads else 4
+            for row in k.range(0, _STRIP, at_once):
+                cells = [hidden.at(row + i, channel) for i in range(at_once)]
                 results = [activate(spec.activation, cell.load() + addend, slope) for cell in cells]
                 for cell, result in zip(cells, results, strict=True):
                     cell.store(result)

@@ -1,4 +1,4 @@
-"""One trial: candidates are compared with stock on a call's own values, and then all are timed."""
+"""One trial: candidates are compared with stock on noise in a call's shapes, and then all are timed."""
 
 import enum
 import math
@@ -25,7 +25,7 @@ TRITON = "Triton"
 _TOLERANCES = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}  # float32 may be TensorFloat-32
 _UNEQUAL_INTEGERS = 1e-3  # labels at a near tie
 _ROUNDS, _CALLS = 3, 3
-_SEED = 1_597_463_007  # no user's, since a norm all but cancels a gradient that equals its input
+_OPERANDS_SEED, _GRADIENT_SEED = 1, 2  # they differ, since a norm all but cancels a gradient that equals its input
 
 _warned: set[str] = set()
 
@@ -48,6 +48,15 @@ class Contest(NamedTuple):
     stock: Run
     operands: Operands
     keeps_layout: bool = False  # in a network, stock may not run in their place, since it would end channels-last
+
+    def on_noise(self) -> "Contest":
+        """A user's first values, such as the air in a scan's corner, may prove nothing or be all rounding error."""
+        generator = _generator(next(x.device for x in self.operands if x is not None), _OPERANDS_SEED)
+
+        def like(x: torch.Tensor) -> torch.Tensor:
+            return torch.empty_like(x).normal_(generator=generator).requires_grad_(history.needs_gradient(x))
+
+        return self._replace(operands=[None if x is None else like(x) for x in self.operands])
 
     def hold(self, name: str, setting: Setting) -> tuple[Verdict, bool]:
         """And whether every candidate was right."""
@@ -116,7 +125,11 @@ class _Attempt:
 def _noise_like(y: torch.Tensor) -> torch.Tensor:
     """Its sum over a channel is about 1, whatever the volume's size, so float16 can hold the parameters' gradients."""
     deviation = math.sqrt(y.shape[1] / y.numel())
-    return torch.empty_like(y).normal_(0, deviation, generator=torch.Generator(y.device).manual_seed(_SEED))
+    return torch.empty_like(y).normal_(0, deviation, generator=_generator(y.device, _GRADIENT_SEED))
+
+
+def _generator(device: torch.device, seed: int) -> torch.Generator:
+    return torch.Generator(device).manual_seed(seed)
 
 
 def _expected(stock: _Attempt) -> _Results:

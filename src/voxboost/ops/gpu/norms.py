@@ -1,6 +1,6 @@
 """Norms on CUDA."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from voxboost.ops.gpu.contest import Contest
 from voxboost.ops.gpu.networks import Place
 from voxboost.ops.norm_gradients import FROZEN
 from voxboost.ops.operator import Call, How
-from voxboost.pending import fusion, history, placeholders
+from voxboost.pending import history, placeholders
 from voxboost.pending.values import Value, snapshot
 
 
@@ -81,11 +81,11 @@ class _Layer(NamedTuple):
         )
         return [*found[:3], found[3].sum_to_size(slopes.shape) if wanted[3] else None]
 
-    def earn_place(self, likenesses: Sequence[Any], place: Place | None, operands: Callable[[], Sequence[Any]]) -> None:
-        """Raises `Declined` if stock is to run. Only a trial needs the operands' values."""
-        details = likenesses[0].shape[1], self.groups, self.activation, bool(self.frozen)
+    def earn_place(self, operands: Sequence[Any], place: Place | None) -> None:
+        """Raises `Declined` if stock is to run. The operands need have no values."""
+        details = operands[0].shape[1], self.groups, self.activation, bool(self.frozen)
         name = self.operator.replace("_", " ")
-        trial.choose(name, details, likenesses, place, lambda: Contest(trial.triton(self.run), self._stock, operands()))
+        trial.choose(name, details, operands, place, lambda: Contest(trial.triton(self.run), self._stock, operands))
 
     def _stock(self, x: torch.Tensor, weight: Any, bias: Any, slopes: Any) -> torch.Tensor:
         if self.operator == "group_norm":
@@ -119,7 +119,7 @@ def _stock_group_norm(x: torch.Tensor) -> torch.Tensor:
 def _normalize(call: Call, how: How) -> torch.Tensor:
     request = norms.checked(call)
     layer, operands = _Layer.of(call, request), (request.x, request.weight, request.bias, None)
-    layer.earn_place(operands, how.place, lambda: operands)
+    layer.earn_place(operands, how.place)
     y, *statistics = layer.run(*operands)
     if request.updates_running:
         request.update_running(*(each.view(-1, request.x.shape[1]) for each in statistics))
@@ -132,7 +132,7 @@ def _normalize(call: Call, how: How) -> torch.Tensor:
 def _normalize_later(call: Call, how: How) -> torch.Tensor:
     x, weight, bias, groups, eps, *_ = request = norms.checked(call)
     layer, likenesses = _Layer.of(call, request), (placeholders.likeness(x), weight, bias, None)
-    layer.earn_place(likenesses, how.place, lambda: (history.opened(x), weight, bias, None))
+    layer.earn_place(likenesses, how.place)
     if not (how.place and how.place.network.is_fixed):
         weight, bias = snapshot(weight), snapshot(bias)
     recipe = _Pending(call.operator.label, weight, bias, groups, eps, layer.frozen, False, layer, how.place, likenesses)
@@ -149,14 +149,10 @@ class _Pending(norms.PendingNorm):
         self.statistics = self.layer.plan(x.tensor).statistics(gradients.dense(x.tensor))
 
     def takes(self, x: Value, activation: Activation, trains: bool) -> bool:
-        def operands() -> list[Any]:
-            tensors = fusion.compute(x), self.weight, self.bias, activation.slopes
-            return [None if each is None else each.detach().requires_grad_(trains) for each in tensors]
-
         if activation.slopes is not None and self.layer.dtype != x.dtype:
             return False
         try:
-            self.layer.then(activation).earn_place((*self.likenesses[:3], activation.slopes), self.place, operands)
+            self.layer.then(activation).earn_place((*self.likenesses[:3], activation.slopes), self.place)
         except Declined:
             return False
         return True

@@ -68,9 +68,8 @@ def _first_verdict(
         raise Declined("no trial can run while a CUDA graph is captured")
     entry = repr((key, torch.cuda.get_device_name(device) if device.type == "cuda" else device.type, _versions()))
     try:
-        contest = prepare()  # outside the lock, since it may compute a pending layer
         with _trying, autocast.without_cast_cache():
-            return _decide(name, entry, contest, setting)
+            return _decide(name, entry, prepare().on_noise(), setting)
     except Declined as reason:
         return Verdict(None, str(reason))
     except torch.OutOfMemoryError:

@@ -1,8 +1,12 @@
 """NRRD and MetaImage, and what ITK makes of a NIfTI header."""
 
+import contextlib
+import ctypes
+import locale
 import math
+import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +20,28 @@ from voxboost.scans.scan import LPS_TO_RAS, BadScan, Grid, Scan, by, check_lengt
 sitk: Any = SimpleITK
 sitk.ProcessObject.SetGlobalWarningDisplay(False)
 
+_LOCALE_FOR_THIS_THREAD = 1
 _READERS = {
     **dict.fromkeys((".nrrd", ".nhdr"), "NrrdImageIO"),
     **dict.fromkeys((".mha", ".mhd"), "MetaImageIO"),
     ".nii": "NiftiImageIO",
 }
+
+
+@contextlib.contextmanager
+def _utf8_names() -> Iterator[None]:
+    """SimpleITK gives C its file names in UTF-8, which Windows would otherwise read in its own code page."""
+    if sys.platform != "win32":
+        yield
+        return
+    configure = ctypes.cdll.ucrtbase._configthreadlocale
+    scope, before = configure(_LOCALE_FOR_THIS_THREAD), locale.setlocale(locale.LC_CTYPE)
+    try:
+        locale.setlocale(locale.LC_CTYPE, ".UTF8")
+        yield
+    finally:
+        locale.setlocale(locale.LC_CTYPE, before)
+        configure(scope)
 
 
 def _name(path: Path) -> str:
@@ -34,6 +55,7 @@ def _kind(path: Path) -> str:
     return _READERS[path.suffix.lower()]
 
 
+@_utf8_names()
 def _information(path: Path) -> Any:
     """A reader that has the header."""
     reader = sitk.ImageFileReader()
@@ -65,6 +87,7 @@ def read_grid(path: Path) -> Grid:
     return _as_stated(path, _grid(_information(path)))
 
 
+@_utf8_names()
 def read(path: Path, most_voxels: int) -> Scan:
     with open(path, "rb"):  # ITK would not say why it cannot
         reader = _information(path)
@@ -139,6 +162,7 @@ def placement(grid: Grid, unit: float = 1.0) -> dict[str, list[float]]:
     return {"spacing": spacing, "direction": _directions(grid), "origin": affine[:, 3].tolist()}
 
 
+@_utf8_names()
 def write(path: Path, labels: numpy.ndarray, grid: Grid, fields: Mapping[str, str] = {}) -> None:
     """In millimetres, except that the scan's own format keeps its unit. `fields` are added to the header."""
     image, grid = sitk.GetImageFromArray(labels), reading_of(grid)
