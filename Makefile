@@ -4,13 +4,10 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-# What runs under emulation: the main jobs, and one seed of every kernel family.
-BRIEF := -m pytest -q -p no:cacheprovider tests/platforms tests/ops/test_properties.py
-
 .PHONY: demo test test-huge test-arm test-windows lint
 
 demo: $(VENV)/.demo
-	$(BIN)/python examples/demo.py $(SCAN)
+	$(BIN)/python examples/$(if $(SCAN),extract_brain.py $(SCAN),demo.py)
 
 test: $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal
@@ -19,7 +16,7 @@ test-huge: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m huge
 
 test-arm test-windows: test-%: $(BIN)/uv
-	VOXBOOST_TEST_SEEDS=0:1 tests/platforms/$*.sh $(BIN)/uv .emulated/$* $(BRIEF)
+	tests/platforms/$*.sh $(BIN)/uv .emulated/$* -m pytest -q -p no:cacheprovider tests/platforms
 
 # Unlike pip, uv resolves dependencies for another platform.
 $(BIN)/uv:

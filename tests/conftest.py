@@ -49,7 +49,8 @@ def altered_machine(request):
         if name := request.config.getoption("--tiles-of"):
             import dataclasses
 
-            host = dataclasses.replace(machine.host(), isa=getattr(machine, name))
+            isa = dataclasses.replace(getattr(machine, name), hoists_loads=machine.host().isa.hoists_loads)
+            host = dataclasses.replace(machine.host(), isa=isa)
             patch.setattr(machine, "host", lambda: host)
         if side := request.config.getoption("--guard"):
             guard_pages.install(patch, side, buffers)

@@ -13,6 +13,7 @@ from support import python, twins, volume
 from torch import nn
 
 from voxboost import functional
+from voxboost.bench.studies import neon
 from voxboost.core.geometry import Samples
 from voxboost.core.settings import Settings
 from voxboost.cpu import labels, layout
@@ -159,3 +160,10 @@ def test_code_with_an_unresolved_symbol_is_refused(name):
     ir = "declare void @helper()\ndefine void @kernel(ptr %frame) {\ncall void @helper()\nret void\n}"
     with pytest.raises(KernelUnavailable, match="helper"):
         compiler.compile_object(ir, TARGETS[name])
+
+
+def test_no_inner_loop_of_an_arm_kernel_spills():
+    (kernels,) = neon.loops_for(["neoverse-n1"]).values()
+    assert {"convolution.dense.convolve", "convolution.dense_gradient.accumulate", "bilinear.contract"} <= set(kernels)
+    assert [name for name, loops in kernels.items() if any(loop.spills for loop in loops)] == []
+    assert neon.Loop(["str\tq0, [sp, #16]", "stp\tq0, q1, [sp]", "str\tq0, [x9]"]).spills == 2

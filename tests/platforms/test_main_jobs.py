@@ -1,4 +1,4 @@
-"""The main jobs, briefly. `make test-arm` and `make test-windows` run this beside one seed of the property tests."""
+"""The main jobs, briefly. `make test-arm` and `make test-windows` run this folder under emulation."""
 
 import json
 import subprocess

@@ -67,7 +67,7 @@ class Builder:
         return Pointer(self._code, name, dtype)
 
     def settle(self, vectors: Sequence[Value]) -> list[Value]:
-        """The same values, which are all in registers here. No load or store moves across this point."""
+        """For Arm: the same values, which are all in registers here. No load or store moves across this point."""
         results, count = f"{{{', '.join(str(each.type) for each in vectors)}}}", len(vectors)
         constraints = ",".join([*["=w"] * count, *map(str, range(count)), "~{memory}"])
         both = self._code.fresh("%settled")

@@ -14,6 +14,7 @@ from typing import Any
 
 _PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _GROUP_DELIVERY_SECONDS = 0.05  # by when a signal to the whole group has reached every member
+_MOST_OPEN_FILES = 1 << 16  # the system's own limit may be "none", which macOS states as 2⁶³ − 1
 
 
 def run(command: Sequence[str], environment: Mapping[str, str], if_killed: Callable[[], None]) -> int:
@@ -74,7 +75,7 @@ def _witness(child: int, if_killed: Callable[[], None]) -> Iterator[Callable[[in
             # It must not keep a reader of our output waiting.
             os.dup2(questions, 0)
             os.dup2(answers, 1)
-            os.closerange(2, os.sysconf("SC_OPEN_MAX"))
+            os.closerange(2, _MOST_OPEN_FILES)
             _answer_until_our_parent_dies()
             with contextlib.suppress(ProcessLookupError):
                 os.kill(child, signal.SIGKILL)

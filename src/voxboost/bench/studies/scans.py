@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import nibabel
 import numpy
@@ -21,7 +20,6 @@ from voxboost.ops import labels as label_operators
 NNUNET_FLAGS = "-d", 1, "-c", "3d_fullres", "-f", 0, "-device", "cpu", "--disable_tta"
 _NNUNET = "from nnunetv2.inference.predict_from_raw_data import predict_entry_point as main; main()"
 _LONG_SCAN = (192, 192, 400)
-_TRAINING_STEPS = 150
 
 
 def write_scan(root: Path, size: Sequence[int]) -> Path:
@@ -112,38 +110,11 @@ def large(inputs: Inputs) -> Findings:
 
 def trained(inputs: Inputs) -> Findings:
     """A small nnU-Net learns grey and white matter in the MNI152 template at 2 mm, and then labels it at 1 mm."""
-    from nilearn import datasets
+    from voxboost.bench import tissues
 
-    from voxboost.accelerate import accelerate
-
-    scan = datasets.load_mni152_template(resolution=1).get_fdata().astype(numpy.float32)
-    grey, white = (
-        load(resolution=1).get_fdata() for load in (datasets.load_mni152_gm_template, datasets.load_mni152_wm_template)
-    )
-    truth = numpy.argmax([1 - grey - white, grey, white], 0)
-    coarse = scan[::2, ::2, ::2].copy(), truth[::2, ::2, ::2].copy()
-
-    def shrink(plans: dict[str, Any]) -> None:
-        configuration = plans["configurations"]["3d_fullres"]
-        arguments = configuration["architecture"]["arch_kwargs"]
-        configuration["patch_size"], arguments["features_per_stage"] = [48] * 3, [16] * arguments["n_stages"]
-
-    def train(trainer: Any) -> None:
-        accelerate(trainer.network)
-        inside, scales = coarse[0] != 0, trainer._get_deep_supervision_scales()
-        voxels = (coarse[0] - coarse[0][inside].mean()) / coarse[0][inside].std() * inside
-        both = torch.from_numpy(numpy.stack([voxels.T, coarse[1].T])).float()
-        for _ in range(_TRAINING_STEPS):
-            corners = [[int(torch.randint(length - 48, ())) for length in both.shape[1:]] for _ in range(2)]
-            batch = torch.stack([both[:, d : d + 48, h : h + 48, w : w + 48] for d, h, w in corners])
-            targets = [
-                torch.nn.functional.interpolate(batch[:, 1:], scale_factor=tuple(map(float, each))) for each in scales
-            ]
-            trainer.train_step({"data": batch[:, :1].contiguous(), "target": targets})
-
-    found, dataset = Findings(), {"channel_names": {"0": "T1"}, "labels": {"background": 0, "grey": 1, "white": 2}}
+    found, (scan, truth) = Findings(), tissues.template()
     with temporary_folder() as root, folders.environment(root):
-        model = folders.write(root, lambda _: ([coarse[0]], coarse[1]), (2, 2, 2), dataset, edit=shrink, train=train)
+        model = tissues.trained_model(root, scan, truth)
         (root / "in").mkdir()
         path = folders.save(root / "in" / "scan_0000.nii.gz", scan, (1, 1, 1))
         _ours(path, model)
