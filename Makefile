@@ -3,6 +3,7 @@ VENV ?= .venv
 # Which torch to put in the environment. The package itself accepts 2.6 and later.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
 .PHONY: demo test test-huge test-arm test-windows lint
 
@@ -18,7 +19,7 @@ test-huge: $(VENV)/.dev
 test-arm test-windows: test-%: $(BIN)/uv
 	tests/platforms/$*.sh $(BIN)/uv .emulated/$* -m pytest -q -p no:cacheprovider tests/platforms
 
-# Unlike pip, uv resolves dependencies for another platform.
+# It installs in a fraction of pip's time, and can resolve dependencies for another platform.
 $(BIN)/uv:
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
@@ -28,12 +29,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# torchvision arrives with nnU-Net's architectures. Nothing here needs it, and it fails to import
-# beside a CPU-only torch. Of deepbet and pydeface, only a model and a scan are used.
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet '$(TORCH)'
-	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$*]'
-	$(BIN)/python -m pip install --quiet --no-deps deepbet==1.0.2 pydeface==2.1.0
-	$(BIN)/python -m pip uninstall --quiet --yes torchvision
+# torch comes from wherever pip is set to find it. nnU-Net's architectures ask for torchvision, which nothing here needs
+# and which fails to import beside a CPU-only torch. Of deepbet and pydeface, only a model and a scan are used.
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/uv
+	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)'
+	echo torchvision | $(INSTALL) --excludes /dev/stdin '$(TORCH)' --editable '.[$*]'
+	$(INSTALL) --no-deps deepbet==1.0.2 pydeface==2.1.0
 	touch $@

@@ -169,7 +169,7 @@ def suites(real_data: Path) -> dict[str, list[Workload]]:
         "zoo-training": [_zoo_member(zoo.IMAGE_NNUNET)._replace(passes="training", peers=("stock", OURS))],
         "functional": [_network("U-Net of functions, 96³", networks.FunctionalUNet, 1, 96)],
         "meshnet": [meshnet._replace(scan=partial(networks.head_scan, real_data))],
-        # `torch.compile` cannot enter TorchScript, and `accelerate` already optimises its whole graph.
+        # `torch.compile` cannot enter TorchScript.
         "deepbet": [
             _network("deepbet, 256³", networks.deepbet, 1, 256)._replace(
                 peers=(*SCRIPT_RIVALS, OURS), scan=partial(networks.normalised_head_scan, real_data)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -185,7 +185,12 @@ class Samples(NamedTuple):
     def between(cls, inputs: int, outputs: int, nearest: bool = False) -> "Samples":
         """The two grids cover the same length, and voxels are sampled at their centres."""
         positions = (inputs / outputs * (torch.arange(outputs, dtype=torch.float64) + 0.5) - 0.5).clamp(0, inputs - 1)
-        positions = (positions + 0.5).floor() if nearest else positions
+        return cls.at((positions + 0.5).floor() if nearest else positions)
+
+    @classmethod
+    def at(cls, positions: Any) -> "Samples":
+        """Each output's, in a tensor or an array, counted in inputs."""
+        positions = torch.as_tensor(positions)
         return cls(positions.floor().long(), positions.ceil().long(), positions.frac().float())
 
     def part(self, start: int, stop: int, first_input: int) -> "Samples":

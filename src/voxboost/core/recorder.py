@@ -35,7 +35,7 @@ class Step:
     conversions: list[Conversion] = field(default_factory=list)
     fallback: str | None = None  # why PyTorch ran an operator that we have kernels for
     is_uncovered: bool = False  # we have no kernel for it
-    products: int = 0  # of a convolution, counted as the direct method's
+    products: int = 0  # of a convolution, counted as the direct method's; tests weigh a network's coverage by it
 
     @property
     def runs_on(self) -> str:

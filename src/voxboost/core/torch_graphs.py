@@ -109,7 +109,7 @@ def let_dynamo_trace_jit_isinstance() -> None:
             else torch._jit_internal._isinstance(obj, target_type)
         )
 
-    with contextlib.suppress(ImportError, AttributeError, TypeError, ValueError):  # the graph then breaks, as before
+    with contextlib.suppress(ImportError, AttributeError, TypeError, ValueError):  # the graph then breaks
         from torch._dynamo import trace_rules
 
         rules = trace_rules.get_torch_obj_rule_map()

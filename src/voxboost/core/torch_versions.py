@@ -1,4 +1,4 @@
-"""Private torch APIs for eager calls and autograd, each with a safe answer for versions that lack it."""
+"""Private torch APIs for eager calls and autograd, and what differs between its versions."""
 
 import contextlib
 from collections.abc import Callable, Sequence

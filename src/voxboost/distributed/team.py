@@ -62,7 +62,7 @@ class Team:
         if len(self.ranks) == dist.get_world_size():  # NCCL needs every rank in a group's first call, and halos may not
             with talking():
                 dist.all_reduce(torch.zeros(1, device=self.device))
-        self.pending: Any = None  # the one volume that is waiting for the next operator, which may fuse with it
+        self.pending: Any = None  # the one padded volume that a convolution may still take over
         self.taken_over: list[Any] = []  # weak references to those that did fuse, but may yet have other readers
 
     def _spread(self, values: Sequence[int], otherwise: int) -> Place:

@@ -14,18 +14,9 @@ from voxboost.ops.operator import Call, Operator
 from voxboost.ops.table import bound
 from voxboost.pending import placeholders
 
-_METADATA = {"dim", "size", "numel", "len", "ndimension", "is_floating_point", "is_complex", "hash"}
-_ATTRIBUTES = {
-    "shape",
-    "ndim",
-    "dtype",
-    "device",
-    "layout",
-    "is_cuda",
-    "is_cpu",
-    "is_nested",
-    "is_sparse",
-    "requires_grad",
+_METADATA = {
+    *("dim", "size", "numel", "len", "ndimension", "is_floating_point", "is_complex", "hash", "shape", "ndim"),
+    *("dtype", "device", "layout", "is_cuda", "is_cpu", "is_nested", "is_sparse", "requires_grad"),
 }
 
 RULES: dict[Operator, Callable[[Call], Any]] = {}  # for the operators of the table
@@ -137,7 +128,7 @@ class Sharded(torch.Tensor):
             if name == "__get__"
             else operator_names.of_symbol(name[2:-2] if name.endswith("__") else name)
         )
-        if name in _METADATA or name in _ATTRIBUTES:
+        if name in _METADATA:
             with torch_versions.without_subclass_handling():
                 return func(*args, **kwargs or {})
         if (call := _call_with_rule(func, args, kwargs or {})) is not None:

@@ -67,11 +67,8 @@ class Windowed:
         wanted: Sequence[bool],
     ) -> Sequence[torch.Tensor | None]:
         """The gradients of the block, the weight and the bias."""
-        with torch.enable_grad():
-            own: Any = [each if each is None else each.detach().requires_grad_() for each in (block, weight, bias)]
-            sources = [each for each, want in zip(own, wanted, strict=True) if want]
-            found = iter(torch.autograd.grad(self.define(own[0], region, *own[1:]), sources, gradient))
-        return [next(found) if want else None for want in wanted]
+        operands = block, weight, bias
+        return history.through_definition(lambda x, *own: self.define(x, region, *own), operands, wanted, gradient)
 
 
 def run(

@@ -46,6 +46,6 @@ def _remedy(step: Step, module: nn.Module | None, is_last: bool) -> str | None:
         return (
             f"Avoid the view, hook, graph break or other step at {place} that could notice a layout: it needs a copy."
         )
-    if isinstance(module, nn.BatchNorm3d) and module.training:
+    if isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)) and module.training:
         return "Call model.eval() for inference, so that batch norm folds into the convolution before it."
     return None

@@ -1,1 +1,1 @@
-"""The entrance that rewrites graphs from `torch.compile`, `torch.export` and TorchScript."""
+"""Runs graphs from `torch.compile`, `torch.export` and TorchScript in a session."""

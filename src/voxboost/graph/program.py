@@ -23,7 +23,6 @@ class Program:
 
     def __init__(self, module: GraphModule, settings: Settings) -> None:
         nodes = list(module.graph.nodes)
-        # Winograd's rounding breaks ties between equal values, which moves the indices of a max pooling.
         uses_indices = any(map(_gives_pooling_indices, nodes))
         self._settings = settings.minding_ties(sum(map(_is_index_pool, nodes))) if uses_indices else settings
         self.module = module

@@ -20,9 +20,8 @@ class Script:
     def __init__(self, module: Any, settings: Settings) -> None:
         self._module = module
         self._graph, self._parameters = self._module.inlined_graph, self._module.forward.schema.arguments[1:]
-        # Winograd's rounding breaks ties between equal values, which moves the indices of a max pooling.
         uses_indices = any(map(_gives_pooling_indices, all_nodes(self._graph)))
-        self._settings = settings._replace(winograd=settings.winograd and not uses_indices)
+        self._settings = settings.minding_ties(0) if uses_indices else settings
         self._unhelped: watching.Unhelped = {}
         self._obstacle = ""
         try:

@@ -16,6 +16,13 @@ _WRAPPERS = ("state_dict", "model_state_dict", "network_weights", "model", "net"
 _LIGHTNING = "pytorch-lightning_version"
 
 
+def load_into(network: torch.nn.Module, path: Path, title: str, key: str | None = None) -> None:
+    try:
+        network.load_state_dict(state_dict(path, network.state_dict().keys(), key))
+    except RuntimeError as error:
+        raise ValueError(f"{path} does not fit {title}: {' '.join(str(error).split())[:400]}") from None
+
+
 def state_dict(path: Path, names: Collection[str] = (), key: str | None = None) -> dict[str, torch.Tensor]:
     """The weights, from under this key or whichever of the usual ones. `names` are those that the network has."""
     state = _of_lightning(path) or read(path)

@@ -21,7 +21,7 @@ _FACTORY = re.compile(r"[\w.]+:[A-Za-z_][\w.]*")
 
 def load(name: str, weights: Path | None = None) -> nn.Module:
     """A TorchScript or `.pt2` file, or `module:factory`, in evaluation mode."""
-    path = Path(name).expanduser()
+    path = Path(name)
     if path.is_file():
         if weights:
             raise ValueError(f"--weights goes with module:factory, but {path} holds its own")
@@ -30,17 +30,14 @@ def load(name: str, weights: Path | None = None) -> nn.Module:
         raise ValueError(f"{name} is neither a model file nor module:factory")
     model = _build(name)
     if weights:
-        try:
-            model.load_state_dict(checkpoints.state_dict(weights, model.state_dict().keys()))
-        except RuntimeError as error:
-            raise ValueError(f"{weights} does not fit {name}: {' '.join(str(error).split())[:400]}") from None
+        checkpoints.load_into(model, weights, name)
     return model.eval()
 
 
 def files_of(name: str, model: nn.Module) -> list[Path]:
     """The file that `load` read, or the source of the factory and of the model's own classes."""
-    if Path(name).expanduser().is_file():
-        return [Path(name).expanduser()]
+    if Path(name).is_file():
+        return [Path(name)]
     modules = {name.partition(":")[0], *(type(each).__module__ for each in model.modules())}
     sources = (getattr(sys.modules.get(each), "__file__", None) for each in modules if not each.startswith("torch."))
     return sorted(map(Path, filter(None, sources)))

@@ -103,7 +103,7 @@ class Builder:
             yield current
             position.value = current + step
 
-    def unrolled(self, count: int, limit: int = 8) -> Iterator[Value]:
+    def unrolled(self, count: int, limit: int) -> Iterator[Value]:
         """Like `range`, but straight-line code when there are at most `limit` steps."""
         yield from map(self.integer, range(count)) if count <= limit else self.range(count)
 

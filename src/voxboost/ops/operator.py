@@ -1,4 +1,4 @@
-"""`Operator`, the table of them all, and the only place where a call falls back to stock."""
+"""`Operator`, which runs a call on a kernel or falls back to stock, and the table of them all."""
 
 import collections
 import functools

@@ -42,7 +42,7 @@ class Case(NamedTuple):
             "volumes": ".csv",
             "preview": ".png",
             "record": records.ENDING,
-            "probabilities": "_probabilities.nii",
+            "probabilities": names.PROBABILITIES,
         }
         endings |= {"npz": ".npz", "pkl": ".pkl", "masks": names.MASKS}
         return {"labels": self.labels, **{role: self.beside(ending) for role, ending in endings.items()}}

@@ -122,7 +122,7 @@ class Search:
 def _is_result(path: Path) -> bool:
     """Whether it is labels with a receipt, or their probabilities, or one of their masks."""
     labels = [path]
-    for owner, ending in ((path, "_probabilities.nii"), (path.parent, names.MASKS)):
+    for owner, ending in ((path, names.PROBABILITIES), (path.parent, names.MASKS)):
         if owner.name.endswith(ending):
             labels += [owner.with_name(owner.name.removesuffix(ending) + each) for each in names.WRITABLE]
     return any(os.path.exists(names.receipt_of(each)) for each in labels)

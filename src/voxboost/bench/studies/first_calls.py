@@ -1,4 +1,4 @@
-"""A network's first call in a new process, with voxboost's imports, tracing and compiling inside the time."""
+"""A network's first call in a new process, with voxboost's imports and compiling inside the time."""
 
 import shutil
 import statistics

@@ -14,7 +14,6 @@ from torch import nn
 
 from voxboost.accelerate import accelerate
 from voxboost.bench.studies.findings import Findings, Inputs
-from voxboost.core.messages import cause
 from voxboost.windows.segment import segment
 
 METHOD = (
@@ -37,7 +36,8 @@ def run(inputs: Inputs) -> Findings:
     environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, "-m", __name__], env=environment, capture_output=True, text=True)
     if done.returncode:
-        raise ChildProcessError(f"the measurement failed: {cause(Exception(done.stderr.strip().splitlines()[-1]))}")
+        last_words = done.stderr.strip().rpartition("\n")[2] or done.returncode
+        raise ChildProcessError(f"the measurement failed: {last_words}")
     found = Findings(json.loads(done.stdout), method=METHOD)
     for name, goal in _GOALS.items():
         found.at_most(f"µs for {name}", found.rows[name]["µs"], goal)

@@ -1,6 +1,6 @@
 """Turns a forward convolution's geometry into cached launches.
 
-A plan's compiled part never depends on the thread count, so neither do a forward pass's results.
+A forward pass's results never depend on the thread count.
 """
 
 import functools
@@ -67,7 +67,7 @@ def is_packed(geometry: Convolution, choice: Choice) -> bool:
 
 
 class _Forward:
-    """What the two forward kernels share: tables, sources, the epilogue and the sums of moments."""
+    """What the forward kernels share: tables, sources, the epilogue and the sums of moments."""
 
     block_tiles: int
     description: str

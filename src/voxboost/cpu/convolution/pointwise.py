@@ -16,7 +16,7 @@ from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution, is_dense
 from voxboost.cpu import layout, microkernel
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
-from voxboost.cpu.convolution import pairs
+from voxboost.cpu.convolution import pairs, partitions
 from voxboost.cpu.microkernel import LINE_FLOATS, Accumulator, Matrix
 from voxboost.cpu.sources import Addresses, Reader, SourceSpec
 from voxboost.jit import machine, threads
@@ -28,7 +28,6 @@ from voxboost.jit.values import Pointer, Real, Table, Value
 _LEAST_CHANNELS, _MOST_INPUTS = 16, 4096
 _LEAST_PAIRED_CHANNELS = 64  # with fewer, rounding costs more than multiplying saves
 _ROWS_IF_RESIDENT, _MOST_ROWS = 48, 432
-_TASKS_PER_THREAD = 4
 _ROUNDING_NOISE = 2 * pairs.LONGEST_ROW**2 / 12  # the variance that it adds to a sum of integer products
 _LARGEST_ERROR = 1e-3
 
@@ -181,7 +180,7 @@ def _multiply(
 
 
 def _launch(spec: _Spec, sources: Sequence[Source], weight: torch.Tensor, y: torch.Tensor, epilogue: Epilogue) -> bool:
-    isa, voxels, wanted = machine.host().isa, math.prod(y.shape[2:]), _TASKS_PER_THREAD * threads.count()
+    isa, voxels, wanted = machine.host().isa, math.prod(y.shape[2:]), partitions.TASKS_PER_THREAD * threads.count()
     space = _Workspace(spec, isa)
     fitting = min(max(isa.level2_bytes // 2 // (4 * space.pitch), _MOST_ROWS // 4), _MOST_ROWS)
     blocks = ceil_div(voxels, _ROWS_IF_RESIDENT if space.is_resident else fitting)

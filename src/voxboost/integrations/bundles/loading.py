@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from monai.bundle import ConfigParser
-from torch import nn
 
 from voxboost.core.messages import cause
 from voxboost.integrations import checkpoints
@@ -58,7 +57,7 @@ def _load(configuration: Path, root: Path, choices: Choices) -> Recipe:
     if choices.orientation and prepare.turns_scans:
         raise ValueError("--orientation has no effect, since its Orientationd turns each scan")
     network, (weights, key) = _part(parser, "network"), _checkpoint(parser, root, choices.weights)
-    _load_weights(network, weights, key)
+    checkpoints.load_into(network, weights, "its network", key)
     metadata = configuration.with_name("metadata.json")
     regions, names = _labels(_channel_names(metadata), ending.is_sigmoid, choices.regions)
     return Recipe(
@@ -96,13 +95,6 @@ def _places_of(target: str, item: Any, place: str = "") -> Iterator[str]:
     elif isinstance(item, (dict, list)):
         for key, child in item.items() if isinstance(item, dict) else enumerate(item):
             yield from _places_of(target, child, f"{place}{key}::")
-
-
-def _load_weights(network: nn.Module, path: Path, key: str | None) -> None:
-    try:
-        network.load_state_dict(checkpoints.state_dict(path, network.state_dict().keys(), key))
-    except RuntimeError as error:
-        raise ValueError(f"{path} does not fit its network: {' '.join(str(error).split())[:400]}") from None
 
 
 def _channel_names(metadata: Path) -> dict[int, str]:

@@ -115,7 +115,7 @@ class Preprocessing:
         for step in self._steps:
             tracks = self._run(step, data, tracks, most_voxels)
         volume, before = self._windows.padded(data[self._key].as_subclass(torch.Tensor).float())
-        samples = [_samples(track.positions + offset) for track, offset in zip(tracks, before, strict=True)]
+        samples = [Samples.at(track.positions + offset) for track, offset in zip(tracks, before, strict=True)]
         box: Any = (..., *(_as_slice(track.voxels) for track in tracks))
 
         def view(array: numpy.ndarray) -> numpy.ndarray:
@@ -174,11 +174,6 @@ def _check_spacing(wanted: Any, volume: Any, most_voxels: int) -> None:
     recipes.check_resampling(spacing, target)
     size = recipes.resampled_size(volume.shape[1:], spacing, target)
     recipes.check_resampled([*size, len(volume)], spacing, most_voxels)
-
-
-def _samples(positions: numpy.ndarray) -> Samples:
-    at = torch.tensor(positions)
-    return Samples(at.floor().long(), at.ceil().long(), at.frac().float())
 
 
 def _as_slice(voxels: numpy.ndarray) -> slice:

@@ -62,7 +62,7 @@ def bilinear(
 ) -> torch.Tensor:
     """`torch.nn.functional.bilinear`, at the speed of a matrix product and in bounded memory."""
     tensors = [input1, input2, weight, *([] if bias is None else [bias])]
-    if torch_versions.is_exporting() or not all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in tensors):
+    if torch_versions.is_exporting() or not all(type(each) in checks.PLAIN for each in tensors):
         return F.bilinear(input1, input2, weight, bias)
     well_formed = (
         weight.dim() == 3

@@ -19,6 +19,7 @@ WRITTEN_AS = {
     **dict.fromkeys((*MGH, ANALYZE, *TIFF), ".nii.gz"),
 }
 MASKS = "_masks"  # ends the name of a result's folder of them
+PROBABILITIES = "_probabilities.nii"
 DICOM_SEG, SLICER = ".dcm", ".seg.nrrd"
 WRITABLE = (*NIFTI, ".nrrd", ".mha", DICOM_SEG)
 # Volumes, and archives of them, that we neither read nor write.
