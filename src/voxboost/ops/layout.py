@@ -68,7 +68,7 @@ def exactly(y: torch.Tensor, channels_first: bool) -> torch.Tensor:
 
 
 def quickly_as(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
-    """For an image or a volume. Unlike `contiguous` and `channels_last`, it may pass its gradient on in either layout."""
+    """For an image or a volume. Unlike `channels_last`, it may pass its gradient on in either layout."""
     if channels_first:
         return x.contiguous() if x.numel() < _LEAST_KERNEL_COPY else contiguous(x)
     if x.dim() == 4:
