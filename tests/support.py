@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -104,3 +105,11 @@ def thread_count(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def documented(language):
+    """Each example in this language, with the name of its page."""
+    root = Path(__file__).parents[1]
+    for page in sorted([*root.glob("*.md"), *(root / "docs").glob("*.md")]):
+        for code in re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+            yield page.name, code

@@ -4,12 +4,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import documented
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
 EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{number}")
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    pytest.param(code, id=f"{page}-{number}")
+    for number, (page, code) in enumerate(documented("python"))
+    if page != "distributed.md"  # which runs under torchrun, among the commands
 ]
 
 
@@ -17,6 +19,21 @@ EXAMPLES = [
 def test_example_runs(code):
     """The README takes a model for granted."""
     exec(code, {"__name__": "example", "model": torch.nn.Conv3d(1, 2, 3)})
+
+
+def test_no_example_is_in_a_language_that_no_test_runs():
+    languages = {language for page in PAGES for language in re.findall(r"```(\w+)", page.read_text("utf-8"))}
+    assert languages == {"python", "sh", "dockerfile"}
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https:)([^#)]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
 def test_chart_shows_every_peer_that_ran():

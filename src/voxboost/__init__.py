@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from voxboost.windows.segment import segment
 
 __all__ = ["accelerate", "disable", "enable", "explain", "functional", "restore", "segment"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = ("distributed", "functional")
 _HOMES = {
