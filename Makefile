@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test test-huge test-arm test-windows lint
+.PHONY: demo test test-huge test-slow test-arm test-windows lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/$(if $(SCAN),extract_brain.py $(SCAN),demo.py)
@@ -13,8 +13,8 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-test-huge: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -m huge
+test-huge test-slow: test-%: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -m $*
 
 test-arm test-windows: test-%: $(BIN)/uv
 	tests/platforms/$*.sh $(BIN)/uv .emulated/$* -m pytest -q -p no:cacheprovider tests/platforms

@@ -14,6 +14,11 @@ from voxboost.bench import networks
 
 compiled = partial(torch.compile, backend="voxboost")
 pytestmark = pytest.mark.filterwarnings("ignore")
+# Their graphs run in the same sessions as their modules, which `tests/modules` always covers.
+SLOW_TO_TRACE = {
+    *("AHNet", "SwinUNETR", "SENet", "DAF3D", "EfficientNetBN", "DiNTS", "FlexibleUNet", "UNETR", "VNet", "ResNet"),
+    *("AutoencoderKL", "BasicUNetPlusPlus", "SPADEDiffusionModelUNet", "SPADENet", "SPADEAutoencoderKL"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +26,9 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("name", MONAI)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW_TO_TRACE else []) for name in MONAI]
+)
 def test_monai(name, monkeypatch):
     check_monai(name, monkeypatch, compiled, "mixed")
 

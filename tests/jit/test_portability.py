@@ -25,6 +25,9 @@ from voxboost.jit.machine import KernelUnavailable, Machine
 
 PROPERTIES = str(Path(__file__).parents[1] / "ops" / "test_properties.py")
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
+HAS_AVX512 = machine.host().isa.lanes == machine.AVX512.lanes
+with_avx512 = pytest.mark.skipif(not HAS_AVX512, reason="the first runs cover AVX2, if this processor has it")
+without_avx512 = pytest.mark.skipif(HAS_AVX512, reason="the first runs cover these tiles")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="guard pages use mprotect")
 
 TARGETS = {
@@ -42,9 +45,9 @@ TARGETS = {
     [
         (["--guard=after"], "", "100:104"),
         (["--guard=before"], "", "108:111"),
-        pytest.param(["--guard=after"], "avx2", "114:117", marks=on_x86),
+        pytest.param(["--guard=after"], "avx2", "114:117", marks=with_avx512),
         pytest.param(["--guard=after"], "sse", "118:120", marks=on_x86),
-        (["--guard=after", "--tiles-of=AVX512"], "", "124:126"),
+        pytest.param(["--guard=after", "--tiles-of=AVX512"], "", "124:126", marks=without_avx512),
         (["--guard=after", "--tiles-of=NEON"], "", "128:130"),
     ],
 )
