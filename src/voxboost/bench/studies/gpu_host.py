@@ -20,7 +20,7 @@ METHOD = (
     "Tiny CPU tensors take the CUDA path, on one thread. Triton binds their arguments and compiles for sm_90, but its "
     "driver is a stand-in that launches nothing, and a CUDA graph's replay does nothing. So the figures leave out the "
     "CUDA driver's few microseconds for each launch, and include the CPU's arithmetic in stock operators. Each is the "
-    "median of 9 rounds of calls in a row."
+    "median of 9 rounds of calls in a row, which the cases take in turn."
 )
 _ROUNDS, _ROUND_SECONDS = 9, 0.05
 _NNUNET_NORMS = 22
@@ -84,14 +84,11 @@ def _networks() -> Iterator[Case]:
 
 
 def _microseconds(call: Callable[[], object]) -> float:
-    def one_round() -> float:
-        start, calls = time.perf_counter(), 0
-        while (spent := time.perf_counter() - start) < _ROUND_SECONDS:
-            call()
-            calls += 1
-        return spent / calls * 1e6
-
-    return statistics.median(one_round() for _ in range(_ROUNDS))
+    start, calls = time.perf_counter(), 0
+    while (spent := time.perf_counter() - start) < _ROUND_SECONDS:
+        call()
+        calls += 1
+    return spent / calls * 1e6
 
 
 def _measure() -> dict[str, dict[str, float]]:
@@ -105,13 +102,14 @@ def _measure() -> dict[str, dict[str, float]]:
 
     absent_gpu.install(on_launch=count)
     torch.set_num_threads(1)
-    rows = {}
-    for name, call, things in (*_layers(), *_networks()):
+    rows, cases = {}, [*_layers(), *_networks()]
+    for name, call, things in cases:
         call()  # which compiles
         before = launches
         call()
-        rows[name] = {"Triton launches": round((launches - before) / things, 2), "µs": _microseconds(call) / things}
-    return rows
+        rows[name] = {"Triton launches": round((launches - before) / things, 2)}
+    rounds = [{name: _microseconds(call) / things for name, call, things in cases} for _ in range(_ROUNDS)]
+    return {name: {**row, "µs": statistics.median(each[name] for each in rounds)} for name, row in rows.items()}
 
 
 if __name__ == "__main__":
