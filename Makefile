@@ -4,6 +4,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+# Packages are compiled as they are first imported. Doing that again in every process would double its start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-huge test-slow test-arm test-windows lint
 
