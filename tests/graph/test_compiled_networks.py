@@ -18,6 +18,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 SLOW_TO_TRACE = {
     *("AHNet", "SwinUNETR", "SENet", "DAF3D", "EfficientNetBN", "DiNTS", "FlexibleUNet", "UNETR", "VNet", "ResNet"),
     *("AutoencoderKL", "BasicUNetPlusPlus", "SPADEDiffusionModelUNet", "SPADENet", "SPADEAutoencoderKL"),
+    *("HighResNet", "AttentionUnet", "VISTA3D", "VoxelMorph", "VQVAE", "DenseNet", "LocalNet", "ConvNeXt"),
+    *("ControlNet", "NetAdapter", "MaskedAutoEncoderViT", "GlobalNet"),
 }
 
 
