@@ -14,6 +14,8 @@ import voxboost
 from voxboost.core import recorder
 
 CHANNELS_LAST = torch.channels_last_3d
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
 REAL_DATA = Path(__file__).parents[2] / "shared" / "real"
 VIEWS = ["last", "first", "channel slice", "step 2", "unaligned", "expanded"]
 
@@ -109,7 +111,6 @@ def thread_count(count):
 
 def documented(language):
     """Each example in this language, with the name of its page."""
-    root = Path(__file__).parents[1]
-    for page in sorted([*root.glob("*.md"), *(root / "docs").glob("*.md")]):
+    for page in PAGES:
         for code in re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
             yield page.name, code

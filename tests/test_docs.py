@@ -1,13 +1,10 @@
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
-from support import documented
+from support import PAGES, ROOT, documented
 
-ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
 EXAMPLES = [
     pytest.param(code, id=f"{page}-{number}")
     for number, (page, code) in enumerate(documented("python"))
@@ -26,7 +23,7 @@ def test_no_example_is_in_a_language_that_no_test_runs():
     assert languages == {"python", "sh", "dockerfile"}
 
 
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!https:)([^#)]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / name if name else page

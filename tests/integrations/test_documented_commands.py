@@ -17,7 +17,7 @@ import pytest
 import torch
 from nnunet_cases import ct_case, narrow
 from scans.test_dicom import classic, stack
-from support import documented
+from support import ROOT, documented
 
 from voxboost.bench import nnunet_folders as folders
 from voxboost.bench import stand_ins
@@ -25,7 +25,6 @@ from voxboost.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-ROOT = Path(__file__).parents[2]
 LINES = [line for _, code in documented("sh") for line in code.splitlines()]
 LINES += [line for _, code in documented("dockerfile") for line in re.findall(r"RUN (.*?) &&", code)]
 COMMANDS = {" ".join(words): words for words in (shlex.split(line, comments=True) for line in LINES)}

@@ -90,10 +90,8 @@ class Ensemble:
         """The number of its first feature, and [D, H, W, features], which last until the next call."""
         axes = [axis + self._takes_slices for axis in one.axes]
         x = (patch.flip([axis + 1 for axis in axes]) if axes else patch).to(self._dtype)
-        x, run = (
-            (x.transpose(0, 1) if self._takes_slices else x[None]).contiguous(),
-            functools.partial(self._run, one.member),
-        )
+        x = (x.transpose(0, 1) if self._takes_slices else x[None]).contiguous()
+        run = functools.partial(self._run, one.member)
         if (network := self._networks[one.member]) and network.is_fixed:
             mode = torch.is_inference_mode_enabled(), autocast.dtype(self.device.type)
             first, y = self._replays.run((one.member, x.shape, mode), run, x)

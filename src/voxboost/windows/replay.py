@@ -10,9 +10,10 @@ from torch import nn
 from voxboost.core import ledger
 from voxboost.core.messages import cause
 from voxboost.eager import rehearsal
+from voxboost.ops.gpu.contest import is_near
 
 Result = tuple[int, torch.Tensor]
-Pass = Callable[[torch.Tensor], Result]
+Run = Callable[[torch.Tensor], Result]
 
 _WARM_UPS = 2  # the first holds the trials and chooses the layout, and the second runs as the graph will
 LEAST_REPLAYS = 10  # that repay a capture, which waits for the device and empties its cache
@@ -74,7 +75,7 @@ class Replays:
         """More of each pass."""
         self._expected += runs
 
-    def run(self, key: Hashable, run: Pass, x: torch.Tensor) -> Result:
+    def run(self, key: Hashable, run: Run, x: torch.Tensor) -> Result:
         """`key` names the pass and the shape of `x`. The result may be overwritten by the next call."""
         if graph := self._graphs.get(key):
             return graph(x)
@@ -93,11 +94,11 @@ class Replays:
             ledger.warn(f"runs this model without a CUDA graph: {cause(error)[:200]}")
         return expected
 
-    def _checked_graph(self, run: Pass, x: torch.Tensor, expected: Result) -> _Graph:
+    def _checked_graph(self, run: Run, x: torch.Tensor, expected: Result) -> _Graph:
         self._camera, own = self._camera or Camera(x.device), torch.zeros_like(x)
         graph = _Graph(own, *self._camera.capture(lambda: run(own)))
         (first, y), (expected_first, expected_y) = graph(x), expected
-        if (first, y.shape) != (expected_first, expected_y.shape) or _distance(y, expected_y) > _TOLERANCE:
+        if (first, y.shape) != (expected_first, expected_y.shape) or not is_near(y, expected_y, _TOLERANCE):
             raise RuntimeError("its replay gave another result")
         return graph
 
@@ -106,8 +107,3 @@ class Replays:
         had_graphs = bool(self._graphs)
         self._graphs, self._camera, self._has_stopped = {}, None, True
         return had_graphs
-
-
-def _distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    error, scale = (torch.linalg.vector_norm(each, dtype=torch.float32) for each in (actual - expected, expected))
-    return float((error / scale.clamp_min(1e-30)).nan_to_num(torch.inf))

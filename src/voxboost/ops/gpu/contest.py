@@ -167,8 +167,13 @@ def _agrees(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
         return False
     if not ours.is_floating_point():
         return bool((ours != theirs).sum() <= _UNEQUAL_INTEGERS * ours.numel())
-    error, scale = (torch.linalg.vector_norm(each, dtype=torch.float32) for each in (ours - theirs, theirs))
-    return bool(error <= _TOLERANCES[autocast.dtype(ours.device.type) or ours.dtype] * scale)
+    return is_near(ours, theirs, _TOLERANCES[autocast.dtype(ours.device.type) or ours.dtype])
+
+
+def is_near(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    """By their relative L2 distance. A NaN is near nothing."""
+    error, scale = (torch.linalg.vector_norm(each, dtype=torch.float32) for each in (actual - expected, expected))
+    return bool(error <= tolerance * scale)
 
 
 def _time(attempt: _Attempt) -> float:
