@@ -1,6 +1,7 @@
 """Which of our back ends a tensor belongs to, and what a GPU needs that the CPU does not."""
 
 import contextlib
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,13 @@ import torch
 
 # Tests point "cpu" at another back end, to run its code without its device.
 BACK_ENDS = {"cpu": "cpu", "cuda": "cuda", "mps": "mps"}
+
+# cuDNN's search skips the engines whose workspace it cannot allocate, and then says only that it has found none.
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|_ALLOC_FAILED|_ALLOCATION_FAILED|STATUS_NOT_INITIALIZED"
+    "|unable to find an engine|unable to find a valid cuDNN algorithm",
+    re.IGNORECASE,
+)
 
 _counting, _searchers, _searched_before = threading.Lock(), 0, False
 
@@ -43,6 +51,12 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Without waiting for the work that is queued there. CUDA copies pageable memory aside first; MPS does not."""
     return tensor.to(device, non_blocking=device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's allocator raises `OutOfMemoryError`. cuDNN, cuBLAS, Triton and MPS raise a plain `RuntimeError`."""
+    is_named = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+    return is_named or isinstance(error, torch.OutOfMemoryError)
 
 
 def is_capturing(device: torch.device) -> bool:
