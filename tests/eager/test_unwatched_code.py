@@ -122,6 +122,7 @@ FUNCTIONS = {
     "modes off": lambda: with_modes_off,
     "an address": lambda: by_address,
     "a custom function": lambda: Custom.apply,
+    "a custom function that C calls": lambda: functools.partial(Custom.apply),
     "a hand-written Swish": lambda: Swish.apply,
     "a function that gives its input": lambda: lambda x: roll(Passes.apply(x, lambda y: y)),
     "nested functions": lambda: lambda x: Passes.apply(x, lambda y: Swish.apply(y) + with_its_own_gradient(y)),

@@ -31,6 +31,12 @@ def is_foreign(function: Any) -> bool:
     return verdict
 
 
+def applies_custom_function(function: Any) -> bool:
+    """Whether this is the C part of an autograd function's `apply`. Older torch wraps it in Python."""
+    owner = function.__self__
+    return function.__name__ == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+
+
 def _judge(function: Any, owner: Any) -> bool:
     name = function.__name__
     if isinstance(owner, torch.Tensor) or owner is torch.Tensor:

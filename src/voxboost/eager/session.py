@@ -21,7 +21,6 @@ from voxboost.pending import placeholders
 
 # A module runs this only if it has backward hooks. The old kind gets the operands of one node, which must be stock's.
 _BEFORE_BACKWARD_HOOKS = torch.nn.Module._get_backward_hooks.__code__
-_FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 
 
 class _State(threading.local):
@@ -56,7 +55,7 @@ class Session(TorchFunctionMode):
         self._is_private = settings.channels_last and self._guard is not self._profile
         self._below_python = guard.BelowPython(self._reveal_from_below) if self._is_private else None
         self._compiled_frame: FrameType | None = None
-        self._function_frame: FrameType | None = None  # of a custom function that records nothing
+        self._function_frame: FrameType | None = None  # which is calling a custom function that records nothing
         self._context_outside: Any = None
 
     def covers(self, settings: Settings) -> bool:
@@ -155,6 +154,8 @@ class Session(TorchFunctionMode):
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         """Python reports every call and return of this thread here."""
+        if frame is self._function_frame:  # it runs again, so the custom function has ended
+            self._function_frame, self._context = None, self._context_outside
         if event == "c_call":
             if state.watcher is self and guard.is_foreign(function):
                 self._before_foreign(frame, function)
@@ -164,13 +165,11 @@ class Session(TorchFunctionMode):
             self._compiled_frame = None
             self._push()
             state.watcher = self
-        elif frame is self._function_frame and event == "return":
-            self._function_frame, self._context = None, self._context_outside
 
     def _before_foreign(self, frame: Any, function: Any) -> None:
         if self._function_frame:
             self._context = None  # until that returns, since this call may be a function that does record
-        elif frame.f_code is _FUNCTION_APPLY and self._records_nothing() and function.__name__ == "apply":
+        elif guard.applies_custom_function(function) and self._records_nothing():
             self._function_frame, self._context_outside = frame, self._context
             self._context = self._context._replace(is_outside_function=False)
             return
