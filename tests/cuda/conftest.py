@@ -41,3 +41,20 @@ def forced(device, monkeypatch):
 
     monkeypatch.setattr(trial, "_first_verdict", first_candidate)
     return device
+
+
+@pytest.fixture
+def make_predictor(forced, monkeypatch):
+    """Makes an `nnUNetPredictor` for the device without any files. Its patch is 8³, or 8² with a `rank` of 2."""
+    prediction = pytest.importorskip("nnunetv2.inference.predict_from_raw_data")
+    import nnunet_cases
+
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)  # which a predictor sets
+
+    def make(folds=1, rank=3):
+        # nnU-Net's Gaussian underflows in float16 at a volume's corners, where its logits are then no reference.
+        predictor = prediction.nnUNetPredictor(use_gaussian=False, use_mirroring=False, device=forced, allow_tqdm=False)
+        nnunet_cases.initialise(predictor, folds, rank)
+        return predictor
+
+    return make

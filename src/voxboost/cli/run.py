@@ -11,7 +11,7 @@ from pathlib import Path
 from voxboost import launch
 from voxboost.cli.printing import note
 from voxboost.core import files
-from voxboost.core.run_variables import FOLDER_VARIABLE, OPTIONS_VARIABLE, TOTALS_VARIABLE
+from voxboost.core.run_variables import FOLDER_VARIABLE, GPU_VARIABLE, OPTIONS_VARIABLE, TOTALS_VARIABLE
 from voxboost.core.settings import PRECISIONS
 from voxboost.launch import process, summary
 
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Example: voxboost run TotalSegmentator -i ct.nii.gz -o seg"
     add = parser.add_argument
     add("--report", type=Path, metavar="FILE", help="write the time by operator here, as JSON if it ends in .json")
+    add("--gpu", action="store_true", help="accelerate calls on a GPU too, which are otherwise left to PyTorch")
     add("--precision", choices=PRECISIONS, default="float32", help="half is faster, for inference (default: float32)")
     add("--no-winograd", action="store_true", help="keep exact zeros and ties, at some cost in speed")
     add("--no-channels-last", action="store_true", help="compute each layer at once, in PyTorch's layout")
@@ -56,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _environment(options: argparse.Namespace, folder: Path) -> dict[str, str]:
     startup = Path(launch.__file__).with_name("startup")
-    environment = {name: value for name, value in os.environ.items() if name != TOTALS_VARIABLE}
+    environment = {name: value for name, value in os.environ.items() if name not in (GPU_VARIABLE, TOTALS_VARIABLE)}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(startup), os.environ.get("PYTHONPATH")]))
     environment[FOLDER_VARIABLE] = str(folder.absolute())
     environment[OPTIONS_VARIABLE] = json.dumps(
@@ -66,6 +67,8 @@ def _environment(options: argparse.Namespace, folder: Path) -> dict[str, str]:
             "precision": options.precision,
         }
     )
+    if options.gpu:
+        environment[GPU_VARIABLE] = "1"
     if options.report:
         environment[TOTALS_VARIABLE] = "1"
     return environment

@@ -18,9 +18,11 @@ from voxboost.core.run_variables import FOLDER_VARIABLE, TOTALS_VARIABLE
 
 # The kinds of fact. An excuse is a reason that matters only if nothing at all was accelerated.
 ACCELERATED, REASON, EXCUSE, TORCH = "accelerated", "reason", "excuse", "torch"
+_SAID = "said"
 WANTS_TOTALS = TOTALS_VARIABLE in os.environ
 
 _FOLDER = os.environ.get(FOLDER_VARIABLE)
+IS_IN_RUN = bool(_FOLDER)
 _known: set[tuple[str, str]] = set()
 _totals: dict[tuple[str, str], tuple[int, float]] = {}  # calls and seconds, by operator and who ran it
 _counting = threading.Lock()
@@ -45,8 +47,23 @@ def warn(predicate: str) -> None:
     if not _FOLDER:
         warnings.warn(f"voxboost {predicate}", RuntimeWarning, stacklevel=3)
     elif note(REASON, f"It {predicate}"):  # not as a warning, which the tool may have silenced or made an error
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            sys.stderr.write(printable(f"voxboost {predicate}") + "\n")
+        _write(predicate)
+
+
+def say(predicate: str) -> bool:
+    """Prints a line that is no warning: once in a run, and otherwise once in a process. Gives whether it did."""
+    if (_SAID, predicate) in _known:
+        return False
+    is_news = note(_SAID, predicate) or not _FOLDER
+    _known.add((_SAID, predicate))
+    if is_news:
+        _write(predicate)
+    return is_news
+
+
+def _write(predicate: str) -> None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(printable(f"voxboost {predicate}") + "\n")
 
 
 def note_call(model: str, has_used_kernel: bool) -> None:

@@ -21,15 +21,18 @@ _SEAMS = {  # the file of `seams/` for each module that we hook
 _undo: list[Callable[[], None]] = []
 
 
-def enable(*, winograd: bool = True, channels_last: bool = True, precision: str = "float32") -> None:
+def enable(*, winograd: bool = True, channels_last: bool = True, precision: str = "float32", gpu: bool = False) -> None:
     """Accelerates every volume network, `nnUNetPredictor` and MONAI sliding window in this process, until `disable`.
 
-    Models themselves do not change, so what is saved loads without voxboost. The options are those of `accelerate`.
+    Models themselves do not change, so what is saved loads without voxboost. Calls on a GPU are left to PyTorch unless
+    `gpu` is true. The other options are those of `accelerate`.
     """
     from voxboost.core.settings import Settings
 
     settings = Settings().updated({"winograd": winograd, "channels_last": channels_last, "precision": precision})
-    hook_seams(lambda: settings)
+    if not isinstance(gpu, bool):
+        raise TypeError(f"gpu must be True or False, not {gpu!r}")
+    hook_seams(lambda: settings, gpu)
 
 
 def disable() -> None:
@@ -38,7 +41,7 @@ def disable() -> None:
         _undo.pop()()
 
 
-def hook_seams(settings: Callable[[], Settings]) -> None:
+def hook_seams(settings: Callable[[], Settings], gpu: bool) -> None:
     def hook(name: str, module: ModuleType) -> None:
         import importlib
 
@@ -46,7 +49,8 @@ def hook_seams(settings: Callable[[], Settings]) -> None:
         from voxboost.core.messages import cause
 
         try:
-            _undo.append(importlib.import_module(f"voxboost.launch.seams.{_SEAMS[name]}").install(module, settings()))
+            seam = importlib.import_module(f"voxboost.launch.seams.{_SEAMS[name]}")
+            _undo.append(seam.install(module, settings(), gpu))
         except Exception as error:  # the program's own import must succeed
             ledger.warn(f"leaves {name} as it is, since its hook does not fit this version: {cause(error)}")
 

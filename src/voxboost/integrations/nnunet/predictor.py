@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 import torch
 
-from voxboost.core import ledger
+from voxboost.core import devices, ledger
 from voxboost.core.settings import Settings
 from voxboost.integrations.nnunet import inference, plans, preparation, versions
 from voxboost.modules import entrance as modules
@@ -24,8 +24,9 @@ def accepts(thing: object) -> bool:
     )
 
 
-def enter(predictor: Any, settings: Settings) -> Any:
-    predictor.__class__ = _accelerated_class(leave(predictor).__class__, settings)
+def enter(predictor: Any, settings: Settings, gpu: bool = True) -> Any:
+    """Without `gpu`, all its methods are its own for as long as its device is a GPU."""
+    predictor.__class__ = _accelerated_class(leave(predictor).__class__, settings, gpu)
     return predictor
 
 
@@ -36,8 +37,8 @@ def leave(predictor: Any) -> Any:
 
 
 @functools.cache
-def _accelerated_class(stock: type, settings: Settings) -> type:
-    namespace = {"__module__": stock.__module__, "_voxboost_settings": settings}
+def _accelerated_class(stock: type, settings: Settings, gpu: bool) -> type:
+    namespace = {"__module__": stock.__module__, "_voxboost_settings": settings, "_voxboost_gpu": gpu}
     return type(stock.__name__, (_Accelerated, stock), namespace)
 
 
@@ -64,6 +65,8 @@ class _Replacement:
 
         @functools.wraps(stock)
         def method(predictor: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not predictor._voxboost_gpu and devices.is_gpu(predictor.device):
+                return stock(predictor, *args, **kwargs)
             given = inspect.signature(stock).bind(predictor, *args, **kwargs)
             try:
                 self._check(predictor, given)

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from voxboost.core.settings import Settings
+from voxboost.launch.seams import gpus
 from voxboost.launch.seams.patching import Patch
 
 _NAME = "sliding_window_inference"
 
 
-def install(module: Any, settings: Settings) -> Callable[[], None]:
+def install(module: Any, settings: Settings, gpu: bool) -> Callable[[], None]:
     patch = Patch(module, _NAME)
     signature = inspect.signature(patch.stock)
 
@@ -20,9 +21,12 @@ def install(module: Any, settings: Settings) -> Callable[[], None]:
     def slide(*args: Any, **kwargs: Any) -> Any:
         if not patch.is_on:
             return patch.stock(*args, **kwargs)
+        given = signature.bind(*args, **kwargs)
+        if not gpu and _uses_gpu(given.arguments):
+            return patch.stock(*args, **kwargs)
         from voxboost.integrations import monai_windows
 
-        result = monai_windows.blended(given := signature.bind(*args, **kwargs), settings)
+        result = monai_windows.blended(given, settings)
         # In MONAI's own loop the network is still accelerated, as any module is.
         return patch.stock(*given.args, **given.kwargs) if result is None else result
 
@@ -34,6 +38,11 @@ def install(module: Any, settings: Settings) -> Callable[[], None]:
         _replace_in_monai(slide, patch.stock)
 
     return undo
+
+
+def _uses_gpu(arguments: dict[str, Any]) -> bool:
+    places = getattr(arguments["inputs"], "device", None), arguments.get("sw_device"), arguments.get("device")
+    return any(map(gpus.is_gpu, places))
 
 
 def _replace_in_monai(old: Any, new: Any) -> None:

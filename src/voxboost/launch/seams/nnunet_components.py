@@ -8,7 +8,7 @@ from voxboost.core.settings import Settings
 from voxboost.launch.seams.patching import Patch
 
 
-def install(module: Any, settings: Settings) -> Callable[[], None]:
+def install(module: Any, settings: Settings, gpu: bool) -> Callable[[], None]:
     patch = Patch(module, "remove_all_but_largest_component")
     if not patch.stock.__module__.startswith("acvl_utils."):
         raise ValueError("it finds components in a way of its own")
