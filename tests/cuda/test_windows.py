@@ -124,12 +124,16 @@ def test_a_network_that_is_faster_in_stocks_layout_still_has_its_head_left_out(c
     assert {call[0].sums.shape[-1] for call in added} == {4} and len(converted) == 2  # in the first pass
 
 
-def running_out(monkeypatch, owner, name, at):
+CUDNN_IS_FULL = "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"
+CUBLAS_IS_FULL = "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"
+
+
+def running_out(monkeypatch, owner, name, at, message=None):
     function, numbers = getattr(owner, name), itertools.count(1)
 
     def failing(*args):
         if next(numbers) in at:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            raise RuntimeError(message) if message else torch.OutOfMemoryError("CUDA out of memory")
         return function(*args)
 
     return lambda: monkeypatch.setattr(owner, name, failing)
@@ -147,11 +151,26 @@ def running_out(monkeypatch, owner, name, at):
         (labels, "resample", {1}, 0),
     ],
 )
-def test_a_full_device_leaves_the_blending_to_the_host(owner, name, at, moves, compare, monkeypatch):
+@pytest.mark.parametrize("message", [None, CUDNN_IS_FULL, CUBLAS_IS_FULL], ids=["torch", "cuDNN", "cuBLAS"])
+def test_a_full_device_leaves_the_blending_to_the_host(owner, name, at, moves, message, compare, monkeypatch):
     moved = counting(monkeypatch, slab.OpenSlab, "move_to_host")
     with pytest.warns(RuntimeWarning, match="run out of the GPU's memory"):
-        compare([network()], sabotage=running_out(monkeypatch, owner, name, at))
+        compare([network()], sabotage=running_out(monkeypatch, owner, name, at, message))
     assert len(moved) == moves
+
+
+def test_a_capture_that_runs_out_of_memory_is_given_up_quietly(compare, monkeypatch):
+    replays = counting(monkeypatch, replay._Graph, "__call__")
+    compare([network()], sabotage=running_out(monkeypatch, replay.Camera, "capture", {1}, CUDNN_IS_FULL))
+    assert not replays
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(blending, "OpenSlab"), (ensemble.Ensemble, "features"), (ensemble.Ensemble, "logits")]
+)
+def test_another_error_is_not_taken_for_a_lack_of_memory(owner, name, compare, monkeypatch):
+    with pytest.raises(RuntimeError, match="BAD_PARAM"):
+        compare([network()], sabotage=running_out(monkeypatch, owner, name, {1}, "CUDNN_STATUS_BAD_PARAM"))
 
 
 def test_a_network_that_cannot_fit_says_so(compare, monkeypatch):

@@ -10,7 +10,7 @@ from monai.utils import convert_to_dst_type, ensure_tuple, ensure_tuple_rep, fal
 from torch import nn
 from tqdm import tqdm
 
-from voxboost.core import ledger, torch_graphs, torch_versions
+from voxboost.core import devices, ledger, torch_graphs, torch_versions
 from voxboost.core.settings import Settings
 from voxboost.ops import checks
 from voxboost.pending import history
@@ -18,7 +18,7 @@ from voxboost.windows import blending
 from voxboost.windows.ensemble import Ensemble, NotSegmentation, SavedInTraining
 from voxboost.windows.tiling import Tiling, centred
 
-# With any other argument that is not at its default, MONAI's own loop runs. Buffers only spare a GPU's memory.
+# With any other argument that is not at its default, MONAI's own loop runs.
 _FOLLOWED = {
     *("inputs", "roi_size", "sw_batch_size", "predictor", "overlap", "mode", "sigma_scale", "padding_mode", "cval"),
     *("sw_device", "device", "progress", "roi_weight_map", "buffer_steps", "buffer_dim"),
@@ -38,16 +38,22 @@ def blended(given: inspect.BoundArguments, settings: Settings) -> Any:
     tiling = tiling_of(call, inputs.shape[2:])
     if call.sw_batch_size != 1 and len(inputs) * tiling.windows > 1:  # a network may mix the windows of a batch
         return None
+    window_device, device = (
+        torch.empty(0, device=each or inputs.device).device for each in (call.sw_device, call.device)
+    )
+    # On a GPU, buffers state how much of its memory to use. On a CPU they change nothing, unless they are refused.
+    if (call.buffer_steps or 0) > 0 and (devices.is_gpu(window_device) or not -3 <= call.buffer_dim < 3):
+        return None
     try:
         ensemble = Ensemble([call.predictor], (inputs.shape[1], *tiling.weights.shape), settings, inputs.dtype)
     except SavedInTraining:
         return None
-    if ensemble.device != torch.empty(0, device=call.sw_device or inputs.device).device:
+    if ensemble.device != window_device:
         return None
-    device = torch.device(call.device or inputs.device)
+    blends_on_host = device.type == "cpu" or device != window_device  # `device` is how users keep sums off a card
     try:
         with tqdm(total=len(inputs) * tiling.windows, disable=not call.progress) as bar:
-            sweep = blending.Sweep(ensemble, tiling, progress=lambda *_: bar.update())
+            sweep = blending.Sweep(ensemble, tiling, progress=lambda *_: bar.update(), blends_on_host=blends_on_host)
             volumes = inputs.as_subclass(torch.Tensor)
             results = [blending.all_logits(sweep, volume, inputs.dtype, device) for volume in volumes]
     except NotSegmentation as surprise:  # several results, or one of another size

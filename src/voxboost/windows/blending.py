@@ -19,6 +19,7 @@ Progress = Callable[[int, int], None]  # windows done, and windows in all
 
 _CHUNK_PLANES = 4
 _GPU_CHUNK_VOXELS = 1 << 19  # where that is more, since each chunk costs a dozen launches
+_TURN_PLANES = 64  # that a fold may cover before the next is loaded, where a patch has fewer
 
 
 class Sweep(NamedTuple):
@@ -41,53 +42,76 @@ def finished_planes(sweep: Sweep, volume: torch.Tensor, axis: int) -> Iterator[t
     size, rows = [volume.shape[1 + each] for each in order], tiling.starts[axis]
     patch = [tiling.weights.shape[each] for each in order]
     at_once = max(_CHUNK_PLANES, _GPU_CHUNK_VOXELS // (size[1] * size[2]) if devices.is_cuda(ensemble.device) else 0)
-    work, pace, visited = _Workspace(sweep, volume, order), transfers.Pace(ensemble.device), 0
-    for row, next_row in zip(rows, [*rows[1:], size[0]], strict=True):
-        for corner in itertools.product([row], *(tiling.starts[each] for each in order[1:])):
-            inside, target = _overlap(corner, patch, size)
-            work.slab.add_weights(target, inside)
-            if visited % crew.size == crew.rank:
-                work.add_window(target, inside)
+    turns = ensemble.turns(sweep.mirror, tiling.windows // crew.size)
+    planes = max(patch[0], _TURN_PLANES) if len(turns) > 1 else patch[0]
+    work, pace = _Workspace(sweep, volume, order, planes, sum(map(len, turns))), transfers.Pace(ensemble.device)
+    bands, visited, steps = _bands(rows, planes - patch[0]), 0, 0
+    for band, next_row in zip(bands, [*(each[0] for each in bands[1:]), size[0]], strict=True):
+        corners = itertools.product(band, *(tiling.starts[each] for each in order[1:]))
+        windows = [_overlap(corner, patch, size) for corner in corners]
+        for passes, (number, (inside, target)) in itertools.product(turns, enumerate(windows, visited)):
+            if passes is turns[0]:
+                work.slab.add_weights(target, inside)
+            if number % crew.size == crew.rank:
+                work.add_window(passes, target, inside)
                 pace.end_window()
-            visited += 1
-            if sweep.progress:
-                sweep.progress(visited, tiling.windows)
+            steps += 1
+            if sweep.progress and steps % len(turns) == 0:
+                sweep.progress(steps // len(turns), tiling.windows)
+        visited += len(windows)
         if crew.size > 1:
             work.with_room(functools.partial(work.slab.make_room, _agreed_features(crew, ensemble)))
-        for sums, total_weight in work.slab.take(max(row, 0), next_row, at_once):
+        for sums, total_weight in work.slab.take(max(band[0], 0), next_row, at_once):
             sums = crew.total(sums)
             if crew.rank == 0:
                 yield transfers.or_on_host(functools.partial(_logits, ensemble, total_weight), sums)
 
 
+def _bands(rows: Sequence[int], reach: int) -> list[list[int]]:
+    """Groups the rows of windows that are open together: those that start within `reach` of the first."""
+    bands: list[list[int]] = []
+    for row in rows:
+        if bands and row - bands[-1][0] <= reach:
+            bands[-1].append(row)
+        else:
+            bands.append([row])
+    return bands
+
+
 class _Workspace:
     """The volume and the slab, which stay on the network's device for as long as that has room for them."""
 
-    def __init__(self, sweep: Sweep, volume: torch.Tensor, order: list[int]) -> None:
-        self._sweep, self._order = sweep, order
-        self._passes = sweep.ensemble.passes(sweep.mirror, sweep.tiling.windows // sweep.crew.size)
+    def __init__(self, sweep: Sweep, volume: torch.Tensor, order: list[int], planes: int, passes: int) -> None:
+        """The slab has that many `planes`, and each window is the mean of that many `passes`."""
+        self._sweep, self._order, self._share = sweep, order, 1 / passes
         self._given = self._volume = volume
         device, size = sweep.ensemble.device, [volume.shape[1 + each] for each in order]
         bell = sweep.tiling.weights.permute(order).contiguous()
         self._is_on_device = devices.is_gpu(device) and not sweep.blends_on_host
         if self._is_on_device:
             try:
-                self.slab = OpenSlab(size, bell.to(device))
+                self.slab = OpenSlab(size, bell.to(device), planes)
                 self._volume = volume if volume.device == device else volume.float().to(device)
                 return
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not devices.is_out_of_memory(error):
+                    raise
                 self._is_on_device = False
                 transfers.note_full()
-        self.slab = OpenSlab(size, bell.cpu())
+        self.slab = OpenSlab(size, bell.cpu(), planes)
 
     def with_room(self, step: Callable[[], None]) -> None:
         """Repeats a step that runs out of memory, for as long as more can be freed."""
         while True:
             try:
                 return step()
-            except torch.OutOfMemoryError:
-                if not (self._leave_device() or self._sweep.ensemble.drop_graphs()):
+            except RuntimeError as error:
+                if not (devices.is_out_of_memory(error) and self._free_memory()):
                     raise
+            torch.cuda.empty_cache()  # cuDNN and cuBLAS allocate outside torch's cache
+
+    def _free_memory(self) -> bool:
+        return self._leave_device() or self._sweep.ensemble.drop_graphs()
 
     def _leave_device(self) -> bool:
         if not self._is_on_device:
@@ -97,8 +121,8 @@ class _Workspace:
         self.slab.move_to_host()
         return True
 
-    def add_window(self, target: Box, inside: Box) -> None:
-        for one in self._passes:
+    def add_window(self, passes: Sequence[Pass], target: Box, inside: Box) -> None:
+        for one in passes:
             self.with_room(functools.partial(self._add_pass, one, target, inside))
 
     def _add_pass(self, one: Pass, target: Box, inside: Box) -> None:
@@ -106,7 +130,7 @@ class _Workspace:
         ensemble = self._sweep.ensemble
         first, features = ensemble.features(self._patch(target, inside), one)
         self.slab.make_room(ensemble.feature_count)
-        self.slab.add(target, inside, first, features.permute(*self._order, 3), 1 / len(self._passes))
+        self.slab.add(target, inside, first, features.permute(*self._order, 3), self._share)
 
     def _patch(self, target: Box, inside: Box) -> torch.Tensor:
         """A new one for each pass, since a model may overwrite its input."""

@@ -20,6 +20,7 @@ from voxboost.ops.gpu.networks import Network
 from voxboost.pending import fusion, placeholders, ranks
 from voxboost.pending.values import Convolve, Head, Value
 from voxboost.windows import replay
+from voxboost.windows.folds import Folds
 
 
 class NotSegmentation(ValueError):
@@ -59,46 +60,74 @@ class Ensemble:
         shape: Sequence[int],
         settings: Settings | None = None,
         strict_dtype: torch.dtype | None = None,
+        *,
+        folds: Folds | None = None,
+        replays: replay.Replays | None = None,
     ) -> None:
         """The models are in evaluation mode. With `strict_dtype` they get just that, and may give only logits.
 
-        `shape` is their input's, without the batch. If it is an image's, a patch is a batch of slices.
+        `shape` is their input's, without the batch. If it is an image's, a patch is a batch of slices. With `folds`
+        there is one model, and the members are those weights. `replays` may be an earlier ensemble's of these models.
         """
         self._only_logits, self._takes_slices = strict_dtype is not None, len(shape) == 3
         readied = [ready(model, settings) for model in models]
-        self._members = [(model, settings_of(model, settings)) for model in readied]
+        self._models = [(model, settings_of(model, settings)) for model in readied]
         first = next(
             (each for each in kinds.weights(graphs.leave(models[0])) if each.is_floating_point()), torch.empty(0)
         )
         self.device, self._dtype = first.device, strict_dtype or first.dtype
         self.feature_count = self._classes = self._head_width = 0
         self._heads: dict[int, _Head] = {}
-        if any(graphs.accepts(each) and each.was_saved_in_training() for each, _ in self._members):
+        if any(graphs.accepts(each) and each.was_saved_in_training() for each, _ in self._models):
             raise SavedInTraining(
                 "the model was saved in training mode, so its labels would be unreliable: call .eval() first"
             )
-        is_cuda, self._replays = devices.is_cuda(self.device), replay.Replays()
-        self._networks = [Network(True, replay.is_fixed(each)) if is_cuda else None for each in readied]
+        self._folds, self._replays = folds, replays or replay.Replays()
+        self._size = len(folds or models)
+        self._networks = [self._network_for(*each) for each in enumerate(readied)]
 
-    def passes(self, mirror: Sequence[int], windows: int) -> list[Pass]:
-        """Of each window, for a sweep that is about to begin."""
+    def _network_for(self, number: int, model: nn.Module) -> Network | None:
+        if not devices.is_cuda(self.device):
+            return None
+        return self._replays.network(number) if replay.is_fixed(model) else Network(in_window=True)
+
+    def turns(self, mirror: Sequence[int], windows: int) -> list[list[Pass]]:
+        """The passes of each window, for a sweep that is about to begin.
+
+        Those in one list can run together. Between lists weights are loaded, so each should cover many windows.
+        """
         reflections = [axes for count in range(len(mirror) + 1) for axes in itertools.combinations(mirror, count)]
-        self._replays.expect(windows * len(reflections))
-        return list(itertools.starmap(Pass, itertools.product(range(len(self._members)), reflections)))
+        self._replays.expect(windows * len(reflections) * self._size // len(self._models))
+        turns = [[Pass(member, axes) for axes in reflections] for member in range(self._size)]
+        return turns if self._folds else [list(itertools.chain(*turns))]
 
     def features(self, patch: torch.Tensor, one: Pass) -> tuple[int, torch.Tensor]:
         """The number of its first feature, and [D, H, W, features], which last until the next call."""
         axes = [axis + self._takes_slices for axis in one.axes]
         x = (patch.flip([axis + 1 for axis in axes]) if axes else patch).to(self._dtype)
         x = (x.transpose(0, 1) if self._takes_slices else x[None]).contiguous()
-        run = functools.partial(self._run, one.member)
-        if (network := self._networks[one.member]) and network.is_fixed:
+        if self._folds and self._folds.load(one.member):
+            self._replays.note_new_weights()
+        model = 0 if self._folds else one.member
+        run = functools.partial(self._run, model, one.member)
+        if (network := self._networks[model]) and network.is_fixed:
             mode = torch.is_inference_mode_enabled(), autocast.dtype(self.device.type)
-            first, y = self._replays.run((one.member, x.shape, mode), run, x)
+            result = self._replays.run(model, mode, run, x)
         else:
-            first, y = run(x)
+            result = run(x, None)
+        first, y = self._placed(one.member, result)
         y = y.movedim(1, -1).squeeze(2 if self._takes_slices else 0)
         return first, y.flip(axes) if axes else y
+
+    def _placed(self, member: int, result: replay.Result) -> tuple[int, torch.Tensor]:
+        """Each member's head has features of its own, and logits come after them all."""
+        y, width = result.values, self._head_width
+        if result.is_headless:
+            self.feature_count = max(self.feature_count, self._size * width)
+            return member * width, y
+        self.feature_count = self._size * width + y.shape[1]
+        # Where a model has not ended in its usual head, its logits are blended beside the features, less that bias.
+        return self._size * width, y - self._heads[member].bias[:, None, None, None] if width else y
 
     def drop_graphs(self) -> bool:
         """Gives whether that has freed any memory."""
@@ -106,21 +135,19 @@ class Ensemble:
 
     @property
     def is_half(self) -> bool:
-        return any(settings.precision == "half" for _, settings in self._members)
+        return any(settings.precision == "half" for _, settings in self._models)
 
     @torch.no_grad()
-    def _run(self, member: int, x: torch.Tensor) -> tuple[int, torch.Tensor]:
-        model, settings = self._members[member]
-        finish = functools.partial(self._to_blend, member, x.shape)
-        with self._as_on_cuda(settings) if (network := self._networks[member]) else contextlib.nullcontext():
-            value, is_headless = watching.call(model, (x,), {}, settings, finish, model=model, network=network)
-            y, width = fusion.compute(value), self._head_width
-        if is_headless:
-            self.feature_count = max(self.feature_count, len(self._members) * width)
-            return member * width, y
-        self.feature_count = len(self._members) * width + y.shape[1]
-        # Where a model has not ended in its usual head, its logits are blended beside the features, less that bias.
-        return len(self._members) * width, y - self._heads[member].bias[:, None, None, None] if width else y
+    def _run(self, number: int, member: int, x: torch.Tensor, is_headless: bool | None) -> replay.Result:
+        (model, settings), network = self._models[number], self._networks[number]
+        finish = functools.partial(self._to_blend, member, x.shape, is_headless)
+        with self._as_on_cuda(settings) if network else contextlib.nullcontext():
+            if torch_graphs.is_compiled(model):  # it is its compiler's
+                with watching.unwatched():
+                    value, is_headless = finish(model(x))
+            else:
+                value, is_headless = watching.call(model, (x,), {}, settings, finish, model=model, network=network)
+            return replay.Result(bool(is_headless), fusion.compute(value))
 
     @contextlib.contextmanager
     def _as_on_cuda(self, settings: Settings) -> Iterator[None]:
@@ -133,7 +160,7 @@ class Ensemble:
             stack.enter_context(autocast.without_cast_cache())
             yield
 
-    def _to_blend(self, member: int, shape: Sequence[int], result: Any) -> tuple[Value, bool]:
+    def _to_blend(self, member: int, shape: Sequence[int], is_headless: bool | None, result: Any) -> tuple[Value, bool]:
         """And whether it is the head's input. Deep supervision's other results die here, before they are computed."""
         y = _first_volume(result, shape, self._only_logits)
         y = y if y.dim() == 5 else ranks.viewed(y, 5)
@@ -141,14 +168,17 @@ class Ensemble:
         if not (cell and cell.is_whole(y)):
             placeholders.reveal([y])
         value = cell.value if cell and placeholders.cell_of(y) else Value.of(y.as_subclass(torch.Tensor))
-        is_headless = self._has_its_head(member, _head_of(value), y.shape[1])
+        head = _head_of(value)
+        if is_headless is None:
+            is_headless = self._has_its_head(member, head, y.shape[1])
+        is_headless = is_headless and head is not None
         value = value.inputs[0] if is_headless else value
         value.is_pinned = True  # against whatever the model has kept
         return value, is_headless
 
     def _has_its_head(self, member: int, head: _Head | None, classes: int) -> bool:
         if not self._classes:  # the first result decides
-            pays = head is not None and len(self._members) * head.weight.shape[1] < classes
+            pays = head is not None and self._size * head.weight.shape[1] < classes
             self._classes, self._head_width = classes, head.weight.shape[1] if head and pays else 0
         if classes != self._classes:
             raise ValueError(f"the models give different numbers of classes: {self._classes} and {classes}")
@@ -156,9 +186,8 @@ class Ensemble:
             zeros = torch.zeros(classes, self._head_width + 1, device=self.device)
             self._heads.setdefault(member, _Head(zeros[:, 1:], zeros[:, 0]))
             return False
-        known = self._heads.setdefault(member, head)
-        # Nothing can be read in a capture, but its result is then checked against a pass that has come through here.
-        return devices.is_capturing(self.device) or all(map(torch.equal, head, known))
+        known = self._heads.setdefault(member, _Head(*map(torch.clone, head)))  # the next fold may overwrite it
+        return all(map(torch.equal, head, known))
 
     @property
     def heads_summary(self) -> tuple[float, ...] | None:
@@ -166,7 +195,7 @@ class Ensemble:
         return tuple(float(part.double().sum()) for head in self._heads.values() for part in head) or None
 
     def logits(self, features: torch.Tensor) -> torch.Tensor:
-        if not (width := len(self._members) * self._head_width):
+        if not (width := self._size * self._head_width):
             return features
         weights, biases = zip(*self._heads.values(), strict=True)
         weight, bias = torch.cat(weights, 1).to(features.device), torch.stack(biases).mean(0).to(features.device)

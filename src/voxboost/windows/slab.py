@@ -10,11 +10,11 @@ Box = Sequence[slice]
 
 
 class OpenSlab:
-    """Weighted sums for as many planes as a patch has, in a ring. A failed allocation leaves it as it was."""
+    """Weighted sums for a fixed number of planes, in a ring. A failed allocation leaves it as it was."""
 
-    def __init__(self, size: Sequence[int], bell: torch.Tensor) -> None:
+    def __init__(self, size: Sequence[int], bell: torch.Tensor, planes: int) -> None:
         """`bell` has each voxel's weight in a patch. The slab starts on its device."""
-        self._bell, self._weights = bell, bell.new_zeros(min(len(bell), size[0]), *size[1:])
+        self._bell, self._weights = bell, bell.new_zeros(min(planes, size[0]), *size[1:])
         self.sums = bell.new_zeros(*self._weights.shape, 0)
 
     def move_to_host(self) -> None:

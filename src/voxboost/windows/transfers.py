@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from voxboost.core import ledger
+from voxboost.core import devices, ledger
 
 _Result = TypeVar("_Result")
 
@@ -74,6 +74,8 @@ def or_on_host(function: Callable[[torch.Tensor], _Result], tensor: torch.Tensor
     """`function` must leave the tensor as it is."""
     try:
         return function(tensor)
-    except torch.OutOfMemoryError:
-        note_full()
+    except RuntimeError as error:
+        if not devices.is_out_of_memory(error):
+            raise
+    note_full()
     return function(tensor.cpu())

@@ -14,10 +14,11 @@ import numpy
 import torch
 from torch import nn
 
-from voxboost.core import files, ledger
+from voxboost.core import devices, files, ledger, torch_graphs
 from voxboost.integrations.nnunet import plans, versions
-from voxboost.windows import blending, labelling
+from voxboost.windows import blending, kept_replays, labelling
 from voxboost.windows.ensemble import Ensemble
+from voxboost.windows.folds import Folds
 from voxboost.windows.probabilities import OnDisk, Probabilities
 from voxboost.windows.tiling import Tiling, centred
 
@@ -33,7 +34,7 @@ class Labelled(NamedTuple):
 def logits(predictor: Any, volume: torch.Tensor) -> torch.Tensor:
     """Of the fold that is loaded, in float16 as nnU-Net gives them."""
     device = predictor.device if predictor.perform_everything_on_device else torch.device("cpu")
-    with _sweeping(predictor, [_network(predictor)], volume) as sweep:
+    with _sweeping(predictor, [_network(predictor)], None, volume) as sweep:
         result = blending.all_logits(sweep, volume, torch.float16, device)
     ledger.note(ledger.ACCELERATED, "nnU-Net's sliding window")
     return result
@@ -52,13 +53,21 @@ class Exporter:
         self._predictor, self._with_probabilities = predictor, with_probabilities
 
     @functools.cached_property
-    def _folds(self) -> list[nn.Module]:
-        """Loaded once for all scans."""
+    def _twins(self) -> list[nn.Module]:
+        """A network for each fold, loaded once for all scans."""
         states, network = self._predictor.list_of_parameters or [], _network(self._predictor)
         twins = [_twin(network, state) for state in states[:-1]]
         if states:  # nnU-Net too leaves the last one loaded
             network.load_state_dict(states[-1])
         return [*twins, network]
+
+    def _members(self) -> tuple[list[nn.Module], Folds | None]:
+        """As in nnU-Net, a GPU holds one fold at a time, and a compiled network serves them all."""
+        predictor, states = self._predictor, self._predictor.list_of_parameters
+        if states and (devices.is_gpu(predictor.device) or torch_graphs.is_compiled(predictor.network)):
+            network = _network(predictor)
+            return [network], Folds(getattr(network, "_orig_mod", network), states)
+        return self._twins, None
 
     @torch.inference_mode()
     def label(self, volume: torch.Tensor, properties: dict[str, Any], output: str | None, is_compact: bool) -> Labelled:
@@ -75,7 +84,7 @@ class Exporter:
         )
         known = plans.Labels.of(predictor.dataset_json)
         probabilities = Probabilities() if self._with_probabilities else None
-        with contextlib.ExitStack() as scratch, _sweeping(predictor, self._folds, volume) as sweep:
+        with contextlib.ExitStack() as scratch, _sweeping(predictor, *self._members(), volume) as sweep:
             if probabilities and output is not None:
                 probabilities = OnDisk(scratch.enter_context(files.scratch_beside(Path(output))))
             sweep = sweep._replace(earlier_labels=known.foreground if is_compact else ())
@@ -103,16 +112,18 @@ class Exporter:
 
 
 @contextlib.contextmanager
-def _sweeping(predictor: Any, networks: Sequence[nn.Module], volume: torch.Tensor) -> Iterator[blending.Sweep]:
+def _sweeping(
+    predictor: Any, networks: Sequence[nn.Module], folds: Folds | None, volume: torch.Tensor
+) -> Iterator[blending.Sweep]:
     from tqdm import tqdm
 
     tiling = _tiling(predictor, volume)
     mirror = predictor.allowed_mirroring_axes or () if predictor.use_mirroring else ()
     precision = torch.autocast("cuda") if predictor.device.type == "cuda" else contextlib.nullcontext()
-    with precision, tqdm(total=tiling.windows, disable=not predictor.allow_tqdm) as bar:
-        ensemble = Ensemble(
-            networks, (len(volume), *predictor.configuration_manager.patch_size), predictor._voxboost_settings
-        )
+    shape, settings = (len(volume), *predictor.configuration_manager.patch_size), predictor._voxboost_settings
+    kept = kept_replays.borrowed(predictor, networks, (shape, tiling.weights.shape, settings))
+    with precision, kept as replays, tqdm(total=tiling.windows, disable=not predictor.allow_tqdm) as bar:
+        ensemble = Ensemble(networks, shape, settings, folds=folds, replays=replays)
         yield blending.Sweep(
             ensemble, tiling, mirror, lambda *_: bar.update(), blends_on_host=not predictor.perform_everything_on_device
         )
@@ -133,7 +144,7 @@ def _tiling(predictor: Any, volume: torch.Tensor) -> Tiling:
 
 
 def _network(predictor: Any) -> nn.Module:
-    network: nn.Module = getattr(predictor.network, "_orig_mod", predictor.network)
+    network: nn.Module = predictor.network
     return network.to(predictor.device).eval()
 
 

@@ -1,5 +1,6 @@
 """Puts our network, sliding window and export inside an `nnUNetPredictor`. What we do not know stays its own."""
 
+import contextlib
 import copyreg
 import functools
 import inspect
@@ -12,10 +13,11 @@ from typing import Any
 import numpy
 import torch
 
-from voxboost.core import devices, ledger
+from voxboost.core import devices, ledger, torch_graphs
 from voxboost.core.settings import Settings
 from voxboost.integrations.nnunet import inference, plans, preparation, versions
 from voxboost.modules import entrance as modules
+from voxboost.windows import kept_replays
 
 
 def accepts(thing: object) -> bool:
@@ -33,6 +35,7 @@ def enter(predictor: Any, settings: Settings, gpu: bool = True) -> Any:
 def leave(predictor: Any) -> Any:
     if isinstance(predictor, _Accelerated):
         predictor.__class__ = _stock_class(predictor)
+        kept_replays.release(predictor)
     return predictor
 
 
@@ -74,7 +77,7 @@ class _Replacement:
                 return self._ours(predictor, *(given.arguments[name] for name in self._known))
             except plans.Unsupported as reason:
                 ledger.warn(f"leaves {self._part} to nnU-Net: {reason}")
-            with modules.entered_for_now(predictor.network, predictor._voxboost_settings):
+            with _network_accelerated(predictor):
                 return stock(predictor, *args, **kwargs)
 
         return method if predictor is None else method.__get__(predictor)
@@ -85,6 +88,12 @@ class _Replacement:
         for name, value in list(given.arguments.items())[1:]:
             if name not in self._known and value != given.signature.parameters[name].default:
                 raise plans.Unsupported(f"voxboost does not know the option {name}")
+
+
+def _network_accelerated(predictor: Any) -> contextlib.AbstractContextManager[None]:
+    if torch_graphs.is_compiled(predictor.network):
+        return contextlib.nullcontext()
+    return modules.entered_for_now(predictor.network, predictor._voxboost_settings)
 
 
 def _logits(predictor: Any, input_image: torch.Tensor) -> torch.Tensor:
