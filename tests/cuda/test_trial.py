@@ -18,7 +18,7 @@ import voxboost
 from voxboost.core import devices, recorder
 from voxboost.ops import handover
 from voxboost.ops.checks import Declined
-from voxboost.ops.gpu import contest, networks, trial
+from voxboost.ops.gpu import contest, convolution, networks, trial
 from voxboost.ops.gpu.contest import Contest
 
 
@@ -91,6 +91,59 @@ def test_no_trial_in_deterministic_mode_or_during_capture(device, monkeypatch):
     assert candidate.calls == 0
 
 
+def test_cudnns_own_deterministic_flag_also_keeps_timings_out(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    monkeypatch.setattr(contest, "_time", None)
+    stock, x = block().to(device).eval(), torch.randn(1, 3, 4, 4, 4, device=device)
+    ours = voxboost.accelerate(copy.deepcopy(stock))
+    with torch.no_grad():
+        assert torch.equal(ours(x), stock(x)) and torch.equal(ours(x), stock(x)) and not trial.verdicts
+
+
+@pytest.mark.parametrize("failing_run", [1, 2, 3, 4])  # the check, the warm-up, the timing and the call itself
+@pytest.mark.parametrize(
+    "message",
+    [
+        "FIND was unable to find an engine to execute this computation",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    ],
+)
+def test_a_candidate_that_cudnn_has_no_memory_for_leaves_the_call_to_stock(failing_run, message, device, monkeypatch):
+    runs, real = itertools.count(1), convolution._run
+
+    def run(*arguments):
+        if next(runs) == failing_run:
+            raise RuntimeError(message)
+        return real(*arguments)
+
+    monkeypatch.setattr(convolution, "_run", run)
+    monkeypatch.setattr(contest, "_time", lambda attempt: (attempt(), attempt()) and 2 - is_ours(attempt))
+    x, weight = torch.randn(1, 8, 6, 6, 6, device=device), torch.randn(8, 8, 3, 3, 3, device=device)
+    with warnings.catch_warnings(), recorder.recording() as steps:
+        warnings.simplefilter("error")
+        assert torch.equal(voxboost.functional.conv3d(x, weight), torch.conv3d(x, weight))
+    assert "no memory" in steps[0].fallback
+
+
+def test_any_error_while_timing_leaves_the_call_to_stock(device, monkeypatch):
+    def fail(_):
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED")
+
+    monkeypatch.setattr(contest, "_time", fail)
+    with pytest.raises(Declined, match="its trial failed: cuDNN error"):
+        choose(device, candidate=taking(0))
+
+
+def test_data_parallels_replicas_remember_that_stock_is_faster(device, monkeypatch):
+    monkeypatch.setattr(trial, "_first_verdict", lambda *_: contest.Verdict(convolution.LAST, "slower", 5, 1))
+    runs, real = [], convolution._run
+    monkeypatch.setattr(convolution, "_run", lambda *arguments: runs.append(None) or real(*arguments))
+    model = voxboost.accelerate(nn.Sequential(nn.Conv3d(8, 8, 3), nn.ReLU())).to(device)
+    for _ in range(3):
+        model._replicate_for_data_parallel()(torch.randn(1, 8, 6, 6, 6, device=device))
+    assert len(runs) == 1
+
+
 def test_a_declined_trial_is_remembered(device):
     stock, candidate = taking(0, lambda x: x / 0), taking(0)
     for _ in range(3):
@@ -107,9 +160,7 @@ def test_a_verdict_needs_a_margin(seconds, wins, device, monkeypatch):
         choose(device, stock, candidate=taking(0))
 
 
-@pytest.mark.parametrize(
-    "flag", ["cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "cuda.matmul.allow_tf32"]
-)
+@pytest.mark.parametrize("flag", ["cudnn.benchmark", "cudnn.allow_tf32", "cuda.matmul.allow_tf32"])
 def test_each_flag_has_its_own_verdict(flag, device, monkeypatch):
     choose(device, candidate=taking(0))
     path, _, name = flag.rpartition(".")
@@ -168,12 +219,15 @@ def test_small_calls_go_to_stock_without_a_trial(device, monkeypatch):
     assert [step.fallback for step in steps] == [handover.REASON] * 3 and not trial.verdicts
 
 
+def is_ours(attempt):
+    return "converted" in getattr(attempt._run, "__name__", "")
+
+
 def clock(monkeypatch, seconds):
     """`seconds` gets whether a run is stock's own, and whether its input and its result are channels-last."""
 
     def timed(attempt):
-        is_stock = "converted" not in getattr(attempt._run, "__name__", "")
-        return seconds(is_stock, is_last(attempt._operands[0]), is_last(attempt()[0][0]))
+        return seconds(not is_ours(attempt), is_last(attempt._operands[0]), is_last(attempt()[0][0]))
 
     monkeypatch.setattr(contest, "_time", timed)
 

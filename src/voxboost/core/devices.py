@@ -63,6 +63,11 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def must_repeat() -> bool:
+    """Whether the user has asked for GPU results that repeat. MONAI's `set_determinism` sets only cuDNN's flag."""
+    return torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+
+
 @contextlib.contextmanager
 def cudnn_searching() -> Iterator[None]:
     """`cudnn.benchmark`, unless the user has asked for results that repeat. The flag is all threads'."""
@@ -71,9 +76,7 @@ def cudnn_searching() -> Iterator[None]:
     with _counting:
         if not _searchers:
             _searched_before = cudnn.benchmark
-            cudnn.benchmark = cudnn.benchmark or not (
-                cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-            )
+            cudnn.benchmark = cudnn.benchmark or not must_repeat()
         _searchers += 1
     try:
         yield

@@ -1,7 +1,6 @@
 """The `forward` of an accelerated class, which calls the stock class's own."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from voxboost.core import devices, torch_versions
 from voxboost.core.geometry import is_channels_last, is_dense
 from voxboost.core.settings import Settings
 from voxboost.core.trees import map_tensors, tensors_in
-from voxboost.eager import watching
+from voxboost.eager import memory, watching
 from voxboost.ops import combination, layout, trilinear
 from voxboost.pending import placeholders
 
@@ -20,22 +19,13 @@ from voxboost.pending import placeholders
 TRANSFORMERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _LEAST_WATCHED = 1 << 14  # elements of tokens, from which a linear layer or attention may repay watching
 
-_unhelped: dict[int, watching.Unhelped] = {}  # by each module's id, so that its attributes stay as they were
-
 
 def has_forward(kind: Any) -> bool:
     return kind.forward is not nn.Module.forward
 
 
-def forget(module: nn.Module) -> None:
-    _unhelped.get(id(module), {}).clear()
-
-
 def unhelped_calls(module: nn.Module) -> watching.Unhelped:
-    if id(module) not in _unhelped:
-        _unhelped[id(module)] = {}
-        weakref.finalize(module, _unhelped.pop, id(module), None)
-    return _unhelped[id(module)]
+    return memory.of(module).unhelped
 
 
 def watched(stock: Any, settings: Settings) -> Callable[..., Any]:

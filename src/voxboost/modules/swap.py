@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from voxboost.core.settings import Settings
+from voxboost.eager import memory
 from voxboost.modules import forwards
 
 
@@ -69,7 +70,7 @@ def install(module: nn.Module, options: Options) -> None:
 def uninstall(module: nn.Module) -> None:
     if isinstance(module, Accelerated):
         _set_class(module, module._voxboost_stock)
-        forwards.forget(module)
+        memory.forget(module)
 
 
 def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:

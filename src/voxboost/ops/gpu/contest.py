@@ -135,9 +135,9 @@ def _generator(device: torch.device, seed: int) -> torch.Generator:
 def _expected(stock: _Attempt) -> _Results:
     try:
         expected = stock()
-    except torch.OutOfMemoryError:
-        raise
     except (RuntimeError, ValueError) as error:
+        if devices.is_out_of_memory(error):
+            raise
         raise Declined("arguments that stock rejects") from error
     if not all(each.isfinite().all() for group in expected for each in group):
         raise Declined("values that are not finite would prove nothing in a trial")
@@ -150,9 +150,9 @@ def _failure(name: str, label: str, candidate: _Attempt, expected: _Results) -> 
         if all(all(map(_agrees, *pair)) for pair in zip(candidate(), expected, strict=True)):
             return None
         failure = "disagreed with PyTorch"
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if devices.is_out_of_memory(error):
+            raise
         failure = f"failed to build or run ({cause(error)[:200]})"
         if label == TRITON and not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
             failure += ". Triton needs a C compiler, such as gcc, and Python's headers"

@@ -74,7 +74,12 @@ def _convolve(call: Call, how: How) -> torch.Tensor:
     layouts = is_channels_last(x), weight.is_contiguous()
     details = call.operator.name, x.shape[1], weight.shape, repr(call[3:]), layouts
     method = trial.choose("convolution", details, operands, how.place, prepare)
-    return _run(method, call, dtype, how.place and how.place.network, *operands)
+    try:
+        return _run(method, call, dtype, how.place and how.place.network, *operands)
+    except RuntimeError as error:
+        if not devices.is_out_of_memory(error) or devices.is_capturing(x.device):
+            raise
+    raise Declined("there was no memory for channels-last copies")  # outside the handler, which keeps them alive
 
 
 @convolution.conv3d.role("cuda")

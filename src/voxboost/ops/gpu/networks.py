@@ -86,5 +86,7 @@ def _seconds_to_convert_a_byte(device: torch.device) -> float:
     try:
         x = torch.empty(_PROBE_SHAPE, dtype=torch.float16, device=device, memory_format=torch.channels_last_3d)
         return min(devices.seconds(x.contiguous, device, _PROBE_CALLS) for _ in range(2)) / x.nbytes
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not devices.is_out_of_memory(error):
+            raise
         return 0.0

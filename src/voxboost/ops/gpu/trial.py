@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from voxboost.core import devices, disk_cache, recorder, torch_versions
+from voxboost.core.messages import cause
 from voxboost.ops import autocast
 from voxboost.ops.checks import Declined
 from voxboost.ops.gpu import networks
@@ -30,7 +31,7 @@ def choose(
 
     Only the operands' dtypes and sizes are read. `prepare` is called if there is no verdict yet.
     """
-    if torch.are_deterministic_algorithms_enabled():
+    if devices.must_repeat():
         raise Declined("in deterministic mode, no timing may decide what runs")
     if place and place.network.prefers_stock:
         raise Declined(networks.STOCK_IS_FASTER)
@@ -72,8 +73,9 @@ def _first_verdict(
             return _decide(name, entry, prepare().on_noise(), setting)
     except Declined as reason:
         return Verdict(None, str(reason))
-    except torch.OutOfMemoryError:
-        return Verdict(None, "there was no memory for a trial")
+    except RuntimeError as error:  # if the fault is the call's own, stock will raise it again
+        is_full = devices.is_out_of_memory(error)
+        return Verdict(None, "there was no memory for a trial" if is_full else f"its trial failed: {cause(error)}")
 
 
 def _decide(name: str, entry: str, contest: Contest, setting: Setting) -> Verdict:
