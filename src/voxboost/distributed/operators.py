@@ -102,7 +102,7 @@ class Convolve(Windowed):
     ) -> Sequence[torch.Tensor | None]:
         if weight is None or not has_kernels(block):
             return super().backward(block, region, weight, bias, gradient, wanted)
-        geometry, how = self._on(block, region), (block.dtype, self._winograd)
+        geometry, how = self._on(block, region), (block.dtype, self._winograd and kernels.is_learned(weight))
         gradient = layout.gradient_as(gradient, channels_first=False)
         return (
             kernels.convolve([Source(gradient)], weight, geometry.adjoint(), Epilogue(), *how) if wanted[0] else None,

@@ -58,19 +58,21 @@ class Gradients(NamedTuple):
         gradient = layout.gradient_as(gradient, channels_first=False)
         for_input = for_weight = for_bias = None
         if wanted[1]:  # first, so that a recomputed input is gone before the input's gradient is allocated
-            for_weight = self._of_weight(gradient, read, weight.dtype)
+            for_weight = self._of_weight(gradient, read, weight)
         if wanted[2]:
             for_bias = sums.voxel_sums(gradient).sum(0).to(self.bias_dtype)
         if wanted[0]:
             for_input = convolve_as(gradient, weight, None, self.geometry.adjoint(), self.input_dtype, self.winograd)
         return [for_input, for_weight, for_bias]
 
-    def _of_weight(self, gradient: torch.Tensor, read: Callable[[bool], Any], dtype: torch.dtype) -> torch.Tensor:
+    def _of_weight(self, gradient: torch.Tensor, read: Callable[[bool], Any], weight: torch.Tensor) -> torch.Tensor:
         geometry, is_watched = self.geometry, torch.is_grad_enabled() or torch_versions.is_intercepted()
+        can_look = checks.is_plain(weight) and not torch_versions.is_intercepted()
+        dtype, winograd = weight.dtype, self.winograd and can_look and kernels.is_learned(weight)
         x = read(geometry.groups == 1 and not (geometry.transposed or is_watched) and checks.is_plain(gradient))
         if isinstance(x, torch.Tensor):
-            return weight_gradient(x, gradient, _flatten(geometry), dtype, self.winograd)
-        return kernels.weight_gradient(x, gradient, geometry, dtype, self.winograd)
+            return weight_gradient(x, gradient, _flatten(geometry), dtype, winograd)
+        return kernels.weight_gradient(x, gradient, geometry, dtype, winograd)
 
 
 def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

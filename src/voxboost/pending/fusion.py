@@ -213,6 +213,7 @@ def _convolution(result: Value, top: Value, residual: Value | None, activation: 
                 half=recipe.is_half,
                 may_narrow=recipe.is_half and result.may_be_narrow,
                 may_be_planar=result.may_be_planar,
+                is_only_normalised=result.has_one_reader and result.sums is not None,
             )
 
     bases = [each.base for each in (*written, *before)]

@@ -8,7 +8,18 @@ import torch
 from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution, is_dense
 from voxboost.cpu import layout
-from voxboost.cpu.convolution import costs, depthwise, forward_plan, pairs, planar, pointwise, slabs, stems
+from voxboost.cpu.convolution import (
+    blanks,
+    costs,
+    depthwise,
+    filters,
+    forward_plan,
+    pairs,
+    planar,
+    pointwise,
+    slabs,
+    stems,
+)
 from voxboost.cpu.convolution.algorithms import algorithm
 from voxboost.cpu.convolution.gradient_plan import WeightGradient
 from voxboost.jit import machine, threads
@@ -30,12 +41,15 @@ def convolve(
     half: bool = False,
     may_narrow: bool = False,
     may_be_planar: bool = False,
+    is_only_normalised: bool = False,
 ) -> torch.Tensor:
     """Reads the sources as if their channels were side by side. If they are `spent`, it may destroy them.
 
     An unwritten source needs the others to be spent, and a geometry that `slabs.suits`.
     Several or pending sources, a residual and moments need a convolution with one group.
     Without a residual, `out` may be any part of a channels-last volume.
+    With `winograd`, it uses that method where it is faster and spoils no exact zero, sign or count.
+    A result that `is_only_normalised` has no zeros to keep.
     With `half`, or under autocast, it multiplies in 16 bits where that is faster.
     With `may_narrow`, a large float32 result comes in float16 if its values fit.
     With `may_be_planar`, the result comes channels-first if that costs no conversion.
@@ -55,6 +69,8 @@ def convolve(
         return y
     if epilogue.residual is not None:
         epilogue = epilogue._replace(residual=layout.dense_as(epilogue.residual, channels_first=False))
+    if winograd and (half or costs.has_tiles(geometry)):
+        winograd = _may_round(sources, weight, geometry, None if is_only_normalised else epilogue)
     is_plain = out is None and dtype == weight.dtype == torch.float32 and not (spent and slabs.suits(geometry))
     if is_plain and pointwise.suits(sources, geometry, epilogue):
         job = slabs.uncut(slabs.Whole(sources, layout.empty(geometry.output_shape, dtype), geometry, epilogue))
@@ -72,7 +88,8 @@ def convolve(
     if (half or is_autocast) and winograd:
         choice = _in_pairs_if_faster(geometry, choice)
     is_large = 4 * math.prod(geometry.output_shape) >= LEAST_NARROWED_BYTES and machine.host().converts_float16
-    if may_narrow and is_large and dtype == torch.float32 and not choice.is_narrow and epilogue.residual is None:
+    may_narrow = may_narrow and winograd and is_large and dtype == torch.float32
+    if may_narrow and not choice.is_narrow and epilogue.residual is None:
         out, epilogue = layout.empty(geometry.output_shape, torch.float16), epilogue._replace(checks_range=True)
     whole = slabs.Whole(sources, layout.empty(geometry.output_shape, dtype) if out is None else out, geometry, epilogue)
     fast = _Runner(choice, weight)
@@ -87,6 +104,20 @@ def convolve(
         _Runner(costs.choose(geometry, isa, winograd=False), weight)(cut(whole))
         fast = _Runner(choice, weight)  # its prepared weights were in the same scratch
     return whole.y
+
+
+def is_learned(weight: torch.Tensor) -> bool:
+    return not filters.are_written_down(weight.detach().contiguous())
+
+
+def _may_round(
+    sources: Sequence[Source | slabs.Unwritten], weight: torch.Tensor, geometry: Convolution, epilogue: Epilogue | None
+) -> bool:
+    """Whether errors that follow a tile's largest value are harmless. Without an epilogue, zeros do not matter."""
+    if not is_learned(weight):
+        return False
+    written = [each for each in sources if isinstance(each, Source)]
+    return epilogue is None or not (costs.has_tiles(geometry) and blanks.may_give_zeros(written, geometry, epilogue))
 
 
 def _with_adjacent_channels(source: Source) -> Source:
@@ -158,7 +189,10 @@ class _Runner:
 def weight_gradient(
     sources: Sequence[Source], gradient: torch.Tensor, geometry: Convolution, dtype: torch.dtype, winograd: bool
 ) -> torch.Tensor:
-    """Several or pending sources need a convolution with one group that is not transposed."""
+    """Several or pending sources need a convolution with one group that is not transposed.
+
+    `winograd` is only for a layer that `is_learned`.
+    """
     if geometry.transposed:
         sources, gradient, geometry = [Source(gradient)], sources[0].volume, geometry.adjoint()
     sources = list(map(_with_adjacent_channels, sources))

@@ -70,6 +70,12 @@ def choose(geometry: Convolution, isa: InstructionSet, winograd: bool, dense_onl
     return choice._replace(has_few_tiles=choice.tile_count(geometry) <= 8 * isa.tile_rows)
 
 
+@functools.lru_cache(1024)
+def has_tiles(geometry: Convolution) -> bool:
+    """Whether its windows overlap, so that Winograd's method could save work."""
+    return not geometry.is_depthwise and any(len(_tiles(axis, winograd=True)) > 1 for axis in geometry.axes)
+
+
 def is_ordinary(geometry: Convolution) -> bool:
     """An axis that the kernel does not span may be as thin as an image's depth."""
     spanned = [axis for axis in geometry.axes if axis.kernel > 1 or axis.stride > 1]
