@@ -52,7 +52,7 @@ def index_pools(model: nn.Module) -> int:
 def uses_pooling_indices(model: nn.Module) -> bool:
     """Winograd's rounding breaks ties between equal values, which moves the indices of a max pooling.
 
-    That must be known before the first convolution runs. Where this look misses it, the session warns.
+    Where this look misses it, the first call computes the pooling's input twice.
     """
     if index_pools(model) or any(isinstance(each, _UNPOOLINGS) for each in model.modules()):
         return True

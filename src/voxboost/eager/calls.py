@@ -1,6 +1,7 @@
 """What becomes of one watched call: a pending value, a kernel, stock on the values as they lie, or plain stock."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,8 +11,8 @@ import torch
 from voxboost.core import devices, ledger, recorder, torch_versions
 from voxboost.core.settings import Settings
 from voxboost.core.trees import tensors_in
-from voxboost.eager import blind
-from voxboost.eager.ties import Ties
+from voxboost.eager import blind, ties
+from voxboost.eager.lineage import Step
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.ops import attention, checks, handover, images, layout, tokens
 from voxboost.ops.checks import Declined
@@ -32,18 +33,27 @@ class Calls:
     """Those of one forward pass."""
 
     def __init__(self, settings: Settings, is_lone_layer: bool, minds_ties: bool, network: Network | None) -> None:
-        """With `minds_ties`, a call for pooling indices is news."""
+        """Without `minds_ties`, the caller has seen to it that no pooling's indices are read after Winograd."""
         self.network = network
         self._how = How(settings.winograd, is_lone_layer, settings.precision == "half")
-        self.ties = Ties(settings, minds_ties)
+        self._minds_ties, self._index_pools_left = minds_ties, settings.index_pools
+        self._step: Step | None = None  # of the call in hand
         self.has_helped = False  # some call did not simply go to stock
         self.has_used_kernel = False
 
     def answer(self, function: Any, types: Sequence[type], arguments: blind.Arguments, is_private: bool) -> Any:
         """With `is_private`, results may be placeholders."""
-        tensors = tensors_in(arguments)
-        result = self._through_subclass(function, types, arguments, tensors, is_private)
-        self.ties.note(blind.classify(function)[0], tensors, result)
+        tensors, followed = tensors_in(arguments), ties.current()
+        step = self._step = followed.begin(function, arguments, tensors, self._minds_ties) if followed else None
+        try:
+            result = self._through_subclass(function, types, arguments, tensors, is_private)
+        finally:
+            self._step = None
+        if followed and step:
+            followed.end(step, tensors, result)
+        if self._index_pools_left and isinstance(result, tuple) and "max_pool" in (blind.classify(function)[0] or ""):
+            self._index_pools_left -= 1
+            self._how = self._how._replace(winograd=not self._index_pools_left)
         return result
 
     def _through_subclass(
@@ -88,7 +98,7 @@ class Calls:
         if not torch_versions.is_intercepted():
             with contextlib.suppress(Declined, KernelUnavailable):
                 if is_private and tokens.concerns(function, tensors):
-                    return self._helped(tokens.answer(function, *arguments, tensors, self._how_for(tensors)))
+                    return self._helped(tokens.answer(function, *arguments, tensors, self._how))
             with contextlib.suppress(Declined, KernelUnavailable):
                 if is_private and attention.concerns(function, tensors):
                     return self._helped(attention.answer(function, blind.classify(function)[0], *arguments))
@@ -108,9 +118,6 @@ class Calls:
         self.has_helped = self.has_used_kernel = True
         return result
 
-    def _how_for(self, inputs: Any) -> How:
-        return self._how._replace(winograd=self.ties.allows_winograd(inputs))
-
     def _operate_on_image(
         self, image: images.Lifted, function: Any, arguments: blind.Arguments, is_private: bool
     ) -> Any:
@@ -120,7 +127,9 @@ class Calls:
     def _operate(self, call: Call, function: Any, arguments: blind.Arguments, is_private: bool) -> Any:
         """Raises `Declined` for a call that is to be treated like one outside the table."""
         operator, x = call.operator, call[0]
-        how = self._how_for(x)
+        how = self._how
+        if operator.label == "convolution" and (followed := ties.current()) and followed.is_direct:
+            how = how._replace(keeps_ties=True)
         checks.require(operator.covers(call))
         if self.network and is_private and operator.ranks:
             how = how._replace(place=self.network.next_place(x))
@@ -158,7 +167,10 @@ class Calls:
 
     def _note_help(self, call: Call, how: How) -> None:
         self.has_helped = True
-        self.ties.has_used_winograd |= how.winograd and call.operator.label == "convolution"
+        is_spatial = call.operator.label == "convolution" and math.prod(call.weight.shape[2:]) > 1
+        if is_spatial and how.may_use_winograd and self._step and (followed := ties.current()):
+            is_half = how.is_half or call.input.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
+            followed.note_winograd(self._step, is_half)
 
     @staticmethod
     def _on_stock(function: Callable[..., Any], arguments: blind.Arguments, tensors: list[torch.Tensor]) -> Any:

@@ -1,5 +1,7 @@
 """What a model's earlier calls have shown. It is kept beside the model, whose attributes stay as they were."""
 
+import contextlib
+import inspect
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -19,17 +21,24 @@ _memories: dict[int, Memory] = {}  # by the id of each owner
 
 
 def of(model: object) -> Memory:
+    """Of a module, a function or a bound method."""
     owner = _owner(model)
     if (found := _memories.get(id(owner))) is None:
-        found = _memories[id(owner)] = Memory()
-        weakref.finalize(owner, _memories.pop, id(owner), None).atexit = False
+        found = Memory()
+        with contextlib.suppress(TypeError):  # it has slots, and so no weak references
+            weakref.finalize(owner, _memories.pop, id(owner), None).atexit = False
+            _memories[id(owner)] = found
     return found
 
 
 def forget(model: object) -> None:
-    _memories.pop(id(_owner(model)), None)
+    if found := _memories.get(id(_owner(model))):
+        found.unhelped.clear()
+        found.direct_convolutions.clear()
 
 
 def _owner(model: object) -> object:
     """`nn.DataParallel` makes new replicas at every step. They share their original's table of hooks."""
+    if inspect.ismethod(model):
+        model = model.__self__
     return vars(model).get("_forward_hooks", model) if isinstance(model, nn.Module) else model

@@ -15,6 +15,7 @@ from torch import nn
 from voxboost.core import kinds, recorder, torch_graphs, torch_versions
 from voxboost.core.trees import tensors_in
 from voxboost.cpu import self_test
+from voxboost.eager import ties
 from voxboost.jit import kernel
 
 _LEAST_VOXELS = 1 << 16  # a smaller call needs few kernels
@@ -51,6 +52,7 @@ def rehearse(model: nn.Module, run: Callable[..., Any], arguments: Sequence[Any]
         kernel.compiling_ahead(),
         torch.random.fork_rng([]),
         recorder.recording(),
+        ties.ignored(),
         warnings.catch_warnings(),
         contextlib.suppress(Exception),
     ):

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from voxboost.core import recorder, torch_versions
 from voxboost.core.settings import Settings
 from voxboost.core.trees import tensors_in
-from voxboost.eager import blind, guard
+from voxboost.eager import blind, guard, ties
 from voxboost.eager.calls import Calls
 from voxboost.ops.gpu.networks import Network
 from voxboost.ops.table import knows
@@ -121,7 +121,7 @@ class Session(TorchFunctionMode):
 
     def _is_needed(self) -> bool:
         """For a call outside the table."""
-        return bool(placeholders.unrevealed) or recorder.wants_every_call() or self.calls.ties.is_following
+        return bool(placeholders.unrevealed) or recorder.wants_every_call() or ties.is_at_risk()
 
     def _answer(self, function: Any, types: Any, arguments: blind.Arguments) -> Any:
         is_guarded = self._guard is not self._profile and sys.getprofile() is self._guard

@@ -10,7 +10,7 @@ import torch
 from voxboost.core import devices, kinds, ledger, recorder, torch_storage, torch_versions
 from voxboost.core.settings import Settings
 from voxboost.core.trees import tensors_in
-from voxboost.eager import rehearsal
+from voxboost.eager import memory, rehearsal, ties
 from voxboost.eager.session import Session, state
 from voxboost.mps import gaps
 from voxboost.ops import autocast
@@ -99,7 +99,8 @@ def call(
         if network:
             network.begin()
         try:
-            result = finish(_within(session, function, args, kwargs))
+            with _keeping_ties(function if model is None else model, settings, is_lone_layer):
+                result = finish(_within(session, function, args, kwargs))
             placeholders.reveal_all()
         except BaseException:
             placeholders.reveal_what_can_be()
@@ -115,6 +116,12 @@ def call(
                 unhelped.clear()
             unhelped[kind] = sys.maxsize if prefers_stock else _CALLS_BEFORE_LOOKING_AGAIN
         return result
+
+
+def _keeping_ties(model: object, settings: Settings, is_lone_layer: bool) -> contextlib.AbstractContextManager[None]:
+    if is_lone_layer or not (settings.winograd or settings.index_pools):
+        return contextlib.nullcontext()
+    return ties.kept(memory.of(model).direct_convolutions)
 
 
 def _may_choose_layout(arguments: Any) -> bool:

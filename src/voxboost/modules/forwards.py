@@ -11,7 +11,7 @@ from voxboost.core import devices, torch_versions
 from voxboost.core.geometry import is_channels_last, is_dense
 from voxboost.core.settings import Settings
 from voxboost.core.trees import map_tensors, tensors_in
-from voxboost.eager import memory, watching
+from voxboost.eager import memory, ties, watching
 from voxboost.ops import combination, layout, trilinear
 from voxboost.pending import placeholders
 
@@ -75,7 +75,8 @@ def should_step_out(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
     if isinstance(part, TRANSFORMERS):
         return True
     given = tensors_in((args, kwargs))
-    return not (placeholders.unrevealed or any(x.dim() == 5 or x.numel() >= _LEAST_WATCHED for x in given))
+    may_gain = placeholders.unrevealed or any(x.dim() == 5 or x.numel() >= _LEAST_WATCHED for x in given)
+    return not (may_gain or ties.are_at_risk_in(given))
 
 
 def _in_inputs_layout(arguments: tuple[Any, ...], is_promised: bool, result: Any) -> Any:

@@ -142,10 +142,16 @@ def _checked(call: Call) -> tuple[Convolution, torch.dtype]:
 def _convolve(call: Call, how: How) -> torch.Tensor:
     (geometry, dtype), (x, weight, bias) = _checked(call), call[:3]
     if history.needs_gradient(x, weight, bias):
-        y = convolve_as(checks.batched(x), weight, bias, geometry, dtype, how.winograd)
+        y = convolve_as(checks.batched(x), weight, bias, geometry, dtype, how.may_use_winograd)
     else:
         y = kernels.convolve(
-            [Source(checks.batched(x))], weight, geometry, Epilogue(shift=bias), dtype, how.winograd, half=how.is_half
+            [Source(checks.batched(x))],
+            weight,
+            geometry,
+            Epilogue(shift=bias),
+            dtype,
+            how.may_use_winograd,
+            half=how.is_half,
         )
     return checks.batched_like(y, x)
 
@@ -164,14 +170,14 @@ def _convolve_later(call: Call, how: How) -> torch.Tensor:
         snapshot(weight) if can_wait else weight.detach(),
         snapshot(bias),
         geometry,
-        how.winograd,
+        how.may_use_winograd,
         how.is_half and not trains,
     )
     value = Value(geometry.output_shape, dtype, x.device, recipe, [source])
     if trains:
         link = history.link(x)
         kept = history.Kept.of(x, link, fusion.convolution_readings(source, geometry.groups, any_activation=True))
-        gradients = Gradients(geometry, how.winograd, x.dtype, None if bias is None else bias.dtype)
+        gradients = Gradients(geometry, how.may_use_winograd, x.dtype, None if bias is None else bias.dtype)
         backward = functools.partial(_differentiate, gradients, kept)
         y = history.record(
             value, channels_first, None, (link, weight, bias), backward, lambda _: [weight, *kept.tensors()]

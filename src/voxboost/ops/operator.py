@@ -32,6 +32,12 @@ class How(NamedTuple):
     leaves: bool = False  # the result will be given its input's layout at once
     is_half: bool = False  # inference may multiply and store in 16 bits
     place: Place | None = None  # in a network that keeps its volumes channels-last on CUDA
+    # Cost rules must ignore this, since it may differ between the two runs of a checkpoint.
+    keeps_ties: bool = False
+
+    @property
+    def may_use_winograd(self) -> bool:
+        return self.winograd and not self.keeps_ties
 
 
 _ALONE = How(leaves=True)
