@@ -13,6 +13,7 @@ import numpy
 import pytest
 import SimpleITK as sitk
 import torch
+import torchscript
 from PIL import Image
 from torch import nn
 
@@ -30,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 def command_in(folder, monkeypatch):
     monkeypatch.chdir(folder)
     torch.manual_seed(0)
-    torch.jit.script(nn.Sequential(nn.Conv3d(1, 8, 3, padding=1), nn.ReLU(), nn.Conv3d(8, 12, 1, bias=False))).save(
+    torchscript.script(nn.Sequential(nn.Conv3d(1, 8, 3, padding=1), nn.ReLU(), nn.Conv3d(8, 12, 1, bias=False))).save(
         "model.pt"
     )
     options = ["--patch", "12", "--normalise", "zscore", "--spacing", "1.25"]
@@ -350,7 +351,7 @@ def test_how_files_become_channels(run, tmp_path):
 
 def test_a_frozen_model_tells_its_channels(run):
     model = nn.Sequential(nn.Conv3d(2, 4, 1), nn.ReLU(), nn.Conv3d(4, 3, 1))
-    torch.jit.freeze(torch.jit.script(model.eval())).save("frozen.pt")
+    torchscript.freeze(torchscript.script(model.eval())).save("frozen.pt")
     assert run(nifti("t1.nii"), nifti("t2.nii"), "-o", "labels.nii", model="frozen.pt") == 0
 
 

@@ -17,6 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import torchscript
 from monai.networks import nets
 from support import distance
 from torch import nn
@@ -180,7 +181,7 @@ def refusals(meshes):
         "numpy": lambda x: x.numpy(),
         "add_": lambda x: torch.zeros(x.shape).add_(x),
         "Custom": Custom.apply,
-        "outside Python|TorchScript": torch.jit.trace(lambda x: x.sum(2), torch.ones(1, 1, 1)),
+        "outside Python|TorchScript": torchscript.trace(lambda x: x.sum(2), torch.ones(1, 1, 1)),
     }.items():
         with pytest.raises((NotImplementedError, RuntimeError), match=name):
             model(x, function)

@@ -10,6 +10,7 @@ import nibabel
 import numpy
 import pytest
 import torch
+import torchscript
 from support import python
 from torch import nn
 
@@ -63,7 +64,7 @@ def arguments(tmp_path, monkeypatch):
     Path("in").mkdir()
     for seed, name in enumerate("abc"):
         save(Path(f"in/{name}.nii"), phantom((20, 30, 9), seed), (1, 1, 1))
-    torch.jit.script(nn.Sequential(nn.Conv3d(1, 4, 3, padding=1), nn.InstanceNorm3d(4), nn.Conv3d(4, 9, 1))).save(
+    torchscript.script(nn.Sequential(nn.Conv3d(1, 4, 3, padding=1), nn.InstanceNorm3d(4), nn.Conv3d(4, 9, 1))).save(
         "model.pt"
     )
     return ["segment", "--model", "model.pt", "--patch", "12", "--probabilities"]

@@ -4,7 +4,7 @@ import pytest
 from support import python
 
 PRELUDE = """
-import torch, voxboost
+import torch, torchscript, voxboost
 from torch import nn
 from voxboost.cpu import self_test
 from voxboost.jit import kernel
@@ -40,7 +40,7 @@ class Doubles(nn.Module):
         while not y.mean() > 9:
             y = y * 2
         return y
-voxboost.accelerate(torch.jit.script(Doubles()))(x)
+voxboost.accelerate(torchscript.script(Doubles()))(x)
 assert waits
 """)
     python(str(tmp_path / "model.py"), VOXBOOST_CACHE_DIR=str(tmp_path))
@@ -54,7 +54,7 @@ class Counts(nn.Module):
         self.layers, self.calls = layers(), torch.zeros(1)
     def forward(self, x):
         return self.layers(x.mul_(2)) + self.calls.add_(1) + torch.rand(1)
-script, before = torch.jit.script(Counts()), x.clone()
+script, before = torchscript.script(Counts()), x.clone()
 torch.manual_seed(0)
 y = voxboost.accelerate(script)(x)
 assert script.calls == 1 and not waits

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import torchscript
 from torch import nn
 
 import voxboost
@@ -74,7 +75,7 @@ def test_graphs_name_their_layers_and_the_conversion(entrance):
     model, x = Wasteful().eval(), example()
     model = {
         "compile": lambda: torch.compile(model, backend="voxboost"),
-        "script": lambda: torch.jit.script(model),
+        "script": lambda: torchscript.script(model),
         "export": lambda: torch.export.export(model, (x,)),
     }[entrance]()
     steps = steps_of(voxboost.explain(model, x)).values()
@@ -129,7 +130,7 @@ def test_page_in_a_browser(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_command(tmp_path, capsys):
-    torch.jit.script(Wasteful()).save(model := tmp_path / "modèle 1.pt")
+    torchscript.script(Wasteful()).save(model := tmp_path / "modèle 1.pt")
     files = ["--json", str(tmp_path / "a.json"), "--html", str(tmp_path / "a.html")]
     assert main(["explain", str(model), "--shape", "1,1,16,16,16", *files]) == 0
     assert "in convolution kernels" in capsys.readouterr().out

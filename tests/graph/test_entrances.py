@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from functorch.compile import make_boxed_func
 from monai.data import MetaTensor
 from support import distance, on_kernels, python
@@ -54,8 +55,8 @@ ENTRANCES = {
     "compile": lambda model: torch.compile(model, backend="voxboost", fullgraph=True),
     "dynamic": lambda model: torch.compile(model, backend="voxboost", dynamic=True),
     "both": lambda model: torch.compile(voxboost.accelerate(model), backend="voxboost", fullgraph=True),
-    "script": lambda model: voxboost.accelerate(reloaded(torch.jit.script(model), torch.jit)),
-    "trace": lambda model: voxboost.accelerate(torch.jit.trace(model, scan())),
+    "script": lambda model: voxboost.accelerate(reloaded(torchscript.script(model), torchscript)),
+    "trace": lambda model: voxboost.accelerate(torchscript.trace(model, scan())),
     "export": lambda model: voxboost.accelerate(exported(model)),
     "exported module": lambda model: voxboost.accelerate(exported(model).module()),
 }

@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from support import distance, last
 from torch import nn
 
@@ -71,7 +72,7 @@ def enter(model, entrance, x):
         return torch.compile(model, backend="voxboost")
     if entrance == "export":
         return voxboost.accelerate(torch.export.export(model, (x.clone(),)))
-    return voxboost.accelerate(torch.jit.trace(model, x.clone(), check_trace=False))
+    return voxboost.accelerate(torchscript.trace(model, x.clone(), check_trace=False))
 
 
 def shares_memory(first, second):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from monai.data import MetaTensor
 from monai.networks import nets
 from support import distance, on_kernels, python
@@ -37,7 +38,7 @@ class Steered(nn.Module):
 
 
 def test_it_follows_shapes_arguments_and_attributes():
-    script = torch.jit.script(Steered())
+    script = torchscript.script(Steered())
     ours = voxboost.accelerate(script)
     for depth, extra, doubles in [(8, 0.0, False), (9, 0.0, False), (8, 1, False), (8, 1.0, True)]:
         ours.doubles, x = doubles, scan(depth)
@@ -111,7 +112,7 @@ class Resizes(Steered):
 @pytest.mark.parametrize("kind", [ByInput, ByBuffer, ByData, Loops, Aliases, Resizes])
 def test_control_flow_containers_and_side_effects_stay_on_kernels(kind):
     model = kind()
-    stock, ours = torch.jit.script(copy.deepcopy(model)), voxboost.accelerate(torch.jit.script(model))
+    stock, ours = torchscript.script(copy.deepcopy(model)), voxboost.accelerate(torchscript.script(model))
     for x in (scan().abs(), -scan().abs()):
         with recorder.recording() as steps:
             result = ours(x)
@@ -156,7 +157,7 @@ class Sorts(Steered):
 @pytest.mark.parametrize("kind", [ByAttribute, ByList, Formats, Sorts])
 def test_what_only_torchscript_can_run_is_left_to_it_with_a_warning(kind):
     model = kind()
-    stock, ours = torch.jit.script(copy.deepcopy(model)), voxboost.accelerate(torch.jit.script(model))
+    stock, ours = torchscript.script(copy.deepcopy(model)), voxboost.accelerate(torchscript.script(model))
     for x in (scan(), scan()):
         with pytest.warns(
             RuntimeWarning, match="on PyTorch's own operators: (it changes|it formats|it uses aten::sort)"
@@ -179,8 +180,8 @@ def test_the_numbers_of_a_saved_trace_promote_nothing(body):
             return body(self.conv, x)
 
     x, file = torch.randint(256, (1, 2, 90, 4, 4), dtype=torch.uint8), io.BytesIO()
-    torch.jit.save(torch.jit.trace(Traced(), x, check_trace=False), file)
-    script = torch.jit.load(io.BytesIO(file.getvalue()))
+    torchscript.save(torchscript.trace(Traced(), x, check_trace=False), file)
+    script = torchscript.load(io.BytesIO(file.getvalue()))
     torch.testing.assert_close(voxboost.accelerate(script)(x), script(x), atol=1e-3, rtol=1e-4)
 
 
@@ -191,7 +192,7 @@ def test_errors_are_torchscripts():
                 raise ValueError(f"depth {x.shape[2]}")
             return self.conv(x)
 
-    script = torch.jit.script(Checks())
+    script = torchscript.script(Checks())
     ours = voxboost.accelerate(script)
     with pytest.raises(torch.jit.Error, match="ValueError: depth 9"):
         ours(scan(9))
@@ -203,12 +204,12 @@ def test_errors_are_torchscripts():
 
 
 NETWORKS = {
-    "nnU-Net, traced": lambda x: torch.jit.trace(networks.nnunet(3, (8, 16)).eval(), x),
-    "SegResNet": lambda x: torch.jit.script(nets.SegResNet(blocks_down=(1, 1), blocks_up=(1,)).eval()),
-    "UNet, frozen": lambda x: torch.jit.freeze(
-        torch.jit.script(nets.UNet(3, 1, 2, (8, 16), (2,), norm="batch").eval())
+    "nnU-Net, traced": lambda x: torchscript.trace(networks.nnunet(3, (8, 16)).eval(), x),
+    "SegResNet": lambda x: torchscript.script(nets.SegResNet(blocks_down=(1, 1), blocks_up=(1,)).eval()),
+    "UNet, frozen": lambda x: torchscript.freeze(
+        torchscript.script(nets.UNet(3, 1, 2, (8, 16), (2,), norm="batch").eval())
     ),
-    "BasicUNet": lambda x: torch.jit.script(nets.BasicUNet(features=(8,) * 6).eval()),
+    "BasicUNet": lambda x: torchscript.script(nets.BasicUNet(features=(8,) * 6).eval()),
 }
 
 
@@ -218,8 +219,8 @@ def test_saved_networks_are_fused_as_modules_are(name):
     x, file = torch.randn(1, 1, 32, 32, 32), io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.jit.save(NETWORKS[name](x), file)
-    script = torch.jit.load(io.BytesIO(file.getvalue()))
+        torchscript.save(NETWORKS[name](x), file)
+    script = torchscript.load(io.BytesIO(file.getvalue()))
     with on_kernels() as steps:
         assert distance(voxboost.accelerate(script)(x), script(x)) < 1e-4
     assert sum(len(step.conversions) for step in steps) <= 2
@@ -235,13 +236,13 @@ def test_pooling_indices_keep_their_ties():
         def forward(self, x):
             return F.max_pool3d(self.conv(x), 2, return_indices=True)[1]
 
-    script, x = torch.jit.script(Indices()), torch.zeros(1, 32, 18, 18, 18)
+    script, x = torchscript.script(Indices()), torch.zeros(1, 32, 18, 18, 18)
     x[:, :, 7, 7, 7] = 100
     assert torch.equal(voxboost.accelerate(script)(x), script(x))
 
 
 def test_a_first_call_loads_no_tracer():
-    code = """import sys, torch, voxboost
-voxboost.accelerate(torch.jit.script(torch.nn.Conv3d(16, 16, 3)))(torch.ones(1, 16, 34, 34, 34))
+    code = """import sys, torch, torchscript, voxboost
+voxboost.accelerate(torchscript.script(torch.nn.Conv3d(16, 16, 3)))(torch.ones(1, 16, 34, 34, 34))
 print([name for name in ("torch._dynamo", "sympy") if name in sys.modules])"""
     assert python("-c", code).strip() == "[]"

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
+import torchscript
 from nnunet_cases import ct_case, narrow
 from scans.test_dicom import classic, stack
 from support import ROOT, documented
@@ -52,7 +53,7 @@ def files(tmp_path_factory):
     classic(stack(), folder / "dicom", Modality="CT", StudyInstanceUID="2.25.2", FrameOfReferenceUID="2.25.3")
     for name in ("scan.npy", "target.npy"):
         numpy.save(folder / name, numpy.ones((8, 6, 6), numpy.float32))
-    torch.jit.script(layer := torch.nn.Conv3d(1, 2, 1)).save(folder / "model.pt")
+    torchscript.script(layer := torch.nn.Conv3d(1, 2, 1)).save(folder / "model.pt")
     torch.save({"state_dict": layer.state_dict()}, folder / "last.ckpt")
     (folder / "nets.py").write_text(NETS)
     (folder / "train.py").write_text(dict(documented("python"))["distributed.md"])

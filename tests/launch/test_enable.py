@@ -11,6 +11,7 @@ import monai.inferers
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from monai.data import MetaTensor
 from monai.inferers import SlidingWindowInferer, SlidingWindowInfererAdapt
 from support import distance, last, on_kernels, python
@@ -63,7 +64,7 @@ def test_results_have_stocks_strides(layer, arrange):
     assert (y := layer(x)).stride() == expected.stride() and distance(y, expected) < 1e-5
 
 
-@pytest.mark.parametrize("prepare", [torch.jit.script, lambda model: torch.jit.freeze(torch.jit.script(model))])
+@pytest.mark.parametrize("prepare", [torchscript.script, lambda model: torchscript.freeze(torchscript.script(model))])
 def test_torchscript_is_accelerated_saved_plain_and_freed(prepare):
     script, x = prepare(block().eval()), torch.randn(1, 2, 6, 6, 6)
     expected = script(x)
@@ -71,7 +72,7 @@ def test_torchscript_is_accelerated_saved_plain_and_freed(prepare):
     with on_kernels() as steps:
         assert distance(script(x), expected) < 1e-5
         assert distance(nn.Sequential(script, nn.Identity())(x), expected) < 1e-5
-    torch.jit.save(script, file := io.BytesIO())
+    torchscript.save(script, file := io.BytesIO())
     assert convolutions(steps) == 4 and b"voxboost" not in file.getvalue()
     assert distance(copy.deepcopy(script)(x), expected) < 1e-5
     alive = weakref.ref(script)
@@ -135,7 +136,7 @@ def test_compilers_and_tracers_see_a_stock_model():
     made = [
         torch.compile(model, backend=count, fullgraph=True),
         torch.compile(model, backend="voxboost"),
-        torch.jit.trace(model, x),
+        torchscript.trace(model, x),
         torch.fx.symbolic_trace(model),
         torch.export.export(model, (x,)).module(),
     ]

@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+import torchscript
 from monai.data import MetaTensor
 from support import REAL_DATA, distance, on_kernels, twins
 from torch import nn
@@ -180,8 +181,8 @@ def through_onnx(model, x):
 
 
 CAPTURES = {
-    "trace": torch.jit.trace,
-    "script": lambda model, x: torch.jit.script(model),
+    "trace": torchscript.trace,
+    "script": lambda model, x: torchscript.script(model),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "compile": lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True),
     "fx": lambda model, x: torch.fx.symbolic_trace(model),

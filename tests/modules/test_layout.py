@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from support import distance, is_last, last, on_kernels, twins
 from torch import nn
 
@@ -223,7 +224,7 @@ def test_layers_and_hooks_added_later(x):
     model.steps[1].register_forward_hook(lambda _, inputs, output: seen.append(as_rows(output)))
     assert torch.equal(model(x), seen[0])
     assert distance(torch.compile(model, backend="eager", fullgraph=True)(x), seen[0]) < 1e-5
-    assert distance(torch.jit.script(voxboost.accelerate(chain := Chain()))(x), chain(x)) < 1e-5
+    assert distance(torchscript.script(voxboost.accelerate(chain := Chain()))(x), chain(x)) < 1e-5
 
 
 class ReturnsFeatures(Around):

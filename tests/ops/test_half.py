@@ -8,6 +8,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from support import REAL_DATA, distance, on_kernels, volume
 from torch import nn
 
@@ -51,7 +52,7 @@ def paired(steps):
 ENTRANCES = {
     "accelerate": half,
     "a pickle": lambda model: pickle.loads(pickle.dumps(half(model))),
-    "script": lambda model: half(torch.jit.script(model)),
+    "script": lambda model: half(torchscript.script(model)),
     "compile": lambda model: torch.compile(model, backend="voxboost", options={"precision": "half"}),
     "compile after accelerate": lambda model: torch.compile(half(model), backend="voxboost"),
     "enable": lambda model: voxboost.enable(precision="half") or model,
@@ -80,7 +81,7 @@ def test_segment_and_its_command(tmp_path, monkeypatch):
         voxboost.accelerate(model, precision="float16")
 
     monkeypatch.chdir(tmp_path)
-    torch.jit.script(nn.Sequential(nn.Conv3d(1, 32, 1), block()).eval()).save("model.pt")
+    torchscript.script(nn.Sequential(nn.Conv3d(1, 32, 1), block()).eval()).save("model.pt")
     folders.save(tmp_path / "scan.nii", folders.phantom((16, 16, 16)), (1, 1, 1))
     for flags, count in [([], 0), (["--precision", "half"], 2)]:  # the finished result is redone
         with on_kernels() as steps:

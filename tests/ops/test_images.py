@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from support import distance, on_kernels
 from torch import nn
 
@@ -88,8 +89,8 @@ def block():
 
 
 ENTRANCES = {
-    "script": lambda model, x: voxboost.accelerate(torch.jit.script(model)),
-    "trace": lambda model, x: voxboost.accelerate(torch.jit.trace(model, x)),
+    "script": lambda model, x: voxboost.accelerate(torchscript.script(model)),
+    "trace": lambda model, x: voxboost.accelerate(torchscript.trace(model, x)),
     "export": lambda model, x: voxboost.accelerate(torch.export.export(model, (x,))),
     "compile": lambda model, x: torch.compiler.reset() or torch.compile(model, backend="voxboost"),
     "half": lambda model, x: voxboost.accelerate(copy.deepcopy(model), precision="half"),

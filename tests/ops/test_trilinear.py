@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from support import check, distance, on_kernels, thread_count, twins
 from torch import nn
 from torch.autograd import forward_ad
@@ -190,7 +191,7 @@ def test_compiled_layer_keeps_the_kernels(dynamic):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_exported_layer_needs_no_voxboost():
     model, inputs = voxboost.accelerate(nn.Bilinear(3, 4, 5)), (torch.randn(2, 3), torch.randn(2, 4))
-    for graph in (torch.export.export(model, inputs).graph, torch.jit.trace(model, inputs).graph):
+    for graph in (torch.export.export(model, inputs).graph, torchscript.trace(model, inputs).graph):
         assert "aten" in str(graph) and "voxboost::" not in str(graph) and "ops.voxboost" not in str(graph)
 
 

@@ -9,6 +9,7 @@ import nibabel
 import numpy
 import pytest
 import torch
+import torchscript
 from support import distance, on_kernels, twins
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -83,7 +84,7 @@ def folder(tmp_path, monkeypatch):
     threshold = nn.Conv3d(1, 2, 1)
     threshold.weight.data, threshold.bias.data = torch.tensor([0.0, 1]).view(2, 1, 1, 1, 1), torch.tensor([0.0, -500])
     with open(folder / "model.pt", "wb") as file:
-        torch.jit.save(torch.jit.script(threshold), file)
+        torchscript.save(torchscript.script(threshold), file)
     return folder
 
 

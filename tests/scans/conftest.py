@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torchscript
 
 from voxboost.cli import main
 
@@ -10,7 +11,7 @@ def segment(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     threshold = torch.nn.Conv3d(1, 2, 1)
     threshold.weight.data, threshold.bias.data = torch.tensor([0.0, 1]).view(2, 1, 1, 1, 1), torch.tensor([0.0, -500])
-    torch.jit.script(threshold).save("model.pt")
+    torchscript.script(threshold).save("model.pt")
 
     def run(*arguments):
         status = main(["segment", "--model", "model.pt", "--patch", "24", *map(str, arguments)])

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import monai
 import pytest
 import torch
+import torchscript
 from torch import nn
 
 import voxboost
@@ -46,7 +47,7 @@ class Averages(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "record", [lambda model, x: torch.jit.script(model), functools.partial(torch.jit.trace, check_trace=False)]
+    "record", [lambda model, x: torchscript.script(model), functools.partial(torchscript.trace, check_trace=False)]
 )
 @torch.no_grad()
 def test_torchscript_state_is_updated_as_often_as_stock_does(record):
@@ -59,20 +60,20 @@ def test_torchscript_state_is_updated_as_often_as_stock_does(record):
     assert torch.equal(ours.average, stock.average) and torch.equal(ours.gain, stock.gain)
 
 
-@pytest.mark.parametrize("freeze", [torch.jit.freeze, torch.jit.optimize_for_inference])
+@pytest.mark.parametrize("freeze", [torchscript.freeze, torchscript.optimize_for_inference])
 @torch.no_grad()
 def test_frozen_torchscript(freeze):
     model, x = (
         nn.Sequential(nn.Conv3d(2, 8, 1), nn.BatchNorm3d(8), nn.Conv3d(8, 3, 1)).eval(),
         torch.randn(1, 2, 8, 8, 8),
     )
-    frozen = freeze(torch.jit.script(model))
+    frozen = freeze(torchscript.script(model))
     torch.testing.assert_close(voxboost.accelerate(frozen).eval()(x), model(x))
     torch.testing.assert_close(voxboost.SlidingWindowInferer(8)(x, frozen), model(x))
     assert torch.equal(voxboost.segment(frozen, x[0], 8), model(x)[0].argmax(0).byte())
 
 
-@pytest.mark.parametrize("save", [torch.jit.trace, lambda model, x: torch.export.export(model, (x,))])
+@pytest.mark.parametrize("save", [torchscript.trace, lambda model, x: torch.export.export(model, (x,))])
 def test_a_model_that_was_saved_in_training_is_refused(save):
     saved = save(nn.Sequential(nn.Conv3d(1, 3, 1), nn.BatchNorm3d(3)), torch.randn(1, 1, 8, 8, 8))
     with pytest.raises(ValueError, match="saved in training mode"):
@@ -82,7 +83,7 @@ def test_a_model_that_was_saved_in_training_is_refused(save):
 def test_a_frozen_model_keeps_its_dtype():
     model, x = nn.Conv3d(1, 3, 1).double().eval(), torch.randn(1, 8, 8, 8)
     assert torch.equal(
-        voxboost.segment(torch.jit.freeze(torch.jit.script(model)), x, 8), model(x.double()).argmax(0).byte()
+        voxboost.segment(torchscript.freeze(torchscript.script(model)), x, 8), model(x.double()).argmax(0).byte()
     )
 
 

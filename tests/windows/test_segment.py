@@ -5,6 +5,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from monai.data import MetaTensor
 from monai.inferers import SlidingWindowInferer
 from monai.networks import nets
@@ -113,7 +114,7 @@ def test_every_kind_of_model():
     hooked = copy.deepcopy(model)
     hooked[-1].register_forward_hook(lambda *_: seen.append(1))
     for other in (
-        torch.jit.script(model),
+        torchscript.script(model),
         torch.export.export(model, (volume[None, :, :8, :8],)),
         torch.compile(model, backend="voxboost"),
         voxboost.accelerate(copy.deepcopy(model)),

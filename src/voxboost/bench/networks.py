@@ -2,12 +2,13 @@
 
 import importlib.metadata
 import itertools
-import warnings
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from voxboost.core import torch_scripts
 
 
 def nnunet(classes: int = 25, features: tuple[int, ...] = (32, 64, 128, 256, 320, 320), rank: int = 3) -> nn.Module:
@@ -95,9 +96,8 @@ def deepbet(name: str = "model") -> nn.Module:
         path = importlib.metadata.distribution("deepbet").locate_file(f"data/models/{name}.pt")
     except importlib.metadata.PackageNotFoundError:
         raise ValueError("this needs deepbet's model: pip install --no-deps deepbet") from None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that TorchScript is deprecated
-        return torch.jit.load(str(path), map_location="cpu").eval()
+    with open(str(path), "rb") as file:
+        return torch_scripts.load(file).eval()
 
 
 def normalised_head_scan(folder: Path) -> torch.Tensor:

@@ -12,6 +12,7 @@ from torch import nn
 
 from voxboost.accelerate import accelerate
 from voxboost.bench.workloads import COMPILED, EINSUMS, HALF, INT8, ONE_THREAD, OURS, Workload
+from voxboost.core import torch_scripts
 from voxboost.jit import buffers
 
 NO_NNCF_TELEMETRY = (("NNCF_CI", "1"),)
@@ -136,7 +137,7 @@ PEERS = {
     "stock-huge-pages": Peer(_stock, environment=(("THP_MEM_ALLOC_ENABLE", "1"),)),
     "stock-float32": Peer(_float32),
     "inductor": Peer(_inductor),
-    "torchscript-optimised": Peer(lambda setting: torch.jit.optimize_for_inference(setting.model)),  # type: ignore[arg-type]
+    "torchscript-optimised": Peer(lambda setting: torch_scripts.optimise_for_inference(setting.model)),
     "onnxruntime": Peer(_onnxruntime, environment=(("ORT_DISABLE_TELEMETRY", "1"),)),
     "openvino": Peer(_openvino),
     INT8: Peer(partial(_openvino, in_int8=True), environment=NO_NNCF_TELEMETRY),

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from voxboost.core import torch_graphs
+from voxboost.core import torch_graphs, torch_scripts
 from voxboost.core.messages import cause
 from voxboost.integrations import checkpoints
 
@@ -63,7 +63,7 @@ def _load_file(path: Path) -> nn.Module:
     try:
         with open(path, "rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return torch.jit.load(file, map_location="cpu").eval() if is_script else torch.export.load(file).module()
+            return torch_scripts.load(file).eval() if is_script else torch.export.load(file).module()
     except Exception as error:
         raise ValueError(f"cannot load {path}: {cause(error)}") from None
 

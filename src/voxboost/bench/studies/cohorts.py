@@ -9,6 +9,7 @@ from voxboost.bench import stand_ins
 from voxboost.bench.studies.findings import Findings, Inputs
 from voxboost.bench.studies.processes import measure, temporary_folder
 from voxboost.bench.studies.scans import read_labels
+from voxboost.core import torch_scripts
 
 _SEGMENT = sys.executable, "-m", "voxboost", "segment"
 
@@ -36,7 +37,7 @@ def many_scans(inputs: Inputs) -> Findings:
     with temporary_folder() as root:
         torch.manual_seed(inputs.seed)
         layers = torch.nn.Conv3d(1, 16, 3, padding=1), torch.nn.ReLU(), torch.nn.Conv3d(16, 8, 1)
-        torch.jit.script(torch.nn.Sequential(*layers).eval()).save(str(root / "model.pt"))
+        torch_scripts.script(torch.nn.Sequential(*layers).eval()).save(str(root / "model.pt"))
         for count in (1, 100, 1000):  # the first fills the kernel cache
             (scans := root / f"scans-{count}").mkdir()
             for number in range(count):

@@ -1,0 +1,34 @@
+"""TorchScript, whose functions torch 2.16 keeps only under private names."""
+
+import warnings
+from collections.abc import Callable
+from typing import IO, Any
+
+import torch
+
+from voxboost.core.torch_bindings import optional
+
+_LOAD = optional("jit.load") or optional("jit._serialization.load")
+_SCRIPT = optional("jit.script") or optional("jit._script.script")
+_OPTIMISE = optional("jit.optimize_for_inference") or optional("jit._freeze.optimize_for_inference")
+
+
+def load(file: IO[bytes]) -> Any:
+    """The module in a TorchScript file, on the CPU."""
+    return _call(_LOAD, "open", file, map_location="cpu")
+
+
+def script(model: torch.nn.Module) -> Any:
+    return _call(_SCRIPT, "compile", model)
+
+
+def optimise_for_inference(model: torch.nn.Module) -> Any:
+    return _call(_OPTIMISE, "optimise", model)
+
+
+def _call(function: Callable[..., Any] | None, verb: str, *args: Any, **kwargs: Any) -> Any:
+    if function is None:
+        raise ValueError(f"torch {torch.__version__} cannot {verb} TorchScript: use torch.export, or an older torch")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that TorchScript is deprecated
+        return function(*args, **kwargs)
