@@ -6,6 +6,7 @@ import guard_pages
 import pytest
 import torch
 
+from voxboost.eager import watching
 from voxboost.jit import buffers, machine
 
 if not torch.cuda.is_available():
@@ -45,6 +46,7 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session", autouse=True)
 def altered_machine(request):
+    watching.is_torch_supported()  # before any test alters what that check runs on
     with pytest.MonkeyPatch.context() as patch:
         if name := request.config.getoption("--tiles-of"):
             import dataclasses

@@ -31,8 +31,8 @@ def test_imports_point_down():
 
 
 def test_private_torch_is_kept_in_core():
-    users = [file.name for file in PACKAGE.rglob("*.py") if re.search(r"torch\._[a-zA-Z]", file.read_text("utf-8"))]
-    assert sorted(users) == ["torch_graphs.py", "torch_storage.py", "torch_versions.py"]
+    users = [file for file in PACKAGE.rglob("*.py") if re.search(r"(torch|aten)\._[a-zA-Z]", file.read_text("utf-8"))]
+    assert users and all(file.match("core/torch_*.py") for file in users), users
 
 
 def test_the_package_needs_none_of_its_extras():

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from support import distance, on_kernels, twins
 from torch import nn
 
@@ -115,8 +116,8 @@ def under_another_mode(x):
 FUNCTIONS = {
     "a binding": lambda: through_a_binding,
     "a thread": lambda: in_a_pool,
-    "TorchScript": lambda: torch.jit.script(roll),
-    "a script module": lambda: torch.jit.script(nn.Softmax(1)),
+    "TorchScript": lambda: torchscript.script(roll),
+    "a script module": lambda: torchscript.script(nn.Softmax(1)),
     "torch.compile": lambda: torch.compile(roll, backend="eager", fullgraph=True),
     "our back end": lambda: torch.compile(lambda x: F.gelu(x) + x, backend="voxboost", fullgraph=True),
     "modes off": lambda: with_modes_off,
@@ -165,11 +166,22 @@ def test_a_thread_that_is_already_waiting():
     assert distance(ours(x), exact(x.double())) < 1e-5
 
 
-@pytest.mark.skipif(not torch_storage._CAN_SWAP, reason="this torch cannot forbid reading a tensor")
-@torch.no_grad()
-def test_what_escapes_every_guard_raises_and_names_the_way_out():
+def through_a_hidden_binding(x):
     hidden = functools.partial(torch.utils.dlpack.to_dlpack)  # Python does not report a call made from C
-    model, x = voxboost.accelerate(Around(lambda y: torch.from_dlpack(hidden(y)))), torch.randn(1, 2, 7, 8, 9)
+    return torch.from_dlpack(hidden(x))
+
+
+def by_a_hidden_address(x):
+    with torch._C.DisableTorchFunction():
+        return x if x.data_ptr() else None
+
+
+@pytest.mark.parametrize("read", [through_a_hidden_binding, by_a_hidden_address])
+@torch.no_grad()
+def test_what_escapes_every_guard_raises_and_names_the_way_out(read):
+    if read is through_a_hidden_binding and not torch_storage.SWAPS_MEMORY:
+        pytest.skip("older torch's DLPack export may call an operator, which a guard does see")
+    model, x = voxboost.accelerate(Around(read)), torch.randn(1, 2, 7, 8, 9)
     with pytest.raises(RuntimeError, match="channels_last=False"):
         model(x)
     assert distance(voxboost.accelerate(model, channels_last=False)(x), voxboost.restore(model)(x)) < 1e-5

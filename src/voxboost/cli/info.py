@@ -10,6 +10,7 @@ import torch
 import voxboost
 from voxboost.core import disk_cache
 from voxboost.cpu import self_test
+from voxboost.eager import watching
 from voxboost.jit import compiler, machine, threads
 
 
@@ -27,7 +28,7 @@ def facts() -> dict[str, str | int]:
         host = machine.host()
         found.update(llvm=compiler.version(), target=host.triple, processor=host.cpu, instruction_set=host.isa.name)
     found.update(threads=threads.count(), thread_pool="torch's OpenMP" if threads.openmp() else "voxboost's own")
-    failure = self_test.failure()
+    failure = watching.torch_failure() or self_test.failure()
     found.update(kernel_cache=str(disk_cache.directory()), self_test=f"failed: {failure}" if failure else "passed")
     return found
 

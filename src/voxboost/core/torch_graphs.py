@@ -1,13 +1,32 @@
 """Private torch APIs for tracers, graphs and nested arguments."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.fx._pytree as fx_pytree
-import torch.utils._pytree as pytree
+
+from voxboost.core import trees
+from voxboost.core.torch_bindings import faults, needed, optional
+
+_flatten = needed("utils._pytree.tree_flatten")
+_unflatten = needed("utils._pytree.tree_unflatten")
+_flatten_like = needed("fx._pytree.tree_flatten_spec")
+_Overload, _Packet = type(torch.ops.aten.relu.default), type(torch.ops.aten.relu)
+_HigherOrder = needed("_ops.HigherOrderOperator")
+needed("nn.Module._call_impl")
+# Operators that graphs may hold. One that this torch lacks is in none of its graphs.
+CONVOLUTIONS = (
+    optional("ops.aten._convolution.default", object()),
+    optional("ops.aten._convolution.deprecated", object()),
+)
+NEAREST_EXACT = {
+    1: optional("ops.aten._upsample_nearest_exact1d.vec", object()),
+    2: optional("ops.aten._upsample_nearest_exact2d.vec", object()),
+    3: optional("ops.aten._upsample_nearest_exact3d.vec", object()),
+}
 
 _INNER_COMPILERS = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable")  # by the version of torch
 
@@ -20,28 +39,35 @@ def has_users_hooks(exported: torch.nn.Module) -> bool:
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """The leaves of nested containers, and the structure that `unflatten` needs."""
-    return pytree.tree_flatten(tree)
+    return _flatten(tree)
 
 
 def unflatten(leaves: list[Any], structure: Any) -> Any:
-    return pytree.tree_unflatten(leaves, structure)
+    return _unflatten(leaves, structure)
+
+
+def first_leaf(tree: Any) -> Any:
+    return next(iter(trees.tensors_in(tree) if faults else flatten(tree)[0]), None)
 
 
 def with_copied_tensors(tree: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.clone(), tree)
+    if faults:
+        return copy.deepcopy(tree, {id(each): each.clone() for each in trees.tensors_in(tree)})
+    leaves, structure = flatten(tree)
+    return unflatten([each.clone() if isinstance(each, torch.Tensor) else each for each in leaves], structure)
 
 
 def schema_of(target: Any) -> Any:
     """Of an operator's overload, or None for anything else."""
-    return target._schema if isinstance(target, torch._ops.OpOverload) else None
+    return target._schema if isinstance(target, _Overload) else None
 
 
 def is_operator_packet(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverloadPacket)
+    return isinstance(target, _Packet)
 
 
 def is_higher_order(target: Any) -> bool:
-    return isinstance(target, torch._ops.HigherOrderOperator)
+    return isinstance(target, _HigherOrder)
 
 
 def overload_with(signature: str) -> Any:
@@ -63,7 +89,7 @@ def is_exported(module: object) -> bool:
     """Whether this is what `ExportedProgram.module()` returns."""
     if not isinstance(module, torch.fx.GraphModule) or "_in_spec" not in vars(module):
         return False
-    return any(schema_of(node.target) and "val" in node.meta for node in module.graph.nodes)
+    return any(hasattr(node.target, "overloadpacket") and "val" in node.meta for node in module.graph.nodes)
 
 
 def exported_inputs(module: torch.fx.GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -72,27 +98,29 @@ def exported_inputs(module: torch.fx.GraphModule, args: tuple[Any, ...], kwargs:
         if key in module._forward_pre_hooks_with_kwargs:
             hook(module, args, kwargs)
     structure: Any = module._in_spec
-    positional, named = pytree.tree_unflatten([None] * structure.num_leaves, structure)
+    positional, named = _unflatten([None] * structure.num_leaves, structure)
     given = inspect.signature(module.forward).bind(*args, **kwargs).arguments
     ordered = list(given.values())
-    return fx_pytree.tree_flatten_spec((ordered[: len(positional)], {name: given[name] for name in named}), structure)
+    return _flatten_like((ordered[: len(positional)], {name: given[name] for name in named}), structure)
 
 
 def wrap_what_is_compiled_for(back_end: Callable[..., Any], wrap: Callable[..., Any]) -> None:
     """From now on, `torch.compile` with this back end gives `wrap(compiled, original, options)`."""
-    from torch._dynamo.eval_frame import OptimizeContext
-
-    stock_call = OptimizeContext.__call__
+    context_class = optional("_dynamo.eval_frame.OptimizeContext")
+    if context_class is None:
+        return
+    stock_call = context_class.__call__
 
     def call(context: Any, original: Any) -> Any:
-        compiled, compiler = stock_call(context, original), context.callback
+        compiled, compiler = stock_call(context, original), getattr(context, "callback", None)
         while inner := next(filter(None, (getattr(compiler, name, None) for name in _INNER_COMPILERS)), None):
             compiler = inner
         if getattr(compiler, "compiler_fn", None) is not back_end or not inspect.isfunction(compiled):
             return compiled
-        return wrap(compiled, original, compiler.kwargs.get("options", {}))
+        given = getattr(compiler, "kwargs", None)
+        return compiled if given is None else wrap(compiled, original, given.get("options", {}))
 
-    OptimizeContext.__call__ = call  # type: ignore[method-assign, assignment]
+    context_class.__call__ = call
 
 
 def module_behind(function: Any) -> torch.nn.Module | None:
@@ -102,17 +130,17 @@ def module_behind(function: Any) -> torch.nn.Module | None:
 
 
 def let_dynamo_trace_jit_isinstance() -> None:
+    is_instance = optional("_jit_internal._isinstance")
+    rule_map = optional("_dynamo.trace_rules.get_torch_obj_rule_map")
+    skipped = optional("_dynamo.trace_rules.SkipFunctionVariable")
+
     def traceable(obj: Any, target_type: Any) -> bool:
-        return (
-            isinstance(obj, target_type)
-            if target_type is torch.Tensor
-            else torch._jit_internal._isinstance(obj, target_type)
-        )
+        return isinstance(obj, target_type) if target_type is torch.Tensor else is_instance(obj, target_type)
 
-    with contextlib.suppress(ImportError, AttributeError, TypeError, ValueError):  # the graph then breaks
-        from torch._dynamo import trace_rules
-
-        rules = trace_rules.get_torch_obj_rule_map()
-        if rules.get(torch.jit.isinstance) is trace_rules.SkipFunctionVariable:
+    if is_instance is None:
+        return
+    with contextlib.suppress(AttributeError, TypeError, ValueError):  # the graph then breaks
+        rules = rule_map()
+        if rules.get(torch.jit.isinstance) is skipped:
             del rules[torch.jit.isinstance]
         torch.compiler.substitute_in_graph(torch.jit.isinstance)(traceable)

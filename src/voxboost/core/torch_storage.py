@@ -8,28 +8,39 @@ from typing import Any
 
 import torch
 
+from voxboost.core.torch_bindings import needed, optional
+
 UNREADABLE = "Cannot access data pointer"  # how torch's error begins
 
-_CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+_swap_memory = optional("UntypedStorage._swap_data_ptr_")
+_storage_at = needed("_C._construct_storage_from_data_pointer")
+_forbid_writing = needed("_C._set_throw_on_mutable_data_ptr")
+_count_owners = needed("_C._storage_Use_Count")
+needed("UntypedStorage._cdata")
+SWAPS_MEMORY = _swap_memory is not None
 _STORAGE_BYTES = 96  # of torch's C++ object, within which its flags lie
 
 
 def hollow(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A dense tensor without values. Where torch cannot hand it memory later, it has its own, untouched."""
-    if not _CAN_SWAP or 0 in shape:
+    if 0 in shape:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    return never_filled(shape, strides, dtype, device)
+    if SWAPS_MEMORY:
+        return never_filled(shape, strides, dtype, device)
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    _forbid_access(tensor, _read_flag_offset())
+    return tensor
 
 
 def never_filled(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     """It takes no memory on a GPU. Older builds of torch for the CPU alone give it untouched pages."""
-    if device.type == "cpu" and not _CAN_SWAP:
+    if device.type == "cpu" and not SWAPS_MEMORY:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    storage = torch._C._construct_storage_from_data_pointer(0, device, math.prod(shape) * dtype.itemsize)
+    storage = _storage_at(0, device, math.prod(shape) * dtype.itemsize)
     tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
-    if _CAN_SWAP:
+    if SWAPS_MEMORY:
         _forbid_access(tensor, _read_flag_offset())
     return tensor
 
@@ -41,9 +52,12 @@ def hollow_like(x: torch.Tensor) -> torch.Tensor:
 
 def fill(storage: torch.UntypedStorage, donor: torch.Tensor) -> None:
     """Gives a hollow tensor's storage, and so all its views, the memory of a dense tensor that nothing else uses."""
-    if _CAN_SWAP and donor.numel():
-        storage._swap_data_ptr_(donor.untyped_storage())  # type: ignore[attr-defined]
+    if not donor.numel():
+        return
+    if SWAPS_MEMORY:
+        _swap_memory(storage, donor.untyped_storage())
     else:
+        _allow_access(storage)
         storage.copy_(donor.untyped_storage())
 
 
@@ -52,7 +66,7 @@ def can_donate(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()
     if storage.nbytes() != tensor.nbytes:
         return False
-    return not _CAN_SWAP or (storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= 2)  # with `storage`
+    return not SWAPS_MEMORY or (storage.resizable() and _count_owners(storage._cdata) <= 2)  # with `storage`
 
 
 def follow(reference: Callable[[], Any]) -> Any:
@@ -63,29 +77,39 @@ def follow(reference: Callable[[], Any]) -> Any:
     return found
 
 
+def guards_hollow_tensors() -> bool:
+    """Whether reading one raises an error. Otherwise it would crash, or give rubbish."""
+    return _read_flag_offset() is not None
+
+
 def _forbid_access(tensor: torch.Tensor, read_flag: int | None) -> None:
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
     if read_flag is not None:
         ctypes.c_bool.from_address(tensor.untyped_storage()._cdata + read_flag).value = True
+    _forbid_writing(tensor)  # last, since it also turns on the checks for both flags
+
+
+def _allow_access(storage: torch.UntypedStorage) -> None:
+    if (read_flag := _read_flag_offset()) is not None:
+        ctypes.memset(storage._cdata + read_flag - 1, 0, 2)  # with the flag for writing
 
 
 @functools.cache
 def _read_flag_offset() -> int | None:
-    """Torch can forbid reading a storage too, but binds that only in its CUDA builds. Without it, a read would crash.
+    """Torch can forbid reading a storage too, but binds that only in its CUDA builds.
 
     The flag follows the one for writing, which is found by watching it change. It is then tried on a real tensor.
     """
-    probe = torch.ones(2, device="cpu")
-    address = probe.untyped_storage()._cdata
+    watched, tried = torch.ones(2, device="cpu"), torch.ones(2, device="cpu")
+    address = watched.untyped_storage()._cdata
     before = ctypes.string_at(address, _STORAGE_BYTES)
-    _forbid_access(probe, None)
+    _forbid_access(watched, None)
     after = ctypes.string_at(address, _STORAGE_BYTES)
     changed = [i for i in range(_STORAGE_BYTES - 1) if (before[i], after[i]) == (0, 1)]
     if len(changed) != 2 or after[changed[1] + 1]:  # the first says that some check is on
         return None
-    _forbid_access(probe, changed[1] + 1)
+    _forbid_access(tried, changed[1] + 1)
     try:
-        probe.neg()
+        tried.neg()
     except RuntimeError:
         return changed[1] + 1
     return None

@@ -6,55 +6,91 @@ from typing import Any
 
 import torch
 
+from voxboost.core.torch_bindings import faults, needed, needed_variable, optional, optional_variable
 
-def _private(path: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
-    found: Any = torch
-    for name in path.split("."):
-        found = getattr(found, name, None)
-    return found or otherwise
-
-
-def _has_saved_tensor_hooks(_: bool) -> bool | None:
-    """Before 2.8, torch does not say which are in force. It does refuse to disable them while there are any."""
-    autograd: Any = torch._C._autograd
-    if not autograd._saved_tensors_hooks_is_enabled():
-        return None
-    try:
-        autograd._saved_tensors_hooks_disable("")
-    except RuntimeError:
-        return True
-    finally:
-        autograd._saved_tensors_hooks_enable()
-    return None
-
-
-# Where we cannot tell, we assume whatever leads to the stock path.
-_dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
-_function_modes = _private("_C._is_torch_function_mode_enabled", lambda: True)
-_func_transforms = _private("_C._are_functorch_transforms_active", lambda: True)
-_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", _has_saved_tensor_hooks)
-_engine_will_run = _private("_C._will_engine_execute_node", lambda _: True)
-is_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
-dynamo_callback = _private("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None)  # set in compiled code
-_has_storage = _private("_C._has_storage", lambda _: False)
-_fp32_precision: Any = getattr(torch._C, "_get_fp32_precision_getter", None)
 VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
-
-# A mode's own methods would also tell Dynamo about it, and cost as much as a small operator.
-push_function_mode, pop_function_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
-push_dispatch_mode, _pop_dispatch_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
-function_mode_count, dispatch_mode_count = torch._C._len_torch_function_stack, _dispatch_modes
-TELLS_HOOKS_APART = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 OPERATOR_NAMESPACES = "torch._ops."  # how the module of every registered operator begins
 NATIVE_OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+
+# A mode's own methods would also tell Dynamo about it, and cost as much as a small operator.
+push_function_mode = needed("_C._push_on_torch_function_stack")
+pop_function_mode = needed("_C._pop_torch_function_stack")
+function_mode_count = needed("_C._len_torch_function_stack")
+push_dispatch_mode = needed("_C._push_on_torch_dispatch_stack")
+_pop_dispatch_mode = needed("_C._pop_torch_dispatch_stack")
+dispatch_mode_count = needed("_C._len_torch_dispatch_stack", tried_with=())
+_has_function_modes = needed("_C._is_torch_function_mode_enabled", tried_with=())
+_DispatchMode: Any = needed("utils._python_dispatch.TorchDispatchMode")
+_disable_dispatch_modes = needed("utils._python_dispatch._disable_current_modes")
+_DisableFunctions = needed("_C.DisableTorchFunction")
+_DisableSubclasses = needed("_C.DisableTorchFunctionSubclass")
+
+_is_tracing = needed("_C._is_tracing", tried_with=())
+_has_func_transforms = needed("_C._are_functorch_transforms_active", tried_with=())
+_dual_level = needed_variable("autograd.forward_ad._current_level")
+_is_forward_mode_on = needed("_C._is_fwd_grad_enabled")
+_backward_pass_id = needed("_C._current_graph_task_id")
+_engine_will_run = optional("_C._will_engine_execute_node", lambda _: True)
+_preserve_version = needed("autograd._unsafe_preserve_version_counter")
+_saved_tensor_hooks = optional("_C._autograd._top_saved_tensors_default_hooks", tried_with=(True,))
+TELLS_HOOKS_APART = _saved_tensor_hooks is not None
+if not TELLS_HOOKS_APART:
+    _allows_hooks = needed("_C._autograd._saved_tensors_hooks_is_enabled")
+    _forbid_hooks = needed("_C._autograd._saved_tensors_hooks_disable")
+    _allow_hooks = needed("_C._autograd._saved_tensors_hooks_enable")
+
+_has_storage = needed("_C._has_storage")
+_make_wrapper_subclass = needed("Tensor._make_wrapper_subclass")
+needed("Tensor._version")
+needed("Tensor._base")
+_select_convolution = needed("_C._select_conv_backend")
+_convolution_format = needed("_C._conv_determine_backend_memory_format")
+softmax_gradient = needed("ops.aten._softmax_backward_data")
+
+_cudnn_searches = needed("_C._get_cudnn_benchmark")
+_cudnn_repeats = needed("_C._get_cudnn_deterministic")
+_fp32_precision = optional("_C._get_fp32_precision_getter", tried_with=("cuda", "conv"))
+if _fp32_precision is None:
+    _cudnn_allows_tf32 = needed("_C._get_cudnn_allow_tf32")
+    _cublas_allows_tf32 = needed("_C._get_cublas_allow_tf32")
+
+# A module runs this code only if it has backward hooks.
+BEFORE_BACKWARD_HOOKS = getattr(needed("nn.Module._get_backward_hooks"), "__code__", None)
+_global_hooks = optional_variable("nn.modules.module._global_forward_hooks", True)
+_global_pre_hooks = optional_variable("nn.modules.module._global_forward_pre_hooks", True)
+is_profiling = optional_variable("autograd.profiler._is_profiler_enabled", False)
+
+_frame_callback = optional("_C._dynamo.eval_frame.get_eval_frame_callback", tried_with=())
+dynamo_callback = _frame_callback or (lambda: None)  # set in compiled code
+
+
+class DispatchWatcher(_DispatchMode):
+    """Calls `notice` before each operator, even one from TorchScript or C++, which no torch function mode sees."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, notice: Callable[[], None]) -> None:
+        super().__init__()
+        self._notice = notice
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or else torch would import it
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._notice()
+        with without_function_modes():
+            return function(*args, **kwargs or {})
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Dynamo then runs it as it is, and compiles what it calls. The function must ask `dynamo_callback` first."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "get_eval_frame_callback") and hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, strategy)
+    set_strategy = optional("_C._dynamo.eval_frame.set_code_exec_strategy")
+    strategy = optional("_C._dynamo.eval_frame._FrameExecStrategy")
+    action = optional("_C._dynamo.eval_frame._FrameAction")
+    if _frame_callback:
+        with contextlib.suppress(AttributeError, TypeError):  # Dynamo then traces it, which is only slower
+            set_strategy(function.__code__, strategy(action.SKIP, action.DEFAULT))
 
 
 def pop_dispatch_mode() -> Any:
@@ -62,18 +98,16 @@ def pop_dispatch_mode() -> Any:
 
 
 def without_function_modes() -> contextlib.AbstractContextManager[Any]:
-    return torch._C.DisableTorchFunction()
+    return _DisableFunctions()
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    from torch.utils._python_dispatch import _disable_current_modes
-
-    return _disable_current_modes() if _dispatch_modes() else contextlib.nullcontext()
+    return _disable_dispatch_modes() if dispatch_mode_count() else contextlib.nullcontext()
 
 
 def is_outside_autograd_function() -> bool:
     """False in the `forward` of a custom function, and in inference mode."""
-    return torch._C._is_fwd_grad_enabled()
+    return _is_forward_mode_on()
 
 
 def may_be_in_checkpoint() -> bool:
@@ -81,15 +115,11 @@ def may_be_in_checkpoint() -> bool:
     if saved_tensors_are_hooked():
         return True
     is_in_function = not (is_outside_autograd_function() or torch.is_inference_mode_enabled())
-    return is_in_function or torch._C._current_graph_task_id() != -1
+    return is_in_function or _backward_pass_id() != -1
 
 
 def has_global_module_hooks() -> bool:
-    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
-
-
-def is_profiling() -> bool:
-    return getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
+    return bool(_global_hooks() or _global_pre_hooks())
 
 
 def suggests_channels_last(volume: torch.Tensor) -> bool:
@@ -111,8 +141,8 @@ def suggests_channels_last(volume: torch.Tensor) -> bool:
 
 def convolves_to_channels_last(x: torch.Tensor, weight: torch.Tensor, *window: Any) -> bool:
     """`window` is the stride, padding, dilation, whether it is transposed, the output padding and the groups."""
-    back_end = torch._C._select_conv_backend(x, weight, None, *window)
-    return torch._C._conv_determine_backend_memory_format(x, weight, back_end) != torch.contiguous_format
+    back_end = _select_convolution(x, weight, None, *window)
+    return _convolution_format(x, weight, back_end) != torch.contiguous_format
 
 
 def count_a_write(tensor: torch.Tensor) -> None:
@@ -127,38 +157,60 @@ def saved_result(tensor: torch.Tensor) -> Any:
 
 def extension_path() -> str:
     """The shared library whose symbols resolve to the OpenMP runtime that torch loaded."""
-    return torch._C.__file__
+    return optional("_C.__file__", "")
 
 
 def is_intercepted() -> bool:
-    """Whether a tracer, mode or transform needs to see stock operators."""
+    """Whether stock operators must run: for a tracer, mode or transform to see, or because this torch has a fault."""
     return bool(
-        torch.compiler.is_compiling() or is_tracing() or _dispatch_modes() or _function_modes() or is_transformed()
+        torch.compiler.is_compiling()
+        or faults
+        or _is_tracing()
+        or dispatch_mode_count()
+        or _has_function_modes()
+        or is_transformed()
     )
+
+
+def are_all_threads_intercepted() -> bool:
+    """Torch keeps one flag for compiling, and one level of forward-mode differentiation, for the whole process."""
+    return torch.compiler.is_compiling() or _dual_level() >= 0
 
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
-    return _func_transforms() or getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+    return _has_func_transforms() or _dual_level() >= 0
 
 
-def is_exporting() -> bool:
-    """Whether the graph being recorded may have to run without voxboost."""
-    return torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)()
+def forbids_own_operators() -> bool:
+    """Whether this torch has a fault, or the graph being recorded may have to run without voxboost."""
+    is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+    return bool(faults) or torch.jit.is_tracing() or is_exporting()
 
 
 def owns_memory(tensor: torch.Tensor) -> bool:
-    """False for the batched gradients of `is_grads_batched`, and for sparse tensors."""
-    return bool(_has_storage(tensor))
+    """False for the batched gradients of `is_grads_batched`, for sparse tensors, and on a torch with a fault."""
+    return not faults and bool(_has_storage(tensor))
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
-    with torch._C.DisableTorchFunction():
+    with _DisableFunctions():
         return tensor.untyped_storage()
 
 
 def saved_tensor_hooks() -> Any:
-    return _saved_tensor_hooks(True)
+    """Those in force, or None. Before 2.8, torch does not say which they are, and this gives True."""
+    if TELLS_HOOKS_APART:
+        return _saved_tensor_hooks(True)
+    if not _allows_hooks():
+        return None
+    try:
+        _forbid_hooks("")  # which it refuses while there are any
+    except RuntimeError:
+        return True
+    finally:
+        _allow_hooks()
+    return None
 
 
 def saved_tensors_are_hooked() -> bool:
@@ -167,7 +219,7 @@ def saved_tensors_are_hooked() -> bool:
 
 
 def keeping_version(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    return torch.autograd._unsafe_preserve_version_counter(tensor)
+    return _preserve_version(tensor)
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -179,13 +231,15 @@ def wanted_gradients(ctx: Any) -> list[bool]:
     if is_intercepted():
         return list(ctx.needs_input_grad)
     parents = (node for node, _ in ctx.next_functions if node is not None)
-    return [needed and _will_run(next(parents)) for needed in ctx.needs_input_grad]
+    wanted = [is_needed and _will_run(next(parents)) for is_needed in ctx.needs_input_grad]
+    # A node runs for some input's sake, so torch's answer is not believed if it names none.
+    return wanted if any(wanted) else list(ctx.needs_input_grad)
 
 
 def _will_run(node: Any) -> bool:
     try:
         return _engine_will_run(node)
-    except RuntimeError:  # torch refuses to say for the very leaves that `autograd.grad` is after
+    except (RuntimeError, TypeError):  # torch refuses to say for the very leaves that `autograd.grad` is after
         return True
 
 
@@ -202,22 +256,17 @@ def allows_tf32(operation: str) -> bool:
     """For CUDA's "conv" or "matmul". The old flags raise an error once a program has set the new ones."""
     if _fp32_precision:
         return _fp32_precision("cuda", operation) == "tf32"
-    return torch._C._get_cudnn_allow_tf32() if operation == "conv" else torch._C._get_cublas_allow_tf32()
+    return _cudnn_allows_tf32() if operation == "conv" else _cublas_allows_tf32()
 
 
 def cuda_flags() -> tuple[bool, ...]:
     """Those that decide which of cuDNN's and cuBLAS's kernels run. Their public properties are slower to read."""
-    return (
-        torch._C._get_cudnn_benchmark(),
-        torch._C._get_cudnn_deterministic(),
-        allows_tf32("conv"),
-        allows_tf32("matmul"),
-    )
+    return _cudnn_searches(), _cudnn_repeats(), allows_tf32("conv"), allows_tf32("matmul")
 
 
 def tensor_without_data(kind: Any, shape: Sequence[int], like: torch.Tensor, requires_grad: bool) -> Any:
-    return kind._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device, requires_grad=requires_grad)
+    return _make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device, requires_grad=requires_grad)
 
 
 def without_subclass_handling() -> contextlib.AbstractContextManager[Any]:
-    return torch._C.DisableTorchFunctionSubclass()
+    return _DisableSubclasses()

@@ -17,7 +17,12 @@ _CHANNELS, _SIZE, _TOLERANCE = 8, 12, 1e-5
 
 def _noise(*shape: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)  # the user's random state must not move
-    return torch.randn(shape, generator=generator, dtype=torch.float32)
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def operands() -> tuple[torch.Tensor, torch.Tensor]:
+    """A channels-last volume, and the weight of a 3×3×3 convolution that keeps its channels."""
+    return _noise(1, _SIZE, _SIZE, _SIZE, _CHANNELS).permute(0, 4, 1, 2, 3), _noise(_CHANNELS, _CHANNELS, 3, 3, 3)
 
 
 def has_kernels_for(x: torch.Tensor) -> bool:
@@ -30,8 +35,7 @@ def has_kernels_for(x: torch.Tensor) -> bool:
 @functools.cache
 def failure() -> str | None:
     """Why kernels must not be used, or None if they work."""
-    x = _noise(1, _SIZE, _SIZE, _SIZE, _CHANNELS).permute(0, 4, 1, 2, 3)
-    weight = _noise(_CHANNELS, _CHANNELS, 3, 3, 3)
+    x, weight = operands()
     geometry = Convolution(1, 1, _CHANNELS, _CHANNELS, (Axis(_SIZE, _SIZE, 3, 1, 1, 1),) * 3)
     try:
         y = convolution.convolve([Source(x)], weight, geometry, Epilogue(), torch.float32, winograd=True)

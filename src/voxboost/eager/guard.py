@@ -2,11 +2,9 @@
 
 import sys
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from voxboost.core import torch_versions
 
@@ -60,22 +58,3 @@ def _judge(function: Any, owner: Any) -> bool:
 def _defining_module(owner: Any, name: str) -> str:
     classes = (*owner.__mro__, *type(owner).__mro__) if isinstance(owner, type) else type(owner).__mro__
     return next((each.__module__ for each in classes if name in vars(each)), "")
-
-
-class BelowPython(TorchDispatchMode):
-    """Sees operators that TorchScript and C++ call, which no torch function mode does."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, notice: Callable[[], None]) -> None:
-        super().__init__()
-        self._notice = notice
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or else torch would import it
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._notice()
-        with torch_versions.without_function_modes():
-            return function(*args, **kwargs or {})

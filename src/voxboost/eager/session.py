@@ -19,9 +19,6 @@ from voxboost.ops.gpu.networks import Network
 from voxboost.ops.table import knows
 from voxboost.pending import placeholders
 
-# A module runs this only if it has backward hooks. The old kind gets the operands of one node, which must be stock's.
-_BEFORE_BACKWARD_HOOKS = torch.nn.Module._get_backward_hooks.__code__
-
 
 class _State(threading.local):
     watcher: Any = None  # of the model's code that is running now; None while ours or torch's is
@@ -53,7 +50,7 @@ class Session(TorchFunctionMode):
         is_free = self._profile is None or isinstance(getattr(self._profile, "__self__", None), Session)
         self._guard = self._on_event if is_free and not is_lone_layer else self._profile
         self._is_private = settings.channels_last and self._guard is not self._profile
-        self._below_python = guard.BelowPython(self._reveal_from_below) if self._is_private else None
+        self._below_python = torch_versions.DispatchWatcher(self._reveal_from_below) if self._is_private else None
         self._compiled_frame: FrameType | None = None
         self._function_frame: FrameType | None = None  # which is calling a custom function that records nothing
         self._context_outside: Any = None
@@ -138,7 +135,10 @@ class Session(TorchFunctionMode):
 
     def _reveal(self) -> None:
         if placeholders.unrevealed:
-            with torch_versions.without_function_modes(), torch_versions.without_dispatch_modes():
+            with (
+                torch_versions.without_function_modes(),
+                torch_versions.without_dispatch_modes(),
+            ):
                 placeholders.reveal_all()
 
     def _records_nothing(self) -> bool:
@@ -159,7 +159,7 @@ class Session(TorchFunctionMode):
         if event == "c_call":
             if state.watcher is self and guard.is_foreign(function):
                 self._before_foreign(frame, function)
-        elif frame.f_code is _BEFORE_BACKWARD_HOOKS:
+        elif frame.f_code is torch_versions.BEFORE_BACKWARD_HOOKS:  # the old kind gets the operands of stock's node
             self._reveal_from_below()
         elif frame is self._compiled_frame and event == "return":
             self._compiled_frame = None

@@ -10,8 +10,9 @@ import torch
 from voxboost.core import devices, kinds, ledger, recorder, torch_storage, torch_versions
 from voxboost.core.settings import Settings
 from voxboost.core.trees import tensors_in
-from voxboost.eager import memory, rehearsal, ties
+from voxboost.eager import memory, rehearsal, ties, torch_check
 from voxboost.eager.session import Session, state
+from voxboost.jit import machine
 from voxboost.mps import gaps
 from voxboost.ops import autocast
 from voxboost.ops.gpu.networks import Network
@@ -47,9 +48,24 @@ class _Unwatched:
             state.watcher = self
 
 
+def torch_failure() -> str | None:
+    """Why we must not run our own code on this torch, or None. The first call checks."""
+    return torch_check.failure(call)
+
+
+def is_torch_supported() -> bool:
+    """Warns once if it is not. An entrance asks this before it uses any private part of torch."""
+    if failure := torch_failure():
+        machine.warn_once(failure)
+    return not failure
+
+
 def is_covered(settings: Settings) -> bool:
     """Whether the caller may simply run its code."""
-    return torch.compiler.is_compiling() or ((watcher := state.watcher) is not None and watcher.covers(settings))
+    if torch.compiler.is_compiling():
+        return True
+    watcher = state.watcher
+    return not is_torch_supported() if watcher is None else watcher.covers(settings)
 
 
 def is_on() -> bool:
@@ -80,7 +96,7 @@ def call(
     """
     is_outermost = state.watcher is None
     with unwatched():
-        if torch_versions.is_intercepted():
+        if not is_torch_supported() or torch_versions.is_intercepted():
             return finish(function(*args, **kwargs))
         kind = None if unhelped is None or recorder.is_on() else _kind_of(args, kwargs)
         if unhelped and unhelped.get(kind):

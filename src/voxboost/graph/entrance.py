@@ -52,7 +52,7 @@ class OptimisedModule(StandIn):
         self._script: Any = None if is_exported else Script(original, settings)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not watching.is_torch_supported():
             return self.original(*args, **kwargs)
         with watching.unwatched():
             run = self._prepared(args, kwargs)

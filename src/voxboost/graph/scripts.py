@@ -24,6 +24,8 @@ class Script:
         self._settings = settings.minding_ties(0) if uses_indices else settings
         self._unhelped: watching.Unhelped = {}
         self._obstacle = ""
+        if not watching.is_torch_supported():
+            return
         try:
             self._interpreter = Interpreter(self._graph)
             self._attributes = list(map(operator.attrgetter, self._interpreter.attribute_paths))

@@ -12,11 +12,14 @@ from torch import nn
 
 from voxboost.core import kinds
 from voxboost.core.settings import Settings
+from voxboost.eager import watching
 from voxboost.modules import forwards, swap
 
 
 def enter(model: nn.Module, settings: Settings) -> None:
     leave(model)
+    if not watching.is_torch_supported():
+        return
     if kinds.uses_pooling_indices(model):
         settings = settings.minding_ties(kinds.index_pools(model))
     options = swap.Options(**settings._asdict())

@@ -51,7 +51,7 @@ def watched(stock: Any, settings: Settings) -> Callable[..., Any]:
 
 
 def _bilinear(self: nn.Bilinear, input1: torch.Tensor, input2: torch.Tensor) -> torch.Tensor:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not watching.is_torch_supported():
         return trilinear.bilinear(input1, input2, self.weight, self.bias)
     with watching.unwatched():
         return trilinear.bilinear(input1, input2, self.weight, self.bias)

@@ -53,7 +53,7 @@ def _in_blocks(
         weights = scores.softmax(-1)
         if for_values is not None:
             for_values[own] = weights.mT @ outer[own]
-        slopes = torch.ops.aten._softmax_backward_data(outer[own] @ stacked_values[own].mT, weights, -1, weights.dtype)
+        slopes = torch_versions.softmax_gradient(outer[own] @ stacked_values[own].mT, weights, -1, weights.dtype)
         if for_query is not None:
             for_query[own] = slopes @ key[own].mT * recipe.scale
         if for_key is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from voxboost.core import torch_versions
+from voxboost.core import torch_graphs, torch_versions
 from voxboost.core.fusion import DEFERRED_ACTIVATIONS, Epilogue, Source
 from voxboost.core.geometry import Axis, Convolution, is_channels_last
 from voxboost.cpu import convolution as kernels
@@ -118,7 +118,7 @@ def conv_transpose3d(
     return F.conv_transpose3d(input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
-@binds(torch.convolution, aten.convolution.default, aten._convolution.default, aten._convolution.deprecated)
+@binds(torch.convolution, aten.convolution.default, *torch_graphs.CONVOLUTIONS)
 def _of_any_rank(
     x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any
 ) -> Call | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from voxboost.core import devices, torch_versions
+from voxboost.core import devices, torch_graphs, torch_versions
 from voxboost.core.geometry import is_dense
 from voxboost.ops import activations, checks, combination, convolution, handover, layout, max_pooling, norms, resampling
 from voxboost.ops.checks import Declined, require
@@ -210,13 +210,13 @@ for _rank, _function, _with_indices in (
     LIFTERS[_function] = functools.partial(_adaptive, {})
     for _each in (_with_indices, getattr(aten, f"adaptive_max_pool{_rank - 2}d").default):
         LIFTERS[_each] = functools.partial(_adaptive, {"return_indices": True})
-_GENERAL = torch.convolution, aten.convolution.default, aten._convolution.default, aten._convolution.deprecated
+_GENERAL = torch.convolution, aten.convolution.default, *torch_graphs.CONVOLUTIONS
 LIFTERS.update(dict.fromkeys(_GENERAL, _general_convolution))
 LIFTERS[F.interpolate] = _interpolation
-for _mode, _packets in {
-    "nearest": (aten.upsample_nearest1d, aten.upsample_nearest2d),
-    "nearest-exact": (aten._upsample_nearest_exact1d, aten._upsample_nearest_exact2d),
-    "linear": (aten.upsample_linear1d,),
-    "bilinear": (aten.upsample_bilinear2d,),
+for _mode, _overloads in {
+    "nearest": (aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec),
+    "nearest-exact": (torch_graphs.NEAREST_EXACT[1], torch_graphs.NEAREST_EXACT[2]),
+    "linear": (aten.upsample_linear1d.vec,),
+    "bilinear": (aten.upsample_bilinear2d.vec,),
 }.items():
-    LIFTERS.update({packet.vec: functools.partial(_upsampling, _mode) for packet in _packets})
+    LIFTERS.update(dict.fromkeys(_overloads, functools.partial(_upsampling, _mode)))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from voxboost.core import torch_graphs
 from voxboost.core.geometry import Windows, has_adjacent_channels
 from voxboost.cpu import resampling as kernels
 from voxboost.ops import autocast, checks, handover, layout, library, resampling_weights, sums, windows
@@ -134,7 +135,7 @@ def _upsampling(mode: str, x: torch.Tensor, size: Any, *rest: Any) -> Call | Non
 
 
 binds(aten.upsample_nearest3d.vec)(functools.partial(_upsampling, "nearest"))
-binds(aten._upsample_nearest_exact3d.vec)(functools.partial(_upsampling, "nearest-exact"))
+binds(torch_graphs.NEAREST_EXACT[3])(functools.partial(_upsampling, "nearest-exact"))
 binds(aten.upsample_trilinear3d.vec)(functools.partial(_upsampling, "trilinear"))
 
 

@@ -228,7 +228,7 @@ def _head_of(value: Value) -> _Head | None:
 
 def _first_volume(result: Any, shape: Sequence[int], alone: bool) -> torch.Tensor:
     """Deep supervision puts the finest result first."""
-    y = result if alone else next(iter(torch_graphs.flatten(result)[0]), None)
+    y = result if alone else torch_graphs.first_leaf(result)
     if (
         not isinstance(y, torch.Tensor)
         or (alone and not y.is_floating_point())

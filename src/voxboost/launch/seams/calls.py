@@ -19,7 +19,7 @@ Call = Callable[..., Any]  # takes a module, and then its arguments
 
 
 def call_for(module: nn.Module, stock: Call, settings: Settings, gpu: bool) -> Call:
-    if isinstance(module, StandIn):
+    if isinstance(module, StandIn) or not watching.is_torch_supported():
         return stock
     if isinstance(module, forwards.TRANSFORMERS) or not any(map(kinds.is_volume_layer, module.modules())):
         is_worth_it = isinstance(module, forwards.TRANSFORMERS) or len(module._modules) > 0

@@ -62,7 +62,7 @@ def bilinear(
 ) -> torch.Tensor:
     """`torch.nn.functional.bilinear`, at the speed of a matrix product and in bounded memory."""
     tensors = [input1, input2, weight, *([] if bias is None else [bias])]
-    if torch_versions.is_exporting() or not all(type(each) in checks.PLAIN for each in tensors):
+    if torch_versions.forbids_own_operators() or not all(type(each) in checks.PLAIN for each in tensors):
         return F.bilinear(input1, input2, weight, bias)
     well_formed = (
         weight.dim() == 3
@@ -132,7 +132,7 @@ def _in_one_dtype(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
 
 def _contract(labels: Sequence[str], operands: Sequence[torch.Tensor]) -> torch.Tensor:
     sizes = notation.broadcast_sizes(labels, [operand.shape for operand in operands])
-    if torch_versions.is_exporting() or not operands[0].is_floating_point() or 0 in sizes.values():
+    if torch_versions.forbids_own_operators() or not operands[0].is_floating_point() or 0 in sizes.values():
         output = "".join(label for label in labels[3] if label in "".join(labels[:3]))
         y = torch.einsum(f"{','.join(labels[:3])}->{output}", *operands)
         return y.reshape([sizes[label] for label in labels[3]])

@@ -1,0 +1,177 @@
+"""On a torch whose private parts differ, a program gets stock's results and one warning, and never an error."""
+
+import ast
+import json
+import os
+import pickle
+from pathlib import Path
+
+import altered_torch
+import pytest
+import torch
+from support import python
+
+import voxboost
+from voxboost.core import torch_storage
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="each case runs in a forked child")
+
+CLASSES = {"Tensor": torch.Tensor, "UntypedStorage": torch.UntypedStorage, "nn.Module": torch.nn.Module}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def names_in(node):
+    """Those below `torch` that this node of our source uses, and whether it says that it can do without each."""
+    if isinstance(node, ast.Call) and node.args and isinstance(node.args[0], ast.Constant):
+        lookup = ast.unparse(node.func).rpartition(".")[2]
+        if lookup.startswith(("needed", "optional")):
+            yield node.args[0].value, lookup.startswith("optional")
+    elif isinstance(node, ast.Attribute) and is_private(node.attr):
+        for owner, kind in CLASSES.items():
+            if hasattr(kind, node.attr):
+                yield f"{owner}.{node.attr}", False
+    if isinstance(node, ast.Attribute):
+        written = [ast.unparse(node).replace("aten.", "torch.ops.aten.", ast.unparse(node).startswith("aten."))]
+    elif isinstance(node, (ast.Import, ast.ImportFrom)):
+        written = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
+    else:
+        written = []
+    for path in written:
+        if path.startswith("torch.") and path.replace(".", "").isidentifier():
+            yield path.removeprefix("torch."), False
+
+
+def private_names():
+    """Each path, and whether it is optional."""
+    files = Path(voxboost.__file__).parent.rglob("*.py")
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text("utf-8"))))
+    found = {}
+    for path, is_optional in (each for node in nodes for each in names_in(node)):
+        if any(map(is_private, path.split("."))):
+            found[path] = found.get(path, False) or is_optional
+    return dict(sorted(found.items()))
+
+
+def observed(folder, cases):
+    """Each case that applies to this torch, with what its program saw."""
+    (folder / "cases.json").write_text(json.dumps(cases))
+    (folder / "model.pickle").write_bytes(pickle.dumps(voxboost.accelerate(altered_torch.network())))
+    lines = python(altered_torch.__file__, folder / "cases.json", folder / "model.pickle").splitlines()
+    results = [(case, json.loads(line)) for case, line in zip(cases, lines, strict=True)]
+    failures = [
+        f"{case[:2]}, {name}: {error}" for case, seen in results if seen for name, error in seen["errors"].items()
+    ]
+    assert not failures, "\n".join(failures)
+    return [(case, seen) for case, seen in results if seen]
+
+
+def with_every_entrance(paths, change):
+    """Each entrance takes its turn at being the first."""
+    names = altered_torch.NAMES
+    return [[path, change, names[i % len(names) :] + names[: i % len(names)]] for i, path in enumerate(paths)]
+
+
+def is_on_kernels(seen):
+    return seen["launches"] > 0 and not seen["warnings"] and seen["info"] == [0, "passed"]
+
+
+def is_on_stock(seen):
+    """With one warning, whose cause `info` gives too."""
+    status, verdict = seen["info"]
+    is_said = len(seen["warnings"]) == 1 and seen["warnings"][0].endswith(verdict.removeprefix("failed: "))
+    return is_said and status == 1 and not seen["launches"]
+
+
+def test_the_search_finds_every_way_of_naming_a_private_part():
+    code = """
+from torch.utils._a import b
+torch._C._c, aten._d.default, tensor._version, torch.nn.Conv3d
+needed("_C._e"), torch_bindings.optional_variable("f._g", 0)
+"""
+    found = {each for node in ast.walk(ast.parse(code)) for each in names_in(node)}
+    needed = ["utils._a.b", "_C._c", "ops.aten._d.default", "Tensor._version", "_C._e"]
+    assert found >= {*((path, False) for path in needed), ("f._g", True)}
+
+
+@needs_fork
+def test_each_private_name_removed_in_turn(tmp_path):
+    names = private_names()
+    results = observed(tmp_path, with_every_entrance(names, "removed"))
+    assert len(results) > 0.8 * len(names) > 40
+    for (path, *_), seen in results:
+        if not seen["ran"]:  # torch itself can run nothing without it
+            assert seen["info"][0] == 1, path
+        elif names[path] or not seen["warnings"]:  # some are needed only where a newer name is absent
+            assert is_on_kernels(seen), (path, seen)
+        else:
+            assert is_on_stock(seen) and f"torch.{path} is missing" in seen["warnings"][0], (path, seen)
+
+
+@needs_fork
+@pytest.mark.parametrize("change", ["raises", "does nothing"])
+def test_each_private_function_changed_in_turn(tmp_path, change):
+    results = observed(tmp_path, with_every_entrance(private_names(), change))
+    assert len(results) > 20
+    for (path, *_), seen in results:
+        assert not seen["ran"] or is_on_stock(seen) or is_on_kernels(seen), (path, seen)
+
+
+@needs_fork
+def test_each_entrance_checks_for_itself(tmp_path):
+    """Only the check can find this change, under which a session would never see a call."""
+    cases = [["_C._push_on_torch_function_stack", "does nothing", [name]] for name in altered_torch.NAMES]
+    results = observed(tmp_path, cases)
+    assert [seen["ran"] for _, seen in results] == [[name] for name in altered_torch.NAMES]
+    for case, seen in results:
+        assert is_on_stock(seen) and "function modes" in seen["warnings"][0], (case, seen)
+
+
+def test_a_hollow_tensor_refuses_to_be_read_until_it_is_filled():
+    x = torch_storage.hollow((2, 3), (3, 1), torch.float32, torch.device("cpu"))
+    for read in (torch.Tensor.neg, torch.Tensor.data_ptr, torch.Tensor.zero_):
+        with pytest.raises(RuntimeError, match=torch_storage.UNREADABLE):
+            read(x[1])
+    torch_storage.fill(x.untyped_storage(), torch.ones(2, 3))
+    assert x.add_(1).sum() == 12
+
+
+FIRST_USE = """
+import contextlib, warnings, torch, voxboost
+from torch.utils.checkpoint import checkpoint
+from support import on_kernels
+from voxboost.eager import torch_check
+from voxboost.ops import handover
+warnings.filterwarnings("error", "voxboost")
+handover.ENABLED = False
+x, weight = torch.randn(1, 8, 9, 9, 9), torch.randn(8, 8, 3, 3, 3, requires_grad=True)
+conv3d = voxboost.functional.conv3d
+"""
+
+
+def test_the_check_neither_sees_nor_changes_the_callers_state():
+    code = f"""{FIRST_USE}
+called, state = [], torch.get_rng_state()
+torch.nn.modules.module.register_module_forward_hook(lambda *_: called.append(1))
+torch.set_default_dtype(torch.float64)
+with torch.autocast("cpu"), torch.device("meta"):
+    y = checkpoint(conv3d, x, weight, use_reentrant=False)
+    y.sum().backward()
+assert torch_check._has_run and not called and torch.equal(state, torch.get_rng_state())
+with on_kernels():
+    conv3d(x, weight)
+"""
+    python("-c", code)
+
+
+def test_the_check_waits_until_forward_mode_differentiation_has_ended():
+    code = f"""{FIRST_USE}
+_, tangent = torch.func.jvp(lambda x: conv3d(x, weight), (x,), (x,))
+assert torch.allclose(tangent, torch.conv3d(x, weight), atol=1e-4) and not torch_check._has_run
+with on_kernels():
+    conv3d(x, weight)
+assert torch_check._has_run
+"""
+    python("-c", code)
