@@ -1,11 +1,13 @@
 """Code that no torch function mode sees still gets stock's tensors, or at worst a clear error."""
 
+import contextlib
 import cProfile
 import ctypes
 import functools
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from torch import nn
 import voxboost
 from voxboost.core import recorder, torch_storage
 from voxboost.eager import session
+from voxboost.pending import fusion, placeholders
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -156,6 +159,58 @@ def test_a_custom_function_costs_no_conversion_in_inference():
     with recorder.recording() as steps:
         ours(torch.randn(1, 2, 7, 18, 18))
     assert [each.to for step in steps for each in step.conversions] == ["channels-last"]
+
+
+STREAM_CALLS = {
+    "wait_stream": lambda stream, event: stream.wait_stream(stream),
+    "record_event": lambda stream, event: stream.record_event(event),
+    "wait_event": lambda stream, event: stream.wait_event(event),
+    "synchronize": lambda stream, event: stream.synchronize(),
+    "an event's record": lambda stream, event: event.record(stream),
+    "an event's wait": lambda stream, event: event.wait(stream),
+}
+
+
+@pytest.mark.parametrize("name", STREAM_CALLS)
+@torch.no_grad()
+def test_pending_work_is_launched_before_a_stream_or_an_event_is_used(name):
+    stream, event, waiting = torch.Stream("cpu"), torch.Event("cpu"), []
+
+    def use(y):
+        y.shape.numel()
+        waiting.append(len(placeholders.unrevealed))
+        with contextlib.suppress(RuntimeError):  # the CPU has no events
+            STREAM_CALLS[name](stream, event)
+        waiting.append(len(placeholders.unrevealed))
+        return y
+
+    voxboost.accelerate(Around(use))(torch.randn(1, 2, 7, 8, 9))
+    assert waiting[0] > 0 and waiting[1] == 0
+
+
+@torch.no_grad()
+def test_pending_work_stays_on_its_stream_after_a_switch_that_no_call_shows(monkeypatch):
+    default, side = SimpleNamespace(cuda_stream=0), SimpleNamespace(cuda_stream=1)
+    entered, launched_on, compute = [default], [], fusion.compute
+
+    @contextlib.contextmanager
+    def enter(stream):
+        entered.append(stream)
+        yield
+        entered.pop()
+
+    def on_the_side(y):
+        with enter(side):
+            return F.max_pool3d(y, 1)
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: entered[-1])
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda: default)
+    monkeypatch.setattr(torch.cuda, "stream", enter)
+    monkeypatch.setattr(fusion, "compute", lambda value: launched_on.append(entered[-1]) or compute(value))
+    (ours, exact), x = twins(Around(on_the_side)), torch.randn(1, 2, 7, 8, 9)
+    assert distance(ours(x), exact(x.double())) < 1e-5
+    assert launched_on and side not in launched_on
 
 
 @torch.no_grad()

@@ -15,6 +15,8 @@ _HARMLESS = (
     "saved_tensors_hooks_",
 )
 _TENSOR_METHODS_WITHOUT_MODE = {"as_subclass", "_make_subclass", "_make_wrapper_subclass", "set_"}
+# Any other of torch's objects may order or redirect work, as a stream or an event does.
+_DESCRIPTIONS = (torch.Size, torch.dtype, torch.device, torch.Generator)
 _WAKE_OTHER_CODE = {"_thread", "_queue", "_asyncio", "_lsprof", "_greenlet", "time.sleep", "sys.setprofile"}
 
 _verdicts: dict[tuple[Any, ...], bool] = {}
@@ -39,13 +41,15 @@ def _judge(function: Any, owner: Any) -> bool:
     name = function.__name__
     if isinstance(owner, torch.Tensor) or owner is torch.Tensor:
         return name in _TENSOR_METHODS_WITHOUT_MODE
+    if isinstance(owner, _DESCRIPTIONS):
+        return False
     if type(owner) is type(torch_versions.without_function_modes()):  # what runs inside it still meets the dispatcher
         return False
     is_method = not (owner is None or isinstance(owner, types.ModuleType) or function.__module__)
     module = _defining_module(owner, name) if is_method else function.__module__ or ""
     package = module.partition(".")[0]
     if package == "torch":
-        is_native = module in ("torch", *torch_versions.NATIVE_OPERATOR_MODULES)
+        is_native = module in ("torch", *torch_versions.NATIVE_OPERATOR_MODULES) and not is_method
         is_operator = (is_native and "pybind" not in type(owner).__name__) or module.startswith(
             torch_versions.OPERATOR_NAMESPACES
         )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from voxboost.core import recorder, torch_versions
+from voxboost.core import recorder, streams, torch_versions
 from voxboost.core.settings import Settings
 from voxboost.core.trees import tensors_in
 from voxboost.eager import blind, guard, ties
@@ -45,6 +45,7 @@ class Session(TorchFunctionMode):
         super().__init__()
         self.settings, self.calls = settings, Calls(settings, is_lone_layer, minds_ties, network)
         self._context: Any = context()
+        self._stream = streams.current()  # Python does not report that a `with torch.Stream()` begins
         self._profile = sys.getprofile()
         # Placeholders need the guard, whose place a profiler may have taken.
         is_free = self._profile is None or isinstance(getattr(self._profile, "__self__", None), Session)
@@ -125,7 +126,7 @@ class Session(TorchFunctionMode):
         if is_guarded:
             sys.setprofile(None)
         try:
-            if self._context == context():
+            if self._context == context() and self._stream == streams.current():
                 return self.calls.answer(function, types, arguments, self._is_private and is_guarded)
             self._reveal()
             return function(*arguments[0], **arguments[1])
@@ -138,6 +139,7 @@ class Session(TorchFunctionMode):
             with (
                 torch_versions.without_function_modes(),
                 torch_versions.without_dispatch_modes(),
+                streams.using(self._stream),
             ):
                 placeholders.reveal_all()
 
