@@ -34,7 +34,14 @@ def __getattr__(name: str) -> "Any":
     if name in _MODULES:
         return importlib.import_module(f"voxboost.{name}")
     if name in _HOMES:
-        globals()[name] = getattr(importlib.import_module(f"voxboost.{_HOMES[name]}"), name)
+        try:
+            globals()[name] = getattr(importlib.import_module(f"voxboost.{_HOMES[name]}"), name)
+        except Exception as error:  # a release of torch may also drop a public name
+            if _HOMES[name] != "accelerate":
+                raise
+            from voxboost.core import last_resort
+
+            globals()["accelerate"] = globals()["restore"] = last_resort.stand_in(error)
         return globals()[name]
     raise AttributeError(f"module 'voxboost' has no attribute {name!r}")
 

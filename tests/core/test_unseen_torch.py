@@ -4,11 +4,16 @@ import ast
 import json
 import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import altered_torch
+import nibabel
+import numpy
 import pytest
 import torch
+import torchscript
 from support import python
 
 import voxboost
@@ -127,6 +132,49 @@ def test_each_entrance_checks_for_itself(tmp_path):
     assert [seen["ran"] for _, seen in results] == [[name] for name in altered_torch.NAMES]
     for case, seen in results:
         assert is_on_stock(seen) and "function modes" in seen["warnings"][0], (case, seen)
+
+
+PROGRAM = """
+import torch
+del torch._C._storage_Use_Count
+model, x = torch.nn.Sequential(torch.nn.Conv3d(16, 16, 3), torch.nn.ReLU()), torch.randn(1, 16, 32, 32, 32)
+assert all(torch.equal(model(x), model[0].forward(x).relu()) for _ in range(2))
+"""
+
+
+def test_run_says_so_once_and_the_program_goes_on():
+    command = sys.executable, "-m", "voxboost", "run", sys.executable, "-W", "error:voxboost", "-c", PROGRAM
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300)
+    assert done.returncode == 0, done.stderr
+    warning, summary = done.stderr.splitlines()
+    assert "torch._C._storage_Use_Count is missing" in warning and "accelerated nothing" in summary
+
+
+def test_segment_writes_stocks_labels_from_a_torchscript_file(tmp_path):
+    model, voxels = torch.nn.Conv3d(1, 3, 3, padding=1), torch.randn(12, 10, 9)
+    torchscript.save(torchscript.script(model), tmp_path / "model.pt")
+    nibabel.Nifti1Image(voxels.numpy(), numpy.eye(4)).to_filename(tmp_path / "scan.nii")
+    code = """import sys, torch
+del torch._C._has_storage
+from voxboost.cli import main
+sys.stderr = sys.stdout
+sys.exit(main(sys.argv[1:]))"""
+    options = "--model", tmp_path / "model.pt", "--patch", "12,10,9", "-o", tmp_path / "labels.nii"
+    printed = python("-c", code, "segment", tmp_path / "scan.nii", *options)
+    assert printed.count("torch._C._has_storage is missing") == 1
+    assert numpy.array_equal(nibabel.load(tmp_path / "labels.nii").dataobj, model(voxels[None]).argmax(0))
+
+
+def test_accelerate_leaves_the_model_alone_if_a_public_name_breaks_our_import():
+    code = """import warnings, torch, voxboost, voxboost.cli
+del torch.library.register_fake
+model = torch.nn.Conv3d(2, 2, 3)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    assert voxboost.restore(voxboost.accelerate(model, precision="half")) is model and type(model) is torch.nn.Conv3d
+assert ["register_fake" in str(each.message) for each in caught if "voxboost" in str(each.message)] == [True], caught
+assert voxboost.cli.main(["info"]) == 1"""
+    assert "register_fake" in python("-c", code)
 
 
 def test_a_hollow_tensor_refuses_to_be_read_until_it_is_filled():

@@ -27,6 +27,7 @@ from torch.utils.checkpoint import checkpoint
 import voxboost
 from voxboost.bench import networks
 from voxboost.bench.studies import sharding_costs
+from voxboost.core import recorder, torch_bindings
 from voxboost.distributed import halos, load, shard
 
 MESHES = {
@@ -265,6 +266,14 @@ def run_rank(checks, rank, count):
     dist.destroy_process_group()
 
 
+def on_an_unsupported_torch(meshes):
+    torch_bindings.faults.append("something is missing")
+    model = nn.Sequential(nn.Conv3d(2, 4, 3, padding=1), nn.BatchNorm3d(4), nn.ReLU())
+    with pytest.warns(RuntimeWarning, match="something is missing"), recorder.recording() as steps:
+        assert compare(model, torch.randn(1, 2, 8, 6, 6), meshes[0], 1e-4)
+    assert not any(step.kernels for step in steps)
+
+
 def statuses(checks, count):
     context = multiprocessing.get_context("fork")
     ranks = [context.Process(target=run_rank, args=(checks, rank, count), daemon=True) for rank in range(count)]
@@ -282,4 +291,5 @@ if __name__ == "__main__":
         assert statuses([operators, whole_networks, refusals, loading, costs], count) == [0] * count, (
             f"on {count} ranks"
         )
+    assert statuses([on_an_unsupported_torch], 2) == [0, 0]
     assert statuses([one_dies], 2) == [0, -9]

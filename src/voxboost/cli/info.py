@@ -2,20 +2,30 @@
 
 import argparse
 import contextlib
+import importlib
 import json
 import platform
 
 import torch
 
 import voxboost
-from voxboost.core import disk_cache
+from voxboost.core import disk_cache, last_resort
 from voxboost.cpu import self_test
-from voxboost.eager import watching
 from voxboost.jit import compiler, machine, threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _failure() -> str | None:
+    """Of the checks that a model's first call makes."""
+    try:
+        importlib.import_module("voxboost.accelerate")
+        from voxboost.eager import watching
+    except Exception as error:
+        return last_resort.failure(error)
+    return watching.torch_failure() or self_test.failure()
 
 
 def facts() -> dict[str, str | int]:
@@ -28,7 +38,7 @@ def facts() -> dict[str, str | int]:
         host = machine.host()
         found.update(llvm=compiler.version(), target=host.triple, processor=host.cpu, instruction_set=host.isa.name)
     found.update(threads=threads.count(), thread_pool="torch's OpenMP" if threads.openmp() else "voxboost's own")
-    failure = watching.torch_failure() or self_test.failure()
+    failure = _failure()
     found.update(kernel_cache=str(disk_cache.directory()), self_test=f"failed: {failure}" if failure else "passed")
     return found
 

@@ -81,7 +81,14 @@ def _dispatch_modes() -> bool:
 
 @_probe("tracers and transforms")
 def _interception() -> bool:
-    return not (torch_versions.is_intercepted() or torch_versions.may_be_in_checkpoint())
+    answers = [torch_versions.is_intercepted(), torch_versions.may_be_in_checkpoint()]
+
+    def ask(x: torch.Tensor) -> torch.Tensor:
+        answers.append(torch_versions.is_transformed())
+        return x
+
+    torch.func.functionalize(ask)(_ones(1))  # the one transform that imports nothing more
+    return answers == [False, False, True]
 
 
 @_probe("custom autograd functions")

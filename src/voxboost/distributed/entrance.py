@@ -14,6 +14,7 @@ from voxboost.core.trees import map_tensors, tensors_in
 from voxboost.distributed import layers  # noqa: F401  # for its handlers
 from voxboost.distributed.team import Team
 from voxboost.distributed.volume import Sharded
+from voxboost.eager import watching
 from voxboost.modules import entrance as modules
 from voxboost.ops import layout
 from voxboost.pending import placeholders
@@ -89,7 +90,7 @@ class _ShardedModule(StandIn):
     def _enter(self, value: Any) -> Any:
         if not isinstance(value, DTensor):
             return value
-        if value.dim() != 5:
+        if value.dim() != 5 or not watching.is_torch_supported():  # then every rank runs all of it, on stock
             return value.full_tensor()
         local = value.redistribute(self._team.mesh, list(map(Shard, self._team.dimensions))).to_local()
         return Sharded.make(local, value.shape, local, self._team, self._winograd)
@@ -97,4 +98,8 @@ class _ShardedModule(StandIn):
     def _leave(self, result: torch.Tensor) -> DTensor:
         if isinstance(result, Sharded):
             return distributed(layout.contiguous(result.local), result.shape, self._team)
-        return DTensor.from_local(result, self._team.mesh, [Replicate()] * self._team.mesh.ndim, run_check=False)
+        mesh = self._team.mesh
+        whole = DTensor.from_local(result, mesh, [Replicate()] * mesh.ndim, run_check=False)
+        if result.dim() == 5 and not watching.is_torch_supported():
+            return whole.redistribute(mesh, list(map(Shard, self._team.dimensions)))
+        return whole
