@@ -11,11 +11,13 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
-from monai.networks.nets import BasicUNet
 from nilearn import datasets
 from rich.progress import track
 
 import voxboost
+
+vars(torch.jit).setdefault("interface", lambda kind: kind)  # MONAI 1.6 needs it to import, and torch 2.16 lacks it
+from monai.networks.nets import BasicUNet  # noqa: E402
 
 TISSUES = {1: "grey", 2: "white"}
 

@@ -6,9 +6,11 @@ import guard_pages
 import pytest
 import torch
 
+from voxboost.core import torch_scripts
 from voxboost.eager import watching
 from voxboost.jit import buffers, machine
 
+torch_scripts.let_monai_import()
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
 

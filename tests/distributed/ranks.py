@@ -5,6 +5,7 @@ The ranks are forked, since importing torch and MONAI anew would take each longe
 
 import copy
 import datetime
+import importlib
 import multiprocessing
 import os
 import random
@@ -18,7 +19,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchscript
-from monai.networks import nets
 from support import distance
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -27,7 +27,7 @@ from torch.utils.checkpoint import checkpoint
 import voxboost
 from voxboost.bench import networks
 from voxboost.bench.studies import sharding_costs
-from voxboost.core import recorder, torch_bindings
+from voxboost.core import recorder, torch_bindings, torch_scripts
 from voxboost.distributed import halos, load, shard
 
 MESHES = {
@@ -140,6 +140,8 @@ class Gated(nn.Module):
 
 
 def whole_networks(meshes):
+    from monai.networks import nets
+
     models = [
         networks.nnunet(3, (4, 6, 8, 8)),
         nets.UNet(3, 1, 2, (4, 6, 8), (2, 2), num_res_units=2, norm="batch"),
@@ -286,6 +288,8 @@ def statuses(checks, count):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    torch_scripts.let_monai_import()
+    importlib.import_module("monai")
     torch.set_num_threads(1)  # before any work, since a pool of threads would not survive a fork
     for count in MESHES:
         assert statuses([operators, whole_networks, refusals, loading, costs], count) == [0] * count, (

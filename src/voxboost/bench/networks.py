@@ -59,6 +59,7 @@ class FunctionalUNet(nn.Module):
 
 
 def monai_network(name: str) -> nn.Module:
+    torch_scripts.let_monai_import()
     from monai.networks import nets
 
     if name == "SegResNet":

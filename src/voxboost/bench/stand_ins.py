@@ -10,6 +10,7 @@ import numpy
 import torch
 
 from voxboost.bench import nnunet_folders as folders
+from voxboost.core import torch_scripts
 
 TOTAL_CLASSES = 118
 _FAST_TASK = {"Dataset297_TotalSegmentator_total_3mm_1559subj": TOTAL_CLASSES}
@@ -88,6 +89,7 @@ def monai_bundle(root: Path, timed_line: str) -> Path:
 
 def segmentation_bundle(root: Path, classes: int = 105, width: int = 32, patch: int = 96, **changes: Any) -> Path:
     """By default it is shaped like MONAI's whole-body CT bundle. `monai.bundle run` takes `--scan` and `--labels`."""
+    torch_scripts.let_monai_import()
     from monai.networks.nets import SegResNet
 
     def step(name: str, key: str, **arguments: Any) -> dict[str, Any]:

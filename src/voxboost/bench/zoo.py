@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from voxboost.bench import networks
+from voxboost.core import torch_scripts
 
 
 class Entry(NamedTuple):
@@ -32,6 +33,7 @@ class _OneToOne(nn.Module):
 
 
 def _made(path: str, /, *args: Any, **kwargs: Any) -> nn.Module:
+    torch_scripts.let_monai_import()
     module, _, name = path.rpartition(".")
     return getattr(importlib.import_module(module), name)(*args, **kwargs)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from voxboost.cli.printing import note
+from voxboost.core import torch_scripts
 from voxboost.integrations import archives, bundles, model_files
 from voxboost.integrations.archives import Archive
 from voxboost.integrations.nnunet import folder, locations
@@ -116,6 +117,7 @@ def _nnunet_recipe(options: argparse.Namespace, models: Sequence[_Model]) -> Rec
 
 
 def _bundle_recipe(options: argparse.Namespace, models: Sequence[_Model]) -> Recipe:
+    torch_scripts.let_monai_import()
     from voxboost.integrations.bundles import loading
 
     note(f"{options.models[0]} is a MONAI bundle, which can run code: use only those that you trust.")

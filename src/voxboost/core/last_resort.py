@@ -9,7 +9,6 @@ import torch
 from voxboost.core import ledger
 from voxboost.core.messages import cause
 
-
 _errors: list[str] = []
 
 

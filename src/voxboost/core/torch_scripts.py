@@ -26,6 +26,14 @@ def optimise_for_inference(model: torch.nn.Module) -> Any:
     return _call(_OPTIMISE, "optimise", model)
 
 
+def let_monai_import() -> None:
+    """MONAI 1.6 marks classes with `torch.jit.interface`, which torch 2.16 lacks. Only for our own commands.
+
+    The mark matters only to the script compiler, which is not public there either.
+    """
+    vars(torch.jit).setdefault("interface", lambda kind: kind)
+
+
 def _call(function: Callable[..., Any] | None, verb: str, *args: Any, **kwargs: Any) -> Any:
     if function is None:
         raise ValueError(f"torch {torch.__version__} cannot {verb} TorchScript: use torch.export, or an older torch")

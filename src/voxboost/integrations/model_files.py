@@ -83,6 +83,7 @@ def _build(name: str) -> nn.Module:
     module, _, attribute = name.partition(":")
     if os.getcwd() not in sys.path:  # as `python -m` has it
         sys.path.insert(0, os.getcwd())
+    torch_scripts.let_monai_import()
     try:
         factory: Any = importlib.import_module(module)
         for part in attribute.split("."):
