@@ -6,7 +6,7 @@ import guard_pages
 import pytest
 import torch
 
-from voxboost.core import torch_scripts
+from voxboost.core import ledger, torch_scripts
 from voxboost.eager import watching
 from voxboost.jit import buffers, machine
 
@@ -29,6 +29,11 @@ def same_locale():
     before = locale.setlocale(locale.LC_CTYPE)
     yield
     locale.setlocale(locale.LC_CTYPE, before)
+
+
+@pytest.fixture(autouse=True)
+def nothing_has_been_said(monkeypatch):
+    monkeypatch.setattr(ledger, "_known", set())
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from voxboost.bench import nnunet_folders as folders
+from voxboost.integrations.nnunet import example
 
 
 def ct_case(number):
@@ -19,36 +20,10 @@ def narrow(plans):
 
 def initialise(predictor, folds=1, rank=3):
     """With a network of two convolutions and 11 classes, whose weights are the same every time."""
-    from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
-
-    configuration = {
-        "preprocessor_name": "DefaultPreprocessor",
-        "patch_size": [8] * rank,
-        "spacing": [1.0] * rank,
-        "normalization_schemes": ["ZScoreNormalization"],
-        "use_mask_for_norm": [False],
-        "architecture": {},
-    }
-    for kind, order in [("data", 3), ("seg", 1), ("probabilities", 1)]:
-        configuration[f"resampling_fn_{kind}"] = "resample_data_or_seg_to_shape"
-        options = {"is_seg": kind == "seg", "order": order, "order_z": 0, "force_separate_z": None}
-        configuration[f"resampling_fn_{kind}_kwargs"] = options
-    plans = PlansManager(
-        {
-            "transpose_forward": [0, 1, 2],
-            "transpose_backward": [0, 1, 2],
-            "image_reader_writer": "NibabelIO",
-            "label_manager": "LabelManager",
-            "foreground_intensity_properties_per_channel": {"0": {}},
-            "configurations": {"tiny": configuration},
-        }
-    )
-    labels = {"background": 0, **{f"organ {i}": i for i in range(1, 11)}}
-    dataset = {"channel_names": {"0": "MRI"}, "labels": labels, "file_ending": ".nii.gz"}
     convolution = getattr(nn, f"Conv{rank}d")
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(1)
         layers = [(convolution(1, 4, 3, padding=1), nn.LeakyReLU(), convolution(4, 11, 1)) for _ in range(folds + 1)]
     network, *trained = (nn.Sequential(*each) for each in layers)
     states = [each.state_dict() for each in trained]
-    predictor.manual_initialization(network, plans, plans.get_configuration("tiny"), states, dataset, "", (0, 1))
+    example.initialise(predictor, network, states, [8] * rank, 11)

@@ -10,15 +10,14 @@ from support import distance
 from torch import nn
 
 import voxboost
-from voxboost.core import ledger, recorder
+from voxboost.core import recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "error:voxboost")
 LINE = "voxboost leaves GPU calls to PyTorch; pass {} to accelerate them too"
 
 
 @pytest.fixture(autouse=True)
-def afresh(monkeypatch):
-    monkeypatch.setattr(ledger, "_known", set())
+def without_gradients_and_disabled_afterwards():
     with torch.no_grad():
         yield
     voxboost.disable()

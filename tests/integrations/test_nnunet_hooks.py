@@ -11,8 +11,9 @@ from support import REAL_DATA, on_kernels
 
 import voxboost
 from voxboost.bench import nnunet_folders as folders
-from voxboost.core import recorder
-from voxboost.integrations.nnunet import versions
+from voxboost.core import recorder, syntax
+from voxboost.integrations.nnunet import preparation, versions
+from voxboost.integrations.nnunet.predictor import mismatches
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "error:voxboost")
 
@@ -35,9 +36,8 @@ def exported_by_us(steps):
 
 
 def test_the_installed_nnunet_is_known(ct):
-    predictor, names = folders.predictor(ct, False), (*versions.SEQUENCE, *versions.FILES, *versions.ARRAYS)
-    assert versions.first_unknown(predictor, type(predictor), names) is None
-    assert versions.is_known(predictor.configuration_manager.preprocessor_class.run_case_npy)
+    predictor = folders.predictor(ct, False)
+    assert mismatches(predictor) == [None] * 6 and preparation.mismatch(predictor) is None
 
 
 def test_new_predictors_are_accelerated_until_disable(ct, image, monkeypatch):
@@ -93,7 +93,7 @@ def test_an_unknown_option_goes_to_the_tools_own_code(ct, image, monkeypatch):
         return ["theirs"]
 
     monkeypatch.setattr(prediction.nnUNetPredictor, "predict_from_data_iterator", predict_from_data_iterator)
-    digest = versions.digest(inspect.getsource(predict_from_data_iterator))
+    digest = syntax.digest(inspect.getsource(predict_from_data_iterator))
     monkeypatch.setitem(versions._KNOWN, "predict_from_data_iterator", digest)
     ours = voxboost.accelerate(folders.predictor(ct, False))
     assert ours.predict_from_data_iterator([], False, 1, False) == []

@@ -50,6 +50,13 @@ def warn(predicate: str) -> None:
         _write(predicate)
 
 
+def warn_once(predicate: str) -> None:
+    """For a cause that stays for as long as the process does."""
+    if _FOLDER or (REASON, predicate) not in _known:
+        _known.add((REASON, predicate))
+        warn(predicate)
+
+
 def say(predicate: str) -> bool:
     """Prints a line that is no warning: once in a run, and otherwise once in a process. Gives whether it did."""
     if (_SAID, predicate) in _known:

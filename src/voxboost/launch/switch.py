@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from voxboost.core.settings import Settings
 
-_SEAMS = {  # the file of `seams/` for each module that we hook
+SEAMS = {  # the file of `seams/` for each module that we hook
     "torch": "modules",
     "nnunetv2.inference.predict_from_raw_data": "nnunet",
     "nnunetv2.postprocessing.remove_connected_components": "nnunet_components",
@@ -43,18 +43,33 @@ def disable() -> None:
 
 def hook_seams(settings: Callable[[], Settings], gpu: bool) -> None:
     def hook(name: str, module: ModuleType) -> None:
-        import importlib
-
         from voxboost.core import ledger
         from voxboost.core.messages import cause
 
         try:
-            seam = importlib.import_module(f"voxboost.launch.seams.{_SEAMS[name]}")
-            _undo.append(seam.install(module, settings(), gpu))
+            _undo.append(_install(name, module, settings(), gpu))
         except Exception as error:  # the program's own import must succeed
             ledger.warn(f"leaves {name} as it is, since its hook does not fit this version: {cause(error)}")
 
     disable()
-    watcher = Watcher(tuple(_SEAMS), hook)
+    watcher = Watcher(tuple(SEAMS), hook)
     _undo.append(watcher.stop)
     watcher.start()
+
+
+def try_seam(name: str) -> None:
+    """Imports that module, and raises if its hook does not fit. It leaves nothing hooked."""
+    import importlib
+
+    from voxboost.core.settings import Settings
+
+    _install(name, importlib.import_module(name), Settings(), False)()
+
+
+def _install(name: str, module: ModuleType, settings: Settings, gpu: bool) -> Callable[[], None]:
+    import importlib
+
+    undo: Callable[[], None] = importlib.import_module(f"voxboost.launch.seams.{SEAMS[name]}").install(
+        module, settings, gpu
+    )
+    return undo

@@ -1,5 +1,6 @@
 """Runs a bundle's own pre-processing, and traces where it takes each voxel, so that its inverse is one resampling."""
 
+import inspect
 import warnings
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from monai.data import MetaTensor
 from monai.utils import ensure_tuple_rep, fall_back_tuple
 
 from voxboost.core.geometry import Samples
-from voxboost.integrations import monai_windows
+from voxboost.integrations import monai_tiling
 from voxboost.integrations.bundles import reading
 from voxboost.integrations.bundles.postprocessing import Ending, steps_of, stock_name
 from voxboost.scans import recipes
@@ -63,7 +64,9 @@ class Windows(NamedTuple):
 
     def tiling(self, size: torch.Size) -> Tiling:
         given = {**self._asdict(), "roi_size": fall_back_tuple(self.patch, size), "roi_weight_map": None}
-        return monai_windows.tiling_of(SimpleNamespace(**given), size)
+        if reason := monai_tiling.mismatch(inspect.unwrap(inferers.sliding_window_inference)):
+            raise ValueError(f"voxboost cannot follow this version of MONAI: {reason}")
+        return monai_tiling.tiling_of(SimpleNamespace(**given), size)
 
 
 class _Track(NamedTuple):

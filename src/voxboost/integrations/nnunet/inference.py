@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from voxboost.core import devices, files, ledger, torch_graphs
-from voxboost.integrations.nnunet import plans, versions
+from voxboost.integrations.nnunet import interface, plans
 from voxboost.windows import blending, kept_replays, labelling
 from voxboost.windows.ensemble import Ensemble
 from voxboost.windows.folds import Folds
@@ -44,12 +44,6 @@ class Exporter:
     """From preprocessed data to what nnU-Net's export would have written or returned."""
 
     def __init__(self, predictor: Any, with_probabilities: bool) -> None:
-        plans.check_supported(predictor.plans_manager.plans, predictor.configuration_manager.configuration)
-        if not versions.resamples_as_planned(predictor.configuration_manager, "probabilities"):
-            raise plans.Unsupported("its resampling is not the one in its plans")
-        own, planned = predictor.label_manager, predictor.plans_manager.get_label_manager(predictor.dataset_json)
-        if type(own) is not type(planned) or vars(own) != vars(planned):
-            raise plans.Unsupported("its label manager is not the one in its plans")
         self._predictor, self._with_probabilities = predictor, with_probabilities
 
     @functools.cached_property
@@ -133,7 +127,7 @@ def _tiling(predictor: Any, volume: torch.Tensor) -> Tiling:
     """The windows lie where nnU-Net's own function puts them."""
     patch = predictor.configuration_manager.patch_size
     size = volume.shape[-len(patch) :]
-    place = sys.modules[versions.PREDICTION].compute_steps_for_sliding_window
+    place = sys.modules[interface.PREDICTION].compute_steps_for_sliding_window
     steps = place(list(map(max, size, patch)), patch, predictor.tile_step_size)
     starts = [
         each if length > side else [centred(length, side)]

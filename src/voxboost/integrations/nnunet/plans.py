@@ -7,7 +7,7 @@ import numpy
 
 from voxboost.windows.labelling import View
 
-_ANISOTROPY = 3  # a ratio of spacings above which the coarse axis is resampled on its own
+ANISOTROPY = 3  # a ratio of spacings above which the coarse axis is resampled on its own
 
 
 class Unsupported(ValueError):
@@ -62,7 +62,7 @@ class Resampling(NamedTuple):
             raise Unsupported(f"the resampling {function} of {kind} is not supported")
         if bool(given.get("is_seg")) != (kind == "seg") or not set(orders) <= ({0, 1, 3} if kind == "data" else {0, 1}):
             raise Unsupported(f"resampling {kind} with {given} is not supported")
-        return cls(*orders, force, given.get("separate_z_anisotropy_threshold", _ANISOTROPY))
+        return cls(*orders, force, given.get("separate_z_anisotropy_threshold", ANISOTROPY))
 
     def separate_axis(self, old: Sequence[float], new: Sequence[float]) -> int | None:
         """Given the two spacings."""

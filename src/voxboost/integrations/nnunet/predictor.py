@@ -14,8 +14,10 @@ import numpy
 import torch
 
 from voxboost.core import devices, ledger, torch_graphs
+from voxboost.core.messages import cause
 from voxboost.core.settings import Settings
-from voxboost.integrations.nnunet import inference, plans, preparation, versions
+from voxboost.integrations.arguments import bound_arguments
+from voxboost.integrations.nnunet import inference, interface, plans, preparation
 from voxboost.modules import entrance as modules
 from voxboost.windows import kept_replays
 
@@ -41,59 +43,86 @@ def leave(predictor: Any) -> Any:
 
 @functools.cache
 def _accelerated_class(stock: type, settings: Settings, gpu: bool) -> type:
-    namespace = {"__module__": stock.__module__, "_voxboost_settings": settings, "_voxboost_gpu": gpu}
+    namespace = {
+        "__module__": stock.__module__,
+        "_voxboost_stock": stock,
+        "_voxboost_settings": settings,
+        "_voxboost_gpu": gpu,
+    }
     return type(stock.__name__, (_Accelerated, stock), namespace)
 
 
 def _stock_class(predictor: Any) -> Any:
-    return type(predictor).__bases__[1]
+    return predictor._voxboost_stock
+
+
+def mismatches(predictor: Any) -> list[str | None]:
+    """For each of its methods that we replace, why it would run its own, or None."""
+    replacements = {name: each for name, each in vars(_Accelerated).items() if isinstance(each, _Replacement)}
+    return [each.mismatch(predictor) for name, each in replacements.items() if hasattr(predictor, name)]
 
 
 class _Replacement:
     """Ours for one of the predictor's methods, under that one's signature, which tools look at.
 
     Ours takes the predictor and then the arguments that it knows, by their names. If it is given any other, or if
-    the code that it would bypass is not code that we know, the predictor's own method runs.
+    `check` raises, the predictor's own method runs.
     """
 
-    def __init__(self, ours: Callable[..., Any], part: str, bypassed: Sequence[str]) -> None:
-        self._ours, self._part, self._bypassed = ours, part, bypassed
+    def __init__(self, ours: Callable[..., Any], check: Callable[[Any], None]) -> None:
+        self._ours, self._check = ours, check
         self._known = list(inspect.signature(ours).parameters)[1:]
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, predictor: Any, owner: type) -> Any:
-        stock = getattr(owner.__bases__[1], self._name)
+    def __get__(self, predictor: Any, owner: Any) -> Any:
+        stock = getattr(owner._voxboost_stock, self._name, None)
+        if stock is None:
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
 
         @functools.wraps(stock)
         def method(predictor: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not predictor._voxboost_gpu and devices.is_gpu(predictor.device):
+            given = bound_arguments(stock, (predictor, *args), kwargs)
+            if given is None or (not predictor._voxboost_gpu and _is_on_gpu(predictor)):
                 return stock(predictor, *args, **kwargs)
-            given = inspect.signature(stock).bind(predictor, *args, **kwargs)
-            try:
-                self._check(predictor, given)
-                given.apply_defaults()
-                return self._ours(predictor, *(given.arguments[name] for name in self._known))
-            except plans.Unsupported as reason:
-                ledger.warn(f"leaves {self._part} to nnU-Net: {reason}")
+            if not (reason := self.mismatch(predictor)):
+                try:
+                    return self._ours(predictor, *self._arguments(given))
+                except plans.Unsupported as refusal:
+                    reason = str(refusal)
+            ledger.warn_once(f"leaves some steps to nnU-Net: {reason}")
             with _network_accelerated(predictor):
                 return stock(predictor, *args, **kwargs)
 
         return method if predictor is None else method.__get__(predictor)
 
-    def _check(self, predictor: Any, given: inspect.BoundArguments) -> None:
-        if name := versions.first_unknown(predictor, _stock_class(predictor), [self._name, *self._bypassed]):
-            raise plans.Unsupported(f"its {name} is not a version that voxboost knows")
+    def mismatch(self, predictor: Any) -> str | None:
+        try:
+            interface.check_code(predictor, self._name)
+            self._check(predictor)
+        except Exception as error:  # in a version that we have not seen, any name may be gone or be something else
+            return cause(error) if isinstance(error, plans.Unsupported) else f"{type(error).__name__}: {cause(error)}"
+        return None
+
+    def _arguments(self, given: inspect.BoundArguments) -> list[Any]:
         for name, value in list(given.arguments.items())[1:]:
             if name not in self._known and value != given.signature.parameters[name].default:
                 raise plans.Unsupported(f"voxboost does not know the option {name}")
+        given.apply_defaults()
+        return [given.arguments[name] for name in self._known]
+
+
+def _is_on_gpu(predictor: Any) -> bool:
+    device = getattr(predictor, "device", None)
+    return isinstance(device, torch.device) and devices.is_gpu(device)
 
 
 def _network_accelerated(predictor: Any) -> contextlib.AbstractContextManager[None]:
-    if torch_graphs.is_compiled(predictor.network):
+    network = getattr(predictor, "network", None)
+    if not isinstance(network, torch.nn.Module) or torch_graphs.is_compiled(network):
         return contextlib.nullcontext()
-    return modules.entered_for_now(predictor.network, predictor._voxboost_settings)
+    return modules.entered_for_now(network, predictor._voxboost_settings)
 
 
 def _logits(predictor: Any, input_image: torch.Tensor) -> torch.Tensor:
@@ -144,7 +173,6 @@ def _in_sequence(
     overwrite: bool,
     folder_with_segs_from_prev_stage: str | None,
 ) -> Any:
-    plans.check_supported(predictor.plans_manager.plans, predictor.configuration_manager.configuration)
     outputs = output_folder_or_list_of_truncated_output_files
     if isinstance(outputs, list):  # only this method of nnU-Net's takes names without a folder
         outputs = [os.path.join(os.curdir, each) for each in outputs]
@@ -214,12 +242,12 @@ def _volume_of(item: dict[str, Any]) -> torch.Tensor:
 class _Accelerated:
     """It reads the predictor's attributes on every call, so it may be entered before it is initialised."""
 
-    predict_sliding_window_return_logits = _Replacement(_logits, "the sliding window", versions.WINDOWS)
-    predict_from_data_iterator = _Replacement(_from_iterator, "the export", versions.EXPORT)
-    predict_single_npy_array = _Replacement(_from_array, "the export", versions.EXPORT)
-    predict_from_files_sequential = _Replacement(_in_sequence, "the export", versions.SEQUENCE)
-    _internal_get_data_iterator_from_lists_of_filenames = _Replacement(_read_files, "reading", versions.FILES)
-    get_data_iterator_from_raw_npy_data = _Replacement(_read_arrays, "reading", versions.ARRAYS)
+    predict_sliding_window_return_logits = _Replacement(_logits, interface.check_windows)
+    predict_from_data_iterator = _Replacement(_from_iterator, interface.check_export)
+    predict_single_npy_array = _Replacement(_from_array, interface.check_one_array)
+    predict_from_files_sequential = _Replacement(_in_sequence, interface.check_sequence)
+    _internal_get_data_iterator_from_lists_of_filenames = _Replacement(_read_files, interface.check_files)
+    get_data_iterator_from_raw_npy_data = _Replacement(_read_arrays, interface.check_arrays)
 
     def __reduce__(self) -> Any:
         """A pickle holds the stock predictor, and so never depends on our private names."""

@@ -6,7 +6,9 @@ from typing import Any
 import numpy
 import torch
 
-from voxboost.integrations.nnunet import versions
+from voxboost.core import ledger
+from voxboost.core.messages import cause
+from voxboost.integrations.nnunet import interface
 from voxboost.integrations.nnunet.plans import Resampling, Unsupported
 from voxboost.windows import blending, resizing
 
@@ -49,12 +51,25 @@ def _as_tensor(data: Any) -> torch.Tensor:
 
 def _tools(predictor: Any, earlier: object) -> tuple[Any, ...]:
     configuration = predictor.configuration_manager
-    kind = configuration.preprocessor_class
-    is_ours_to_change = kind.__name__ == "DefaultPreprocessor" and versions.is_known(kind.run_case_npy)
-    is_ours_to_change &= versions.resamples_as_planned(configuration, "data")
-    if is_ours_to_change and not versions.first_unknown(predictor, type(predictor), versions.RESAMPLING):
+    preprocessor = configuration.preprocessor_class(verbose=predictor.verbose_preprocessing)
+    if reason := mismatch(predictor):
+        ledger.warn_once(f"leaves some steps to nnU-Net: {reason}")
+    else:
         configuration = _QuickConfiguration(configuration, has_labels=earlier is not None)
-    return kind(verbose=predictor.verbose_preprocessing), predictor.plans_manager, configuration, predictor.dataset_json
+    return preprocessor, predictor.plans_manager, configuration, predictor.dataset_json
+
+
+def mismatch(predictor: Any) -> str | None:
+    """Why its preprocessing must keep its own resampling, or None."""
+    kind = predictor.configuration_manager.preprocessor_class
+    if kind.__name__ != "DefaultPreprocessor":
+        return f"its preprocessor is {kind.__name__}"
+    try:
+        interface.check_code(kind, "run_case_npy")
+        interface.check_resampling(predictor.configuration_manager, "data")
+    except Exception as error:  # as for the predictor's methods
+        return cause(error)
+    return None
 
 
 class _QuickConfiguration:

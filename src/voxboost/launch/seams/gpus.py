@@ -13,8 +13,8 @@ _HAS_MPS = torch.backends.mps.is_available()
 
 
 def is_gpu(device: Any) -> bool:
-    """Takes whatever names a device, or None."""
-    return device is not None and _is_gpu(torch.device(device))
+    """Takes anything, since MONAI has not yet checked it."""
+    return isinstance(device, (str, int, torch.device)) and _is_gpu(torch.device(device))
 
 
 def _is_gpu(device: torch.device) -> bool:

@@ -1,12 +1,14 @@
 """Hooks MONAI's `sliding_window_inference`, which its inferers call too."""
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from voxboost.core import ledger
+from voxboost.core.messages import cause
 from voxboost.core.settings import Settings
+from voxboost.integrations.arguments import bound_arguments
 from voxboost.launch.seams import gpus
 from voxboost.launch.seams.patching import Patch
 
@@ -15,18 +17,18 @@ _NAME = "sliding_window_inference"
 
 def install(module: Any, settings: Settings, gpu: bool) -> Callable[[], None]:
     patch = Patch(module, _NAME)
-    signature = inspect.signature(patch.stock)
 
     @functools.wraps(patch.stock)
     def slide(*args: Any, **kwargs: Any) -> Any:
-        if not patch.is_on:
+        given = bound_arguments(patch.stock, args, kwargs) if patch.is_on else None
+        if given is None or (not gpu and _uses_gpu(given.arguments)):
             return patch.stock(*args, **kwargs)
-        given = signature.bind(*args, **kwargs)
-        if not gpu and _uses_gpu(given.arguments):
+        try:
+            from voxboost.integrations import monai_windows
+        except Exception as error:
+            ledger.warn_once(f"leaves the sliding window to MONAI: {cause(error)}")
             return patch.stock(*args, **kwargs)
-        from voxboost.integrations import monai_windows
-
-        result = monai_windows.blended(given, settings)
+        result = monai_windows.blended(given, patch.stock, settings)
         # In MONAI's own loop the network is still accelerated, as any module is.
         return patch.stock(*given.args, **given.kwargs) if result is None else result
 
@@ -41,7 +43,7 @@ def install(module: Any, settings: Settings, gpu: bool) -> Callable[[], None]:
 
 
 def _uses_gpu(arguments: dict[str, Any]) -> bool:
-    places = getattr(arguments["inputs"], "device", None), arguments.get("sw_device"), arguments.get("device")
+    places = getattr(arguments.get("inputs"), "device", None), arguments.get("sw_device"), arguments.get("device")
     return any(map(gpus.is_gpu, places))
 
 

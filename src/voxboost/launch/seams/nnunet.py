@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from voxboost.core import ledger
+from voxboost.core.messages import cause
 from voxboost.core.settings import Settings
 from voxboost.launch.seams.patching import Patch
 
@@ -21,10 +23,14 @@ def install(module: Any, settings: Settings, gpu: bool) -> Callable[[], None]:
     @functools.wraps(patch.stock)
     def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
         patch.stock(self, *args, **kwargs)
-        if patch.is_on:
+        if not patch.is_on:
+            return
+        try:
             from voxboost.integrations.nnunet import predictor  # nnU-Net's workers import it too, and make none
 
             made[id(self)] = predictor.enter(self, settings, gpu)
+        except Exception as error:  # a tool's subclass may refuse to be subclassed
+            ledger.warn_once(f"leaves {type(self).__name__} as it is: {cause(error)}")
 
     unpatch = patch.apply(initialise)
 

@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy
+
 from voxboost.core import ledger
 from voxboost.core.settings import Settings
+from voxboost.integrations.nnunet import components
 from voxboost.launch.seams.patching import Patch
 
 
@@ -13,12 +16,15 @@ def install(module: Any, settings: Settings, gpu: bool) -> Callable[[], None]:
     if not patch.stock.__module__.startswith("acvl_utils."):
         raise ValueError("it finds components in a way of its own")
 
-    def largest(mask: Any, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or not patch.is_on or mask.dtype != bool or mask.ndim != 3:
-            return patch.stock(mask, *args, **kwargs)
-        from voxboost.integrations.nnunet.components import largest_components
-
+    def largest(*args: Any, **kwargs: Any) -> Any:
+        mask: Any = args[0] if len(args) == 1 else None
+        is_plain = type(mask) is numpy.ndarray and mask.dtype == bool and mask.ndim == 3
+        if kwargs or not (patch.is_on and is_plain):
+            return patch.stock(*args, **kwargs)
+        if reason := components.mismatch(patch.stock):
+            ledger.warn_once(f"leaves some steps to nnU-Net: {reason}")
+            return patch.stock(mask)
         ledger.note(ledger.ACCELERATED, "nnU-Net's connected components")
-        return largest_components(mask)
+        return components.largest_components(mask)
 
     return patch.apply(largest)
