@@ -1,16 +1,17 @@
 """Whatever layout a model's input and weights have, its code sees the strides that stock would give."""
 
 import copy
+import itertools
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import VIEWS, as_view, distance
+from support import VIEWS, as_view, distance, last
 from torch import nn
 
 import voxboost
-from voxboost.core import torch_versions
+from voxboost.core import operator_names, torch_versions
 
 STEPS = {
     "convolution": lambda: nn.Conv3d(4, 6, 3, padding=1),
@@ -70,6 +71,51 @@ def test_strides_inside_a_model(name):
         y = ours(x)
         torch.manual_seed(1)
         assert distance(y, stock(x)) < 1e-4 and ours.strides == stock.strides, (number, view)
+
+
+ELEMENTWISE = sorted(
+    {name for owner in (torch.Tensor, F) for name in dir(owner) if name[0] != "_"}
+    & {name for name in dir(torch) if operator_names.is_elementwise(name) or operator_names.is_random(name)}
+)
+FORMS = [
+    lambda y, mask: (y,),
+    lambda y, mask: (y, 0.5),
+    lambda y, mask: (y, y.contiguous()),
+    lambda y, mask: (y, mask),
+    lambda y, mask: (y, mask, 0.5),
+    lambda y, mask: (y, y, y),
+    lambda y, mask: (y, 0.1, 0.3, True),
+]
+ARRANGEMENTS = {
+    "channels-first": (torch.Tensor.contiguous, lambda y: y),
+    "channels-last": (last, lambda y: y),
+    "permuted": (torch.Tensor.contiguous, lambda y: y.movedim(1, -1)),
+}
+
+
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_every_elementwise_function_gives_stocks_strides_and_random_numbers(arrangement):
+    lay_out, view = ARRANGEMENTS[arrangement]
+    x, mask = lay_out(torch.rand(2, 4, 3, 5, 6)), view(torch.rand(2, 1, 3, 5, 6) > 0.5).contiguous()
+    stock, faults, compared = Looks(None, is_first=False), [], 0
+    stock.first.weight.copy_(torch.eye(4).view(4, 4, 1, 1, 1))  # so that both sides get the same bits
+    stock.first.bias.zero_()
+    ours = voxboost.accelerate(copy.deepcopy(stock))
+    for name, form in itertools.product(ELEMENTWISE, FORMS):
+        function = getattr(F, name, None) or getattr(torch.Tensor, name)
+        stock.step = ours.step = lambda y, function=function, form=form: function(*form(view(y), mask))
+        try:
+            torch.manual_seed(1)
+            expected = stock(x)
+        except (TypeError, ValueError, RuntimeError, AttributeError):  # it takes no such arguments
+            continue
+        torch.manual_seed(1)
+        compared += 1
+        if not (torch.allclose(ours(x), expected, 1e-3, 1e-5, equal_nan=True) and ours.strides == stock.strides):
+            faults.append((name, FORMS.index(form)))
+    assert not faults and compared > 200
 
 
 def test_the_wish_for_channels_last_is_read_as_torch_reads_it():

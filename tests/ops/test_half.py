@@ -128,7 +128,8 @@ def test_values_that_are_not_finite_land_where_stock_puts_them(value, where):
     assert torch.equal(half(layer)(x).isfinite(), layer(x).isfinite())
 
 
-def test_the_largest_possible_sum_fits():
+def test_the_largest_possible_sum_fits(monkeypatch):
+    monkeypatch.setattr("voxboost.cpu.convolution.is_learned", lambda _: True)  # or else these weights stay float32
     for inputs in (16, 32, 128, 256):
         layer, x = nn.Conv3d(inputs, 32, 3, bias=False), torch.ones(1, inputs, 18, 18, 18)
         layer.weight.fill_(1)

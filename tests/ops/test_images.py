@@ -177,18 +177,20 @@ class Unpooling(nn.Module):
 
 @pytest.mark.parametrize("entrance", ["accelerate", "compile"])
 @torch.no_grad()
-def test_winograd_resumes_only_after_unpooling(entrance):
+def test_winograd_resumes_after_the_last_indices(entrance):
     model, x = Unpooling(lambda once, x: once(x) + once(x.flip(2))), torch.randn(1, 32, 32, 32)
     x[:, :, 8:24] = 1  # ties
     ours = voxboost.accelerate(copy.deepcopy(model)) if entrance == "accelerate" else ENTRANCES[entrance](model, x)
-    with recorder.recording() as steps:
-        y = ours(x)
+    for _ in range(2):
+        with recorder.recording() as steps:
+            assert distance(ours(x), model(x)) < 1e-5
     fast = [step.method != "direct" for step in steps if step.operator == "convolution"]
-    assert distance(y, model(x)) < 1e-5 and len(fast) == 6
-    assert sum(fast) == (2 if entrance == "accelerate" else 1)  # a graph knows that more indices are to come
+    assert len(fast) == 6 and sum(fast) == (4 if entrance == "accelerate" else 2)  # a graph counts both poolings
 
 
 @torch.no_grad()
-def test_indices_of_a_decoded_image_get_a_warning():
-    with pytest.warns(RuntimeWarning, match="winograd=False"):
-        voxboost.accelerate(Unpooling(lambda once, x: once(once(x))))(torch.randn(1, 32, 32, 32))
+def test_indices_of_a_decoded_image_keep_their_ties():
+    model, x = Unpooling(lambda once, x: once(once(x))), torch.randn(1, 32, 32, 32)
+    x[:, :, 4:28] = 1
+    ours = voxboost.accelerate(copy.deepcopy(model))
+    assert all(distance(ours(x), model(x)) < 1e-5 for _ in range(2))

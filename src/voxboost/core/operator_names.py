@@ -57,7 +57,17 @@ def of_function(function: Any) -> str | None:
 
 @functools.cache
 def is_elementwise(name: str) -> bool:
-    packet: Any = getattr(torch.ops.aten, name, None)
-    if not torch_graphs.is_operator_packet(packet) or name in _MAY_RETURN_THEIR_INPUT | _ALSO_REDUCE:
+    """One that draws random numbers is not, since it draws them in the order of memory."""
+    if name in _MAY_RETURN_THEIR_INPUT | _ALSO_REDUCE or is_random(name):
         return False
-    return name in _UNTAGGED or any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
+    return name in _UNTAGGED or _has_tag(name, torch.Tag.pointwise)
+
+
+@functools.cache
+def is_random(name: str) -> bool:
+    return _has_tag(name, torch.Tag.nondeterministic_seeded)
+
+
+def _has_tag(name: str, tag: torch.Tag) -> bool:
+    packet: Any = getattr(torch.ops.aten, name, None)
+    return torch_graphs.is_operator_packet(packet) and any(tag in getattr(packet, x).tags for x in packet.overloads())

@@ -9,7 +9,7 @@ import torch
 
 from voxboost.core import operator_names, torch_graphs, torch_versions
 from voxboost.core.geometry import is_channels_last, is_dense, memory_order
-from voxboost.eager import formulas, permuted
+from voxboost.eager import examples, formulas, permuted
 from voxboost.ops import checks, layout
 from voxboost.ops.checks import Declined, require
 from voxboost.pending import fusion, history, placeholders, ranks
@@ -104,11 +104,13 @@ def run(function: Callable[..., Any], arguments: Arguments, tensors: Sequence[to
         return _overwrite(function, arguments, tensors)
     is_permuted = permuted.decide_layout(tensors)
     if is_permuted and (kind is Kind.ELEMENTWISE or name == "normalize"):
+        require(examples.keeps_order(function, arguments, permuted.deciding(tensors)))
         return _run_permuted(function, arguments)
     is_reduced = is_permuted and name in _REDUCTIONS
     channels_first = _is_always_contiguous(name) or is_reduced or all(map(_is_channels_first, tensors))
     is_decided_by_first = kind is Kind.ELEMENTWISE and tensors[0].dim() == 5 and memory_order(tensors[0]) == "last"
     require(channels_first or (is_decided_by_first and all(each.numel() <= tensors[0].numel() for each in tensors)))
+    require(channels_first or examples.keeps_order(function, arguments, tensors[0]))
     args, kwargs = _opened(arguments)
     result = function(*args, **kwargs)
     if not isinstance(result, torch.Tensor) or not (channels_first or result.shape == tensors[0].shape):

@@ -19,7 +19,7 @@ from voxboost.ops.checks import Declined
 from voxboost.ops.gpu.networks import Network
 from voxboost.ops.operator import Call, How
 from voxboost.ops.table import bound, knows
-from voxboost.pending import history, placeholders, ranks
+from voxboost.pending import aliases, history, placeholders, ranks
 
 _lent = threading.local()
 
@@ -181,6 +181,8 @@ class Calls:
         elif tensors:
             placeholders.reveal(tensors)
             placeholders.stop_borrowing(tensors)
+        if function == aliases.SET_DATA:
+            function = aliases.set_data
         with _uncovered(function, arguments, []):
             return function(*arguments[0], **arguments[1])
 

@@ -3,7 +3,6 @@
 It keeps no intermediate tensor alive. It keeps only what came from outside, such as inputs and weights.
 """
 
-import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from voxboost.core import torch_graphs, torch_versions
+from voxboost.core import operator_names, torch_graphs, torch_versions
 from voxboost.core.trees import tensors_in
 from voxboost.eager.blind import Arguments
 
@@ -260,10 +259,7 @@ def _laid_out(y: torch.Tensor, result: Result) -> torch.UntypedStorage:
     return storage
 
 
-@functools.cache
 def is_repeatable(name: str) -> bool:
     """A dropout is, with the random state that it began in."""
-    packet: Any = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if torch_graphs.is_operator_packet(packet) else ()
-    is_random = any(torch.Tag.nondeterministic_seeded in getattr(packet, each).tags for each in overloads)
-    return "dropout" in name or name == "scaled_dot_product_attention" or not (is_random or name in _HAVE_EFFECTS)
+    has_effects = operator_names.is_random(name) or name in _HAVE_EFFECTS
+    return not has_effects or "dropout" in name or name == "scaled_dot_product_attention"

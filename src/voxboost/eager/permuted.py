@@ -32,5 +32,10 @@ def decide_layout(operands: Sequence[torch.Tensor]) -> bool:
     )
 
 
+def deciding(operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The widest of such views."""
+    return max(filter(_is_permuted, operands), key=lambda x: x.shape[-1])
+
+
 def undone(x: torch.Tensor, rank: int) -> torch.Tensor:
     return x[(None,) * (rank - x.dim())].movedim(-1, 1)

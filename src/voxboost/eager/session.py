@@ -17,7 +17,7 @@ from voxboost.eager import blind, guard, ties
 from voxboost.eager.calls import Calls
 from voxboost.ops.gpu.networks import Network
 from voxboost.ops.table import knows
-from voxboost.pending import placeholders
+from voxboost.pending import aliases, placeholders
 
 
 class _State(threading.local):
@@ -109,7 +109,7 @@ class Session(TorchFunctionMode):
         try:
             if outer is not self:  # torch calls us from code that is not the model's
                 placeholders.reveal(tensors_in((args, kwargs)))
-            elif knows(function) or (self._is_needed() and ("out" in kwargs or not blind.is_metadata(function))):
+            elif knows(function) or self._is_needed(function, kwargs):
                 return self._answer(function, types, (args, kwargs))
             return function(*args, **kwargs)
         finally:
@@ -117,9 +117,12 @@ class Session(TorchFunctionMode):
                 torch_versions.push_dispatch_mode(self._below_python)
             state.watcher = outer
 
-    def _is_needed(self) -> bool:
+    @staticmethod
+    def _is_needed(function: Any, kwargs: dict[str, Any]) -> bool:
         """For a call outside the table."""
-        return bool(placeholders.unrevealed) or recorder.wants_every_call() or ties.is_at_risk()
+        if placeholders.unrevealed or recorder.wants_every_call() or ties.is_at_risk():
+            return "out" in kwargs or not blind.is_metadata(function)
+        return function == aliases.SET_DATA
 
     def _answer(self, function: Any, types: Any, arguments: blind.Arguments) -> Any:
         is_guarded = self._guard is not self._profile and sys.getprofile() is self._guard

@@ -16,7 +16,7 @@ from voxboost.jit import machine
 from voxboost.mps import gaps
 from voxboost.ops import autocast
 from voxboost.ops.gpu.networks import Network
-from voxboost.pending import placeholders
+from voxboost.pending import aliases, placeholders
 
 _CALLS_BEFORE_LOOKING_AGAIN = 100  # since the model may have changed
 _REMEMBERED = 64
@@ -115,7 +115,7 @@ def call(
         if network:
             network.begin()
         try:
-            with _keeping_ties(function if model is None else model, settings, is_lone_layer):
+            with _keeping_ties(function if model is None else model, settings, is_lone_layer), aliases.followed():
                 result = finish(_within(session, function, args, kwargs))
             placeholders.reveal_all()
         except BaseException:

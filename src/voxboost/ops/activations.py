@@ -1,19 +1,21 @@
 """ReLU, leaky ReLU, PReLU, ELU, SiLU and GELU."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from voxboost.core import devices
 from voxboost.core.fusion import Activation
 from voxboost.core.geometry import has_adjacent_channels, memory_order
 from voxboost.ops import autocast, checks, handover, norm_gradients
 from voxboost.ops.checks import Declined, require
 from voxboost.ops.norm_gradients import FROZEN
 from voxboost.ops.operator import Call, How, aten, binds, operator
-from voxboost.pending import history, norm_history, placeholders
-from voxboost.pending.values import Activate, Normalize, snapshot
+from voxboost.pending import fusion, history, norm_history, placeholders
+from voxboost.pending.values import Activate, Normalize, Value, snapshot
 
 
 def _stock_is_faster(call: Call, how: How) -> bool:
@@ -95,8 +97,25 @@ def _activate(call: Call, how: How) -> torch.Tensor:
     if x.shape[1] == 1 or not has_adjacent_channels(x):
         raise Declined("channels-first input, which stock handles without converting")
     _check(x, activation)
-    zeros = torch.zeros(x.shape[1], dtype=torch.float64)
-    return norm_gradients.normalize(x, None, None, zeros, zeros + 1, FROZEN, 0.0, activation)[0]
+
+    def run() -> torch.Tensor:
+        statistics = _unit_statistics(x)
+        return norm_gradients.normalize(x, None, None, *statistics, FROZEN, 0.0, _as_stock_saves(activation))[0]
+
+    if activation.kind == "relu" and history.needs_gradient(x):  # stock saves its result, and lets its input change
+        return history.VoxboostPending.apply(None, lambda: (y := run(), [y]), _relu_gradient, x)
+    return run()
+
+
+def _unit_statistics(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """With these, a norm's kernels apply only their activation."""
+    zeros = torch.zeros(x.shape[:2], dtype=torch.float64)
+    return zeros, zeros + 1
+
+
+def _as_stock_saves(activation: Activation) -> Activation:
+    """PReLU saves a view of its slopes, which does not see new `.data`."""
+    return activation if activation.slopes is None else activation._replace(slopes=activation.slopes[...])
 
 
 @activate.role("cpu")
@@ -109,10 +128,30 @@ def activate_later(call: Call, how: How) -> torch.Tensor:
     _check(x, activation)
     source, trains = cell.value, history.needs_gradient(x, activation.slopes)
     if trains and not norm_history.is_pending_norm(x):
+        if activation.kind == "relu" and not in_place and devices.back_end(x) == "cpu":
+            return _rectify(call, source)
         raise Declined("only a norm's backward pass takes an activation on")
     if isinstance(source.recipe, Normalize) and not source.recipe.takes(source.inputs[0], activation, trains):
         raise Declined("the norm's kernel is faster without it")
     value = source.then(Activate(activation._replace(slopes=snapshot(activation.slopes))))
     if trains:
-        return norm_history.record_activation(value, x, activation, in_place)
+        return norm_history.record_activation(value, x, _as_stock_saves(activation), in_place)
     return history.record(value, not activate.layout(call), x if in_place else None)
+
+
+def _rectify(call: Call, source: Value) -> torch.Tensor:
+    """Like stock, it saves its result, so that the model may go on to change its input."""
+    value, link = source.then(Activate(call.activation)), history.link(call.input)
+    data, value.is_pinned = fusion.compute(value), True
+    channels_first = not activate.layout(call)
+    return history.record(
+        value, channels_first, None, [link], _relu_gradient, lambda y: [history.alias_of_result(y, data)]
+    )
+
+
+def _relu_gradient(gradient: torch.Tensor, saved: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+    (y,) = saved
+    if torch.is_grad_enabled() or not has_adjacent_channels(y) or handover.applies(handover.activation, y):
+        return [aten.threshold_backward(gradient, y, 0)]
+    operands, options = [y, None, None, None, *_unit_statistics(y)], (FROZEN, 0.0, "relu", 0.0)
+    return norm_gradients.gradients(gradient, operands, options, [True, False, False, False])[:1]

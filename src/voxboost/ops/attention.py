@@ -224,4 +224,5 @@ def _attend(weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     if not history.needs_gradient(weights, values):
         return y
     inputs = [each.tensor for each in _copied(scores.inputs)]
+    values = values.reshape(-1, *values.shape[-2:]).view(values.shape)  # a copy wherever `matmul` would save one
     return attention_gradients.record(y, history.link(weights), values, recipe, inputs, _exposures(weights))

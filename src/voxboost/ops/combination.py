@@ -116,6 +116,13 @@ def _clone_later(call: Call, how: How) -> torch.Tensor:
     return copy(call.input, channels_first=True)
 
 
+def private_copy(x: torch.Tensor) -> torch.Tensor:
+    """For a node to save where stock's saves a copy, so that the model may go on to change `x`."""
+    cell = placeholders.cell_of(x)
+    is_free = cell is not None and cell.is_whole(x) and not cell.value.is_borrowed
+    return copy(x, cell.channels_first) if cell and is_free else history.opened(x).clone()
+
+
 def copy(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
     """A value never changes, so a copy is another placeholder for it."""
     return history.record(placeholders.value_of(x), channels_first, None, _links([x]), _to_each)

@@ -13,11 +13,11 @@ from voxboost.core.fusion import DEFERRED_ACTIVATIONS, Epilogue, Source
 from voxboost.core.geometry import Axis, Convolution, is_channels_last
 from voxboost.cpu import convolution as kernels
 from voxboost.jit import machine
-from voxboost.ops import autocast, checks, convolution_times, handover
+from voxboost.ops import autocast, checks, combination, convolution_times, handover
 from voxboost.ops.checks import Declined, Sizes, require, triple
 from voxboost.ops.convolution_gradients import Gradients, convolve_as
 from voxboost.ops.operator import Call, How, aten, binds, operator
-from voxboost.pending import fusion, history, placeholders
+from voxboost.pending import fusion, history, placeholders, ranks
 from voxboost.pending.values import Convolve, Pad, Value, snapshot
 
 _GPU_PRODUCTS_PER_READ = 256  # about what tensor cores multiply while one element arrives from memory
@@ -142,6 +142,7 @@ def _checked(call: Call) -> tuple[Convolution, torch.dtype]:
 def _convolve(call: Call, how: How) -> torch.Tensor:
     (geometry, dtype), (x, weight, bias) = _checked(call), call[:3]
     if history.needs_gradient(x, weight, bias):
+        x, weight = _as_stock_saves(call, geometry, dtype)
         y = convolve_as(checks.batched(x), weight, bias, geometry, dtype, how.may_use_winograd)
     else:
         y = kernels.convolve(
@@ -162,6 +163,8 @@ def _convolve_later(call: Call, how: How) -> torch.Tensor:
     require(call.input.dim() == 5)
     (geometry, dtype), (x, weight, bias) = _checked(call), call[:3]
     channels_first, trains = not _gives_channels_last(call), history.needs_gradient(x, weight, bias)
+    if trains:
+        x, saved_weight = _as_stock_saves(call, geometry, dtype)
     source = placeholders.value_of(x)
     if not trains:
         source, geometry = _with_its_padding(source, geometry)
@@ -180,13 +183,23 @@ def _convolve_later(call: Call, how: How) -> torch.Tensor:
         gradients = Gradients(geometry, how.may_use_winograd, x.dtype, None if bias is None else bias.dtype)
         backward = functools.partial(_differentiate, gradients, kept)
         y = history.record(
-            value, channels_first, None, (link, weight, bias), backward, lambda _: [weight, *kept.tensors()]
+            value, channels_first, None, (link, saved_weight, bias), backward, lambda _: [saved_weight, *kept.tensors()]
         )
     else:
         y = history.record(value, channels_first)
     if not can_wait:
         fusion.compute(value)
     return y
+
+
+def _as_stock_saves(call: Call, geometry: Convolution, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The input and the weight. Stock saves a copy of what autocast casts, and of an input that it pads unevenly."""
+    x, weight = call.input, ranks.original(call.weight)
+    is_uneven = call.padding == "same" and any(axis.dilation * (axis.kernel - 1) % 2 for axis in geometry.axes)
+    return (
+        combination.private_copy(x) if is_uneven or x.dtype != dtype else x,
+        weight if weight.dtype == dtype else weight.clone(),
+    )
 
 
 def _differentiate(

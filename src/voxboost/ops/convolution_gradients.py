@@ -10,6 +10,7 @@ from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution, has_adjacent_channels
 from voxboost.cpu import convolution as kernels
 from voxboost.ops import checks, layout, library, sums
+from voxboost.pending import ranks
 
 
 def _flatten(geometry: Convolution) -> list[int]:
@@ -40,6 +41,8 @@ def _convolve(
     dtype: torch.dtype,
     winograd: bool,
 ) -> torch.Tensor:
+    """The weight may be an image's or a line's."""
+    weight = ranks.viewed(weight, 5)
     return kernels.convolve([Source(x)], weight, _unflatten(geometry), Epilogue(shift=bias), dtype, winograd)
 
 
@@ -58,7 +61,7 @@ class Gradients(NamedTuple):
         gradient = layout.gradient_as(gradient, channels_first=False)
         for_input = for_weight = for_bias = None
         if wanted[1]:  # first, so that a recomputed input is gone before the input's gradient is allocated
-            for_weight = self._of_weight(gradient, read, weight)
+            for_weight = ranks.viewed(self._of_weight(gradient, read, weight), weight.dim())
         if wanted[2]:
             for_bias = sums.voxel_sums(gradient).sum(0).to(self.bias_dtype)
         if wanted[0]:

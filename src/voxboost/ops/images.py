@@ -95,7 +95,7 @@ def _lifts(lifter: Callable[..., Lifted], name: str, *extra: Any) -> None:
 def _convolution(rank: int, x: Any, weight: Any, bias: Any, *window: Any, output_padding: Any = None) -> Lifted:
     stride, padding, dilation, groups = window
     require(isinstance(weight, torch.Tensor) and checks.is_plain(weight) and weight.dim() == rank)
-    operands = _volume(x, rank), ranks.viewed(weight, 5), bias, _spread(stride, rank, 1)
+    operands = _volume(x, rank), ranks.lifted_weight(weight), bias, _spread(stride, rank, 1)
     padding, dilation = padding if isinstance(padding, str) else _spread(padding, rank, 0), _spread(dilation, rank, 1)
     if output_padding is None:
         call = convolution.conv3d.bind(*operands, padding, dilation, groups)

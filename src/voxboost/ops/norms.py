@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 
 from voxboost.core.fusion import IDENTITY, Activation, Source
-from voxboost.core.geometry import has_adjacent_channels
+from voxboost.core.geometry import has_adjacent_channels, is_dense
 from voxboost.cpu import layout
 from voxboost.cpu import normalization as kernels
 from voxboost.cpu.coefficients import Affine, affine_of
-from voxboost.ops import checks, handover, norm_gradients
+from voxboost.ops import checks, combination, handover, norm_gradients
 from voxboost.ops.checks import Declined, require
 from voxboost.ops.norm_gradients import FROZEN, OVER_BATCH
 from voxboost.ops.operator import Call, How, always_channels_first, aten, binds, follows_input, operator
@@ -148,7 +148,18 @@ def checked(call: Call) -> Request:
         require(x.shape[1] % request.groups == 0 and x.numel() > request.groups)
     else:
         require(mean is not None if request.groups == FROZEN else request.count > 1)
-    return request
+    return _as_stock_saves(request, call) if history.needs_gradient(x, request.weight, request.bias) else request
+
+
+def _as_stock_saves(request: Request, call: Call) -> Request:
+    """With a copy of whatever stock does not save itself, and so lets the model change before the backward pass."""
+    x, weight, bias = request[:3]
+    if call.operator is instance_norm:  # which is a batch norm of the samples side by side
+        x = x[...] if x.is_contiguous() else combination.private_copy(x)
+        weight = None if weight is None else weight.clone()
+    elif call.operator is group_norm and not is_dense(x, channels_first=not call.operator.layout(call)):
+        x = combination.private_copy(x)
+    return request._replace(x=x, weight=weight, bias=None if bias is None else bias.clone())
 
 
 @batch_norm.kernel("cpu")

@@ -10,7 +10,7 @@ from voxboost.core.fusion import Source
 from voxboost.core.geometry import has_adjacent_channels, memory_order
 from voxboost.cpu import layout, self_test
 from voxboost.cpu import sources as combinations
-from voxboost.pending import fusion, placeholders
+from voxboost.pending import aliases, fusion, placeholders
 from voxboost.pending.fusion import Reading
 from voxboost.pending.placeholders import Exposure
 from voxboost.pending.values import Value
@@ -92,7 +92,7 @@ def wrap(
 
 def _follow_edits(kept: Any, placeholder: torch.Tensor) -> None:
     """A stock node that saved its result must see what the user later does to the placeholder."""
-    alias = alias_of(placeholder, placeholders.value_of(placeholder).tensor)
+    alias = alias_of_result(placeholder, placeholders.value_of(placeholder).tensor)
     version = torch_versions.version_of(alias)
 
     def unpack(_: object) -> torch.Tensor:
@@ -104,6 +104,13 @@ def _follow_edits(kept: Any, placeholder: torch.Tensor) -> None:
 
 
 def alias_of(x: torch.Tensor, data: torch.Tensor | None) -> torch.Tensor:
+    """For a node to save as its operand. Unlike one of a result, it also shows any new `.data` that `x` is given."""
+    alias = alias_of_result(x, data)
+    aliases.note(x, alias)
+    return alias
+
+
+def alias_of_result(x: torch.Tensor, data: torch.Tensor | None) -> torch.Tensor:
     """It counts writes with `x` but does not keep it alive. It shows `data`, or what `x` does once that is revealed."""
     alias = x.detach()
     alias.data = torch_storage.hollow_like(x) if data is None else data
@@ -169,8 +176,8 @@ def through_definition(
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(gradient.device.type, enabled=False):
         # Aliases stop the search here, even where one operand was made from another.
-        aliases = [_differentiable(each) if want else each for each, want in zip(operands, wanted, strict=True)]
-        sources, y = [each for each, want in zip(aliases, wanted, strict=True) if want], definition(*aliases)
+        own = [_differentiable(each) if want else each for each, want in zip(operands, wanted, strict=True)]
+        sources, y = [each for each, want in zip(own, wanted, strict=True) if want], definition(*own)
         found = iter(torch.autograd.grad(y, sources, gradient.to(y.dtype), create_graph=create_graph))
     return [next(found) if want else None for want in wanted]
 
@@ -199,7 +206,7 @@ class Kept:
     @classmethod
     def of(cls, x: torch.Tensor, link: torch.Tensor, read: Sequence[Reading]) -> "Kept":
         if not (cell := placeholders.cell_of(x)):
-            return cls(link, Exposure(), [Source(x.detach())])
+            return cls(link, Exposure(), [Source(alias_of(x, x.detach()))])
         if any(each.base.is_borrowed for each in read):  # the user may write to that, where stock would not mind
             read = [Reading(placeholders.value_of(x), False)]
         for each in read:

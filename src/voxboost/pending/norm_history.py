@@ -29,7 +29,6 @@ def record_norm(value: Value, x: torch.Tensor, weight: Any, bias: Any, channels_
     fusion.compute(value.inputs[0])
     fusion.measure(value)
     recipe, link = value.recipe, history.link(x)
-    bias = None if bias is None else bias.clone()  # stock does not save it, so the user may change it before backward
     kept = Kept.of(x, link, [fusion.Reading(value.inputs[0], False)])
 
     def backward(gradient: torch.Tensor, saved: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
@@ -62,7 +61,7 @@ def record_activation(value: Value, y: torch.Tensor, activation: Activation, in_
     def saved(result: torch.Tensor) -> list[Any]:
         alias = None
         if uses_result and not torch_versions.saved_tensors_are_hooked():
-            alias = history.alias_of(result, None)
+            alias = history.alias_of_result(result, None)
             node.result.append(placeholders.cell_of(result).exposure)  # type: ignore[union-attr]
         return [alias, *norm.operands[1:], activation.slopes, *kept.tensors()]
 

@@ -5,21 +5,30 @@ Each twin shares its memory and its count of writes, but is no view, so that an 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from voxboost.core import torch_versions
-from voxboost.pending import history, placeholders
-
-_Viewing = Callable[[torch.Tensor], torch.Tensor]
+from voxboost.pending import aliases, history, placeholders
 
 
 def viewed(x: torch.Tensor, rank: int) -> torch.Tensor:
     while x.dim() != rank:
         x = x.unsqueeze(-2) if x.dim() < rank else x.squeeze(-2)
     return x
+
+
+def lifted_weight(weight: torch.Tensor) -> torch.Tensor:
+    """A view as a volume's weight, which knows its `original`."""
+    view: Any = viewed(weight, 5)
+    view.voxboost_original = weight
+    return view
+
+
+def original(weight: torch.Tensor) -> torch.Tensor:
+    """What a node must save, to see new `.data` that the model gives its weight before the backward pass."""
+    return getattr(weight, "voxboost_original", weight)
 
 
 def twin(x: torch.Tensor, rank: int) -> torch.Tensor:
@@ -30,20 +39,21 @@ def twin(x: torch.Tensor, rank: int) -> torch.Tensor:
     return y
 
 
-def reshown(x: torch.Tensor, view: _Viewing, back: _Viewing) -> torch.Tensor:
+def reshown(x: torch.Tensor, view: aliases.Viewing, back: aliases.Viewing) -> torch.Tensor:
     """A twin in the shape that `view` gives it. `back` takes a gradient to the shape of `x`."""
     return _Twin.apply(x, view, back) if history.needs_gradient(x) else _alias(x, view)
 
 
-def _alias(x: torch.Tensor, view: _Viewing) -> torch.Tensor:
+def _alias(x: torch.Tensor, view: aliases.Viewing) -> torch.Tensor:
     alias = x.detach()
     alias.data = view(x.detach())
+    aliases.note(x, alias, view)
     return alias
 
 
 class _Twin(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, view: _Viewing, back: _Viewing) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, view: aliases.Viewing, back: aliases.Viewing) -> torch.Tensor:
         ctx.back = back
         ctx.set_materialize_grads(False)
         return _alias(x, view)
