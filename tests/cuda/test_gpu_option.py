@@ -1,6 +1,5 @@
 """`enable` and `voxboost run` leave GPU calls to PyTorch unless they are asked."""
 
-import os
 import subprocess
 import sys
 
@@ -10,7 +9,7 @@ from support import distance
 from torch import nn
 
 import voxboost
-from voxboost.core import recorder
+from voxboost.core import devices, recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "error:voxboost")
 LINE = "voxboost leaves GPU calls to PyTorch; pass {} to accelerate them too"
@@ -51,6 +50,22 @@ def test_a_model_is_left_alone_and_that_is_said_once(kind, forced, capsys):
     with recorder.recording() as steps:
         assert torch.equal(model(x), expected) and torch.equal(model(x), expected)
     assert not steps and lines(capsys) == [LINE.format("gpu=True")]
+
+
+def test_a_model_that_reaches_for_the_gpu_only_in_its_forward(forced, capsys, monkeypatch):
+    class Offloading(nn.Conv3d):
+        def forward(self, x):
+            with monkeypatch.context() as patch:
+                patch.setitem(devices.BACK_ENDS, forced.type, "cuda")
+                return torch.conv3d(x.to(forced), self.weight.to(forced)).cpu()
+
+    monkeypatch.setitem(devices.BACK_ENDS, "cpu", "cpu")
+    model, x = Offloading(2, 4, 3), torch.randn(1, 2, 4, 4, 4)
+    expected = model(x)
+    voxboost.enable()
+    with recorder.recording() as steps:
+        assert torch.equal(model(x), expected)
+    assert not any(step.operator == "convolution" for step in steps) and lines(capsys) == [LINE.format("gpu=True")]
 
 
 @pytest.mark.parametrize("how", ["gpu=True", "accelerate", "segment"])
@@ -101,6 +116,8 @@ def test_nnunet_keeps_its_own_loop(how, make_predictor, capsys):
 TOOL = """
 import subprocess, sys, torch
 from voxboost.core import devices, recorder
+from voxboost.eager import watching
+assert watching.is_torch_supported()  # before the CPU poses as a GPU
 device = "cuda" if torch.cuda.is_available() else "cpu"
 devices.BACK_ENDS[device] = "cuda"
 with recorder.recording() as steps, torch.no_grad():
@@ -115,8 +132,7 @@ if len(sys.argv) == 1:
 def test_a_run_and_its_children_say_it_once(gpu, device, tmp_path):
     (tool := tmp_path / "tool.py").write_text(TOOL)
     command = [sys.executable, "-m", "voxboost", "run", *["--gpu"] * gpu, sys.executable, tool]
-    environment = {**os.environ, "VOXBOOST_RUN_GPU": "1"}  # as inside another run, whose option must not count
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.stdout.split() == [str(gpu)] * 2, done.stderr
     *said, closing = [line for line in done.stderr.splitlines() if line.startswith("voxboost")]
     assert said == [LINE.format("--gpu")] * (not gpu)

@@ -11,7 +11,7 @@ from pathlib import Path
 from voxboost import launch
 from voxboost.cli.printing import note
 from voxboost.core import files
-from voxboost.core.run_variables import FOLDER_VARIABLE, GPU_VARIABLE, OPTIONS_VARIABLE, TOTALS_VARIABLE
+from voxboost.core.run_variables import FOLDER_VARIABLE, OPTIONS_VARIABLE, TOTALS_VARIABLE
 from voxboost.core.settings import PRECISIONS
 from voxboost.launch import process, summary
 
@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _environment(options: argparse.Namespace, folder: Path) -> dict[str, str]:
     startup = Path(launch.__file__).with_name("startup")
-    environment = {name: value for name, value in os.environ.items() if name not in (GPU_VARIABLE, TOTALS_VARIABLE)}
+    environment = {name: value for name, value in os.environ.items() if name != TOTALS_VARIABLE}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(startup), os.environ.get("PYTHONPATH")]))
     environment[FOLDER_VARIABLE] = str(folder.absolute())
     environment[OPTIONS_VARIABLE] = json.dumps(
@@ -65,10 +65,9 @@ def _environment(options: argparse.Namespace, folder: Path) -> dict[str, str]:
             "winograd": not options.no_winograd,
             "channels_last": not options.no_channels_last,
             "precision": options.precision,
+            "gpu": options.gpu,
         }
     )
-    if options.gpu:
-        environment[GPU_VARIABLE] = "1"
     if options.report:
         environment[TOTALS_VARIABLE] = "1"
     return environment

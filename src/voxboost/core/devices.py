@@ -38,6 +38,10 @@ def is_gpu(device: torch.device) -> bool:
     return BACK_ENDS.get(device.type) != "cpu"
 
 
+def is_on_gpu(tensor: torch.Tensor) -> bool:
+    return back_end(tensor) != "cpu" and not tensor.is_meta
+
+
 def uses_channels_last(tensor: torch.Tensor) -> bool:
     """Whether our operators may hand on a tensor on this device in another layout than stock's."""
     return back_end(tensor) in ("cpu", "cuda")

@@ -18,11 +18,10 @@ from voxboost.core.run_variables import FOLDER_VARIABLE, TOTALS_VARIABLE
 
 # The kinds of fact. An excuse is a reason that matters only if nothing at all was accelerated.
 ACCELERATED, REASON, EXCUSE, TORCH = "accelerated", "reason", "excuse", "torch"
-_SAID = "said"
 WANTS_TOTALS = TOTALS_VARIABLE in os.environ
 
 _FOLDER = os.environ.get(FOLDER_VARIABLE)
-IS_IN_RUN = bool(_FOLDER)
+_RAN_ON_GPU = "A model ran on a GPU"
 _known: set[tuple[str, str]] = set()
 _totals: dict[tuple[str, str], tuple[int, float]] = {}  # calls and seconds, by operator and who ran it
 _counting = threading.Lock()
@@ -57,15 +56,11 @@ def warn_once(predicate: str) -> None:
         warn(predicate)
 
 
-def say(predicate: str) -> bool:
-    """Prints a line that is no warning: once in a run, and otherwise once in a process. Gives whether it did."""
-    if (_SAID, predicate) in _known:
-        return False
-    is_news = note(_SAID, predicate) or not _FOLDER
-    _known.add((_SAID, predicate))
-    if is_news:
-        _write(predicate)
-    return is_news
+def note_gpu_call() -> None:
+    """Of one that is left to PyTorch. The line is no warning, and comes once in a run, or else once in a process."""
+    if (EXCUSE, _RAN_ON_GPU) not in _known and (note(EXCUSE, _RAN_ON_GPU) or not _FOLDER):
+        _known.add((EXCUSE, _RAN_ON_GPU))
+        _write(f"leaves GPU calls to PyTorch; pass {'--gpu' if _FOLDER else 'gpu=True'} to accelerate them too")
 
 
 def _write(predicate: str) -> None:

@@ -2,5 +2,4 @@
 
 FOLDER_VARIABLE = "VOXBOOST_RUN"  # `launch/startup/` spells it too, since that cannot count on importing us
 OPTIONS_VARIABLE = "VOXBOOST_RUN_OPTIONS"
-GPU_VARIABLE = "VOXBOOST_RUN_GPU"
 TOTALS_VARIABLE = "VOXBOOST_RUN_TOTALS"

@@ -12,6 +12,7 @@ class Settings(NamedTuple):
     channels_last: bool = True
     precision: str = "float32"
     index_pools: int = 0  # not an option: after this many poolings with indices, Winograd may resume
+    gpu: bool = True  # only `enable` and `run` turn it off, which leaves calls on a GPU to PyTorch
 
     def minding_ties(self, index_pools: int) -> "Settings":
         """For a model that asks for pooling indices. Their count is 0 where it is not known."""

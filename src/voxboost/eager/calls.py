@@ -34,7 +34,7 @@ class Calls:
 
     def __init__(self, settings: Settings, is_lone_layer: bool, minds_ties: bool, network: Network | None) -> None:
         """Without `minds_ties`, the caller has seen to it that no pooling's indices are read after Winograd."""
-        self.network = network
+        self.network, self._takes_gpus = network, settings.gpu
         self._how = How(settings.winograd, is_lone_layer, settings.precision == "half")
         self._minds_ties, self._index_pools_left = minds_ties, settings.index_pools
         self._step: Step | None = None  # of the call in hand
@@ -95,6 +95,9 @@ class Calls:
         return knows(function) or (bool(held) and blind.may_run(function))
 
     def _answer(self, function: Any, arguments: blind.Arguments, tensors: list[torch.Tensor], is_private: bool) -> Any:
+        if not self._takes_gpus and any(map(devices.is_on_gpu, tensors)):
+            ledger.note_gpu_call()
+            return self._on_stock(function, arguments, tensors)
         if not torch_versions.is_intercepted():
             with contextlib.suppress(Declined, KernelUnavailable):
                 if is_private and tokens.concerns(function, tensors):

@@ -11,6 +11,7 @@ from torch import nn
 
 from voxboost.core import devices, ledger, torch_graphs, torch_versions
 from voxboost.core.settings import Settings
+from voxboost.eager import watching
 from voxboost.integrations import monai_tiling
 from voxboost.ops import checks
 from voxboost.pending import history
@@ -24,7 +25,7 @@ _FOLLOWED = {*monai_tiling.ARGUMENTS, "buffer_steps", "buffer_dim"}
 
 def blended(given: inspect.BoundArguments, slide: Callable[..., Any], settings: Settings) -> Any:
     """For a call of MONAI's `slide`. None leaves it to that, with the predictor that `given` has afterwards."""
-    if torch.compiler.is_compiling() or torch_versions.is_intercepted():
+    if torch.compiler.is_compiling() or not watching.is_torch_supported() or torch_versions.is_intercepted():
         return None
     if reason := monai_tiling.mismatch(slide):
         ledger.warn_once(f"leaves the sliding window to MONAI: {reason}")

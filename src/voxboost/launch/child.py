@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from voxboost.core.run_variables import FOLDER_VARIABLE, GPU_VARIABLE, OPTIONS_VARIABLE
+from voxboost.core.run_variables import FOLDER_VARIABLE, OPTIONS_VARIABLE
 from voxboost.launch import switch
 
 TYPE_CHECKING = False  # `typing` would slow the start of every process in a run
@@ -19,8 +19,9 @@ def _settings() -> Settings:
 
     from voxboost.core.settings import Settings
 
-    return Settings().updated(json.loads(_OPTIONS))
+    options = json.loads(_OPTIONS)
+    return Settings(gpu=options.pop("gpu", False)).updated(options)
 
 
 if FOLDER_VARIABLE in os.environ:
-    switch.hook_seams(_settings, GPU_VARIABLE in os.environ)
+    switch.hook_seams(_settings)

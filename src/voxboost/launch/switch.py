@@ -32,7 +32,7 @@ def enable(*, winograd: bool = True, channels_last: bool = True, precision: str 
     settings = Settings().updated({"winograd": winograd, "channels_last": channels_last, "precision": precision})
     if not isinstance(gpu, bool):
         raise TypeError(f"gpu must be True or False, not {gpu!r}")
-    hook_seams(lambda: settings, gpu)
+    hook_seams(lambda: settings._replace(gpu=gpu))
 
 
 def disable() -> None:
@@ -41,13 +41,13 @@ def disable() -> None:
         _undo.pop()()
 
 
-def hook_seams(settings: Callable[[], Settings], gpu: bool) -> None:
+def hook_seams(settings: Callable[[], Settings]) -> None:
     def hook(name: str, module: ModuleType) -> None:
         from voxboost.core import ledger
         from voxboost.core.messages import cause
 
         try:
-            _undo.append(_install(name, module, settings(), gpu))
+            _undo.append(_install(name, module, settings()))
         except Exception as error:  # the program's own import must succeed
             ledger.warn(f"leaves {name} as it is, since its hook does not fit this version: {cause(error)}")
 
@@ -63,13 +63,11 @@ def try_seam(name: str) -> None:
 
     from voxboost.core.settings import Settings
 
-    _install(name, importlib.import_module(name), Settings(), False)()
+    _install(name, importlib.import_module(name), Settings())()
 
 
-def _install(name: str, module: ModuleType, settings: Settings, gpu: bool) -> Callable[[], None]:
+def _install(name: str, module: ModuleType, settings: Settings) -> Callable[[], None]:
     import importlib
 
-    undo: Callable[[], None] = importlib.import_module(f"voxboost.launch.seams.{SEAMS[name]}").install(
-        module, settings, gpu
-    )
+    undo: Callable[[], None] = importlib.import_module(f"voxboost.launch.seams.{SEAMS[name]}").install(module, settings)
     return undo

@@ -22,7 +22,7 @@ def enter(model: nn.Module, settings: Settings) -> None:
         return
     if kinds.uses_pooling_indices(model):
         settings = settings.minding_ties(kinds.index_pools(model))
-    options = swap.Options(**settings._asdict())
+    options = swap.Options(**{name: value for name, value in settings._asdict().items() if name != "gpu"})
     _enter(model, options, is_root=True, is_in_watched=False, seen=set())
 
 

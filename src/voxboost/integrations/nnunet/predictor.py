@@ -16,6 +16,7 @@ import torch
 from voxboost.core import devices, ledger, torch_graphs
 from voxboost.core.messages import cause
 from voxboost.core.settings import Settings
+from voxboost.eager import watching
 from voxboost.integrations.arguments import bound_arguments
 from voxboost.integrations.nnunet import inference, interface, plans, preparation
 from voxboost.modules import entrance as modules
@@ -28,9 +29,8 @@ def accepts(thing: object) -> bool:
     )
 
 
-def enter(predictor: Any, settings: Settings, gpu: bool = True) -> Any:
-    """Without `gpu`, all its methods are its own for as long as its device is a GPU."""
-    predictor.__class__ = _accelerated_class(leave(predictor).__class__, settings, gpu)
+def enter(predictor: Any, settings: Settings) -> Any:
+    predictor.__class__ = _accelerated_class(leave(predictor).__class__, settings)
     return predictor
 
 
@@ -42,13 +42,8 @@ def leave(predictor: Any) -> Any:
 
 
 @functools.cache
-def _accelerated_class(stock: type, settings: Settings, gpu: bool) -> type:
-    namespace = {
-        "__module__": stock.__module__,
-        "_voxboost_stock": stock,
-        "_voxboost_settings": settings,
-        "_voxboost_gpu": gpu,
-    }
+def _accelerated_class(stock: type, settings: Settings) -> type:
+    namespace = {"__module__": stock.__module__, "_voxboost_stock": stock, "_voxboost_settings": settings}
     return type(stock.__name__, (_Accelerated, stock), namespace)
 
 
@@ -84,7 +79,9 @@ class _Replacement:
         @functools.wraps(stock)
         def method(predictor: Any, /, *args: Any, **kwargs: Any) -> Any:
             given = bound_arguments(stock, (predictor, *args), kwargs)
-            if given is None or (not predictor._voxboost_gpu and _is_on_gpu(predictor)):
+            if given is None or (not predictor._voxboost_settings.gpu and _is_on_gpu(predictor)):
+                return stock(predictor, *args, **kwargs)
+            if not watching.is_torch_supported():
                 return stock(predictor, *args, **kwargs)
             if not (reason := self.mismatch(predictor)):
                 try:

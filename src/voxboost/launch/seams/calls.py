@@ -18,22 +18,26 @@ from voxboost.modules import forwards, swap
 Call = Callable[..., Any]  # takes a module, and then its arguments
 
 
-def call_for(module: nn.Module, stock: Call, settings: Settings, gpu: bool) -> Call:
+def call_for(module: nn.Module, stock: Call, settings: Settings) -> Call:
     if isinstance(module, StandIn) or not watching.is_torch_supported():
         return stock
     if isinstance(module, forwards.TRANSFORMERS) or not any(map(kinds.is_volume_layer, module.modules())):
         is_worth_it = isinstance(module, forwards.TRANSFORMERS) or len(module._modules) > 0
         return functools.partial(_unwatched, stock) if is_worth_it else stock
     ours = functools.partial(_script if isinstance(module, torch.jit.ScriptModule) else _watched, stock, settings)
-    return ours if gpu else functools.partial(_unless_on_gpu, stock, ours, settings)
+    return ours if settings.gpu else functools.partial(_unless_on_gpu, stock, ours, settings)
 
 
 def _unless_on_gpu(stock: Call, ours: Call, settings: Settings, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    # A part goes the way of the model around it, which the user may have given to `accelerate` or `segment`.
-    is_decided = watching.is_covered(settings) or watching.is_on() or isinstance(module, swap.Accelerated)
-    if is_decided or not gpus.is_gpu_call(module, (args, kwargs)):
+    if watching.is_covered(settings):  # by a session of ours, which looks at each call's device
         return ours(module, *args, **kwargs)
-    gpus.note_left_alone()
+    # What the user gave to `accelerate` or `segment` stays as it would be without `enable`.
+    if isinstance(module, swap.Accelerated) or watching.is_covered(settings._replace(gpu=True)):
+        return stock(module, *args, **kwargs)
+    if not gpus.is_gpu_call(module, (args, kwargs)):
+        return ours(module, *args, **kwargs)
+    if not watching.is_on():
+        ledger.note_gpu_call()
     return stock(module, *args, **kwargs)
 
 

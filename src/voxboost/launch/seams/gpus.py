@@ -6,29 +6,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from voxboost.core import devices, kinds, ledger
+from voxboost.core import devices, kinds
 from voxboost.core.trees import tensors_in
 
 _HAS_MPS = torch.backends.mps.is_available()
 
 
-def is_gpu(device: Any) -> bool:
+def names_gpu(device: Any) -> bool:
     """Takes anything, since MONAI has not yet checked it."""
-    return isinstance(device, (str, int, torch.device)) and _is_gpu(torch.device(device))
-
-
-def _is_gpu(device: torch.device) -> bool:
-    return device.type != "meta" and devices.is_gpu(device)
+    return isinstance(device, (str, int, torch.device)) and devices.is_gpu(torch.device(device))
 
 
 def is_gpu_call(module: nn.Module, arguments: Any) -> bool:
     """The weights count too, since a model may move its own input."""
     if not (_HAS_MPS or torch.cuda.is_initialized() or devices.BACK_ENDS["cpu"] != "cpu"):
         return False
-    return any(_is_gpu(x.device) for x in itertools.chain(tensors_in(arguments), kinds.weights(module)))
-
-
-def note_left_alone() -> None:
-    option = "--gpu" if ledger.IS_IN_RUN else "gpu=True"
-    if ledger.say(f"leaves GPU calls to PyTorch; pass {option} to accelerate them too"):
-        ledger.note(ledger.EXCUSE, "A model ran on a GPU")
+    return any(map(devices.is_on_gpu, itertools.chain(tensors_in(arguments), kinds.weights(module))))

@@ -13,12 +13,12 @@ from voxboost.launch.seams.patching import Patch
 Call = Callable[..., Any]  # takes a module, and then its arguments
 
 
-def install(torch: Any, settings: Settings, gpu: bool) -> Callable[[], None]:
+def install(torch: Any, settings: Settings) -> Callable[[], None]:
     if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 6):
         raise ValueError(f"it needs torch 2.6, not {torch.__version__}")
     patch = Patch(torch.nn.Module, "__call__")
     stock, is_compiling, dynamo_callback = patch.stock, torch.compiler.is_compiling, torch_versions.dynamo_callback
-    router = _Router(stock, settings, gpu)
+    router = _Router(stock, settings)
 
     @functools.wraps(stock)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -34,8 +34,8 @@ def install(torch: Any, settings: Settings, gpu: bool) -> Callable[[], None]:
 class _Router:
     """Decides, at a model's first call, how it and each of its parts are to be called."""
 
-    def __init__(self, stock: Call, settings: Settings, gpu: bool) -> None:
-        self._stock, self._settings, self._gpu = stock, settings, gpu
+    def __init__(self, stock: Call, settings: Settings) -> None:
+        self._stock, self._settings = stock, settings
         self.calls: dict[int, Call] = {}  # by each module's id
         self._careful: set[int] = set()  # those that have been part of a model that Winograd would harm
         self._has_met_volumes = False  # until then, no kernel's code is even imported
@@ -63,10 +63,7 @@ class _Router:
             self._careful.update(map(id, parts))
         direct = self._settings.minding_ties(kinds.index_pools(model))
         return [
-            (
-                part,
-                calls.call_for(part, self._stock, direct if id(part) in self._careful else self._settings, self._gpu),
-            )
+            (part, calls.call_for(part, self._stock, direct if id(part) in self._careful else self._settings))
             for part in parts
         ]
 

@@ -15,13 +15,13 @@ from voxboost.launch.seams.patching import Patch
 _NAME = "sliding_window_inference"
 
 
-def install(module: Any, settings: Settings, gpu: bool) -> Callable[[], None]:
+def install(module: Any, settings: Settings) -> Callable[[], None]:
     patch = Patch(module, _NAME)
 
     @functools.wraps(patch.stock)
     def slide(*args: Any, **kwargs: Any) -> Any:
         given = bound_arguments(patch.stock, args, kwargs) if patch.is_on else None
-        if given is None or (not gpu and _uses_gpu(given.arguments)):
+        if given is None or (not settings.gpu and _uses_gpu(given.arguments)):
             return patch.stock(*args, **kwargs)
         try:
             from voxboost.integrations import monai_windows
@@ -44,7 +44,7 @@ def install(module: Any, settings: Settings, gpu: bool) -> Callable[[], None]:
 
 def _uses_gpu(arguments: dict[str, Any]) -> bool:
     places = getattr(arguments.get("inputs"), "device", None), arguments.get("sw_device"), arguments.get("device")
-    return any(map(gpus.is_gpu, places))
+    return any(map(gpus.names_gpu, places))
 
 
 def _replace_in_monai(old: Any, new: Any) -> None:

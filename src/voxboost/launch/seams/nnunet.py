@@ -14,7 +14,7 @@ from voxboost.launch.seams.patching import Patch
 _NEEDED = ("plans_manager", "configuration_manager", "network", "device", "perform_everything_on_device")
 
 
-def install(module: Any, settings: Settings, gpu: bool) -> Callable[[], None]:
+def install(module: Any, settings: Settings) -> Callable[[], None]:
     patch = Patch(module.nnUNetPredictor, "__init__")
     if missing := [name for name in _NEEDED if name not in inspect.unwrap(patch.stock).__code__.co_names]:
         raise ValueError(f"its predictor has no {missing[0]}")
@@ -28,7 +28,7 @@ def install(module: Any, settings: Settings, gpu: bool) -> Callable[[], None]:
         try:
             from voxboost.integrations.nnunet import predictor  # nnU-Net's workers import it too, and make none
 
-            made[id(self)] = predictor.enter(self, settings, gpu)
+            made[id(self)] = predictor.enter(self, settings)
         except Exception as error:  # a tool's subclass may refuse to be subclassed
             ledger.warn_once(f"leaves {type(self).__name__} as it is: {cause(error)}")
 

@@ -11,7 +11,7 @@ from voxboost.integrations.nnunet import components
 from voxboost.launch.seams.patching import Patch
 
 
-def install(module: Any, settings: Settings, gpu: bool) -> Callable[[], None]:
+def install(module: Any, settings: Settings) -> Callable[[], None]:
     patch = Patch(module, "remove_all_but_largest_component")
     if not patch.stock.__module__.startswith("acvl_utils."):
         raise ValueError("it finds components in a way of its own")
