@@ -13,6 +13,7 @@ import pytest
 
 RUN = [sys.executable, "-m", "voxboost", "run"]
 posix = pytest.mark.skipif(sys.platform == "win32", reason="signals and shells")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 IS_ON = "import sys; print('voxboost.launch.child' in sys.modules)"
 NETWORK = """
@@ -75,9 +76,85 @@ def test_other_open_files_pass_through():
     assert os.read(reading, 4) == b"here"
 
 
-def waiting(code):
+STATE = [  # of a command that changes none of it
+    ["env"],
+    ["grep", "-E", "^(SigBlk|SigIgn|Umask)", "/proc/self/status"],
+    ["cat", "/proc/self/limits"],
+    ["ls", "/proc/self/fd"],
+]
+
+
+def state(starter, prefix, variables):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("LC_", "LANG"))}
+    outputs = (subprocess.check_output([*starter, *prefix, *probe], env=environment | variables) for probe in STATE)
+    return sorted(
+        line for each in outputs for line in each.splitlines() if not line.startswith((b"VOXBOOST_RUN", b"PYTHONPATH="))
+    )
+
+
+@linux
+@pytest.mark.parametrize(
+    "variables",
+    [{}, {"LANG": "C"}, {"LC_CTYPE": "POSIX"}, {"LC_CTYPE": ""}, {"LC_CTYPE": "C.UTF-8"}, {"ODD": "\udcff=\n"}],
+    ids=ascii,
+)
+def test_the_command_gets_the_environment_that_it_would_have_had(variables):
+    assert state([], RUN, variables) == state([], [], variables)
+
+
+@posix
+@pytest.mark.parametrize(("variables", "expected"), [({"LANG": "C"}, "None"), ({"LC_CTYPE": "C.UTF-8"}, "C.UTF-8")])
+def test_pythons_own_locale_is_told_apart_without_a_record_of_the_environment(variables, expected, tmp_path):
+    code = f"""from voxboost.launch import inheritance
+inheritance._PROCESSES = inheritance.Path({str(tmp_path)!r})
+print(inheritance.environment().get("LC_CTYPE"))"""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("LC_", "LANG"))}
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=environment | variables, text=True) == expected + "\n"
+    )
+
+
+def starter(setup):
+    code = f"""import os, sys
+from signal import *
+signal(SIGPIPE, SIG_DFL); signal(SIGXFSZ, SIG_DFL); {setup}; os.execvp(sys.argv[1], sys.argv[1:])"""
+    return [sys.executable, "-c", code]
+
+
+@linux
+@pytest.mark.parametrize(
+    "start",
+    [
+        ["sh", "-c", '"$@"; :', "sh"],
+        ["sh", "-c", 'trap "" PIPE; "$@"; :', "sh"],
+        ["sh", "-c", 'trap "" XFSZ HUP INT; umask 027; ulimit -n 99; "$@"; :', "sh"],
+        starter("signal(SIGCHLD, SIG_IGN); pthread_sigmask(SIG_BLOCK, [SIGTERM, SIGWINCH])"),
+    ],
+    ids=["plain", "PIPE", "others", "CHLD and a mask"],
+)
+def test_the_command_gets_the_signals_and_limits_that_it_would_have_had(start):
+    assert state(start, RUN, {}) == state(start, [], {})
+
+
+@posix
+def test_the_exit_status_survives_an_ignored_sigchld():
+    assert subprocess.run([*starter("signal(SIGCHLD, SIG_IGN)"), *RUN, "sh", "-c", "exit 37"]).returncode == 37
+
+
+@posix
+def test_a_signal_that_was_blocked_at_the_start_still_reaches_the_command():
+    code = "import signal; print('ready'); raise SystemExit(signal.sigwait([signal.SIGTERM]))"
+    process = waiting(code, starter("pthread_sigmask(SIG_BLOCK, [SIGTERM])"))
+    process.terminate()
+    assert process.wait(60) == signal.SIGTERM
+
+
+def waiting(code, start=()):
     process = subprocess.Popen(
-        [*RUN, sys.executable, "-uc", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
+        [*start, *RUN, sys.executable, "-uc", code],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
     )
     assert process.stdout.readline() == b"ready\n"
     while len(psutil.Process(process.pid).children()) < 2:

@@ -13,7 +13,7 @@ from voxboost.cli.printing import note
 from voxboost.core import files
 from voxboost.core.run_variables import FOLDER_VARIABLE, OPTIONS_VARIABLE, TOTALS_VARIABLE
 from voxboost.core.settings import PRECISIONS
-from voxboost.launch import process, summary
+from voxboost.launch import inheritance, process, summary
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # as in a shell
 
@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _environment(options: argparse.Namespace, folder: Path) -> dict[str, str]:
     startup = Path(launch.__file__).with_name("startup")
-    environment = {name: value for name, value in os.environ.items() if name != TOTALS_VARIABLE}
+    environment = {name: value for name, value in inheritance.environment().items() if name != TOTALS_VARIABLE}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(startup), os.environ.get("PYTHONPATH")]))
     environment[FOLDER_VARIABLE] = str(folder.absolute())
     environment[OPTIONS_VARIABLE] = json.dumps(

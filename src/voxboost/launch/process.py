@@ -9,8 +9,10 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+from voxboost.launch import inheritance
 
 _PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _GROUP_DELIVERY_SECONDS = 0.05  # by when a signal to the whole group has reached every member
@@ -23,11 +25,13 @@ def run(command: Sequence[str], environment: Mapping[str, str], if_killed: Calla
         return _run_in_console([shutil.which(command[0]) or command[0], *command[1:]], environment)
     numbers = {getattr(signal, name) for name in _PASSED_ON}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # until we are ready to pass them on
-    unblock = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+    ignored = inheritance.ignored_signals()
+    if signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN:  # which would discard the exit status
+        ignored.add(signal.SIGCHLD)
     try:
-        child = _start(command, environment, unblock)
+        child = _start(command, environment, functools.partial(_restore_signals, ignored, mask))
     except OSError:
-        unblock()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         raise
     with _witness(child.pid, if_killed) as if_for_us_alone:
 
@@ -37,11 +41,17 @@ def run(command: Sequence[str], environment: Mapping[str, str], if_killed: Calla
 
         handlers = {number: signal.signal(number, pass_on) for number in numbers}
         try:
-            unblock()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)  # even those that the command may unblock later
             return child.wait()
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
+
+
+def _restore_signals(ignored: Iterable[int], mask: Iterable[int]) -> None:
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _start(command: Sequence[str], environment: Mapping[str, str], prepare: Callable[[], Any]) -> subprocess.Popen[Any]:
