@@ -16,21 +16,57 @@ def write(root, files):
         (root / name).write_text(text + "\n")
 
 
+def mounted(*mounts):
+    """Each is the group that is shown, the folder under /sys/fs/cgroup, and the controllers; None for version 2."""
+    lines = ["20 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw"]
+    for shown, folder, controllers in mounts:
+        filesystem = f"cgroup cgroup rw,{controllers}" if controllers else "cgroup2 cgroup2 rw"
+        lines.append(f"30 20 0:30 {shown} /sys/fs/cgroup/{folder} rw,nosuid shared:9 - {filesystem}")
+    return "\n".join(lines)
+
+
+def version_1(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": str(quota), f"{folder}/cpu.cfs_period_us": "100000"}
+
+
+JOB = "cpu,cpuacct/slurm/uid_1/job_7"
+HYBRID = mounted(("/", "unified", None), ("/", "cpuset", "cpuset"), ("/", "cpu,cpuacct", "cpu,cpuacct"))
+CONTAINER = mounted(("/docker/ab", "cpu,cpuacct", "cpuacct,cpu"))
+
+
 @pytest.mark.parametrize(
-    "files, quota",
+    "mounts, own, files, quota",
     [
-        ({}, None),
-        ({"cpu.max": "max 100000"}, None),
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"own": "0::/job/step", "job/cpu.max": "400000 100000", "job/step/cpu.max": "max 100000"}, 4),
+        (None, None, {}, None),
+        (None, None, {"cpu.max": "max 100000"}, None),
+        (None, None, {"cpu.max": "250000 100000"}, 3),
+        (None, None, version_1("cpu", -1), None),
+        (None, None, version_1("cpu", 50000), 1),
+        (None, "0::/job/step", {"job/cpu.max": "400000 100000", "job/step/cpu.max": "max 100000"}, 4),
+        (mounted(("/", "", None)), "0::/a:b", {"cpu.max": "600000 100000", "a:b/cpu.max": "200000 100000"}, 2),
+        (mounted(("/", "", None)), "0::/../other", {"cpu.max": "300000 100000", "../other/cpu.max": "1 100000"}, 3),
+        (
+            HYBRID,
+            "5:cpuset:/elsewhere\n4:cpu,cpuacct:/slurm/uid_1/job_7/step_0\n1:name=systemd:/slurmd\n0::/slurmd",
+            {**version_1(JOB, 500000), **version_1(f"{JOB}/step_0", -1), **version_1("cpu,cpuacct/elsewhere", 1)},
+            5,
+        ),
+        (HYBRID, "4:cpu,cpuacct:/\n0::/", version_1(JOB, 500000), None),
+        (CONTAINER, "4:cpuacct,cpu:/docker/ab", version_1("cpu,cpuacct", 200000), 2),
+        (CONTAINER, "4:cpuacct,cpu:/", version_1("cpu,cpuacct", 200000), 2),
+        (
+            CONTAINER,
+            "4:cpuacct,cpu:/docker/ab/worker",
+            {**version_1("cpu,cpuacct", 600000), **version_1("cpu,cpuacct/worker", 300000)},
+            3,
+        ),
+        (mounted(("/", r"my\040cpu", "cpu")), "1:cpu:/job\nrubbish", version_1("my cpu/job", 100000), 1),
     ],
 )
-def test_threads_keep_within_a_containers_quota(files, quota, tmp_path, monkeypatch):
-    write(tmp_path, files)
-    monkeypatch.setattr(resources, "_CONTROL_GROUPS", tmp_path)
-    monkeypatch.setattr(resources, "_OWN_GROUPS", tmp_path / "own")
+def test_threads_keep_within_a_containers_quota(mounts, own, files, quota, tmp_path, monkeypatch):
+    write(tmp_path / "sys/fs/cgroup", files)
+    write(tmp_path / "proc/self", {name: text for name, text in [("mountinfo", mounts), ("cgroup", own)] if text})
+    monkeypatch.setattr(resources, "_ROOT", tmp_path)
     monkeypatch.setattr(resources, "cpu_quota", resources.cpu_quota.__wrapped__)
     with thread_count(8):
         assert threads.count() == (quota or 8)

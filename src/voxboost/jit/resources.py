@@ -3,10 +3,15 @@
 import contextlib
 import functools
 import math
-from pathlib import Path
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
-_CONTROL_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_ROOT = Path("/")
+# Where the mounts cannot be read. As in `_mounts`: the version, the group that is shown, and where.
+_USUAL_MOUNTS = [(2, "/", "/sys/fs/cgroup"), (1, "/", "/sys/fs/cgroup/cpu")]
 
 
 def cache_bytes(level: int) -> int | None:
@@ -20,13 +25,48 @@ def cache_bytes(level: int) -> int | None:
 @functools.cache
 def cpu_quota() -> int | None:
     """In whole processors. More threads than that would all be paused together, many times a second."""
-    folders = [_CONTROL_GROUPS, _CONTROL_GROUPS / "cpu"]  # a container's own, in version 2 and in version 1
-    with contextlib.suppress(OSError):
-        for line in _OWN_GROUPS.read_text().splitlines():
-            if line.startswith("0::/"):
-                own = Path(line.removeprefix("0::/"))
-                folders += [_CONTROL_GROUPS / each for each in (own, *own.parents)]
-    return min(filter(None, map(_quota_in, folders)), default=None)
+    return min(filter(None, map(_quota_in, _limiting_groups())), default=None)
+
+
+def _limiting_groups() -> Iterator[Path]:
+    """The folders of our control group and of those above it, since a job's quota binds its steps too."""
+    own = _own_groups()
+    for version, shown, place in _mounts() or _USUAL_MOUNTS:
+        group = PurePosixPath(own.get(version, shown))
+        # A container may be shown only its own group, under another name than ours.
+        inner = group.relative_to(shown) if group.is_relative_to(shown) and ".." not in group.parts else PurePosixPath()
+        yield from (_ROOT / place.lstrip("/") / each for each in (inner, *inner.parents))
+
+
+def _own_groups() -> dict[int, str]:
+    """By the version of control groups. In version 1, it is the one for processors."""
+    entries = [fields for line in _lines("cgroup") if len(fields := line.split(":", 2)) == 3]
+    return {
+        1 if controllers else 2: path for _, controllers, path in entries if {"", "cpu"} & {*controllers.split(",")}
+    }
+
+
+def _mounts() -> list[tuple[int, str, str]]:
+    """Of the hierarchies that can hold a quota: each one's version, the group that it shows, and where."""
+    found = []
+    for line in _lines("mountinfo"):
+        with contextlib.suppress(ValueError):
+            places, filesystem = line.split(" - ", 1)
+            (shown, place), (kind, _, options) = map(_unescaped, places.split(" ")[3:5]), filesystem.split(" ")
+            if kind == "cgroup2" or (kind == "cgroup" and "cpu" in options.split(",")):
+                found.append((2 if kind == "cgroup2" else 1, shown, place))
+    return found
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
+
+
+def _lines(name: str) -> list[str]:
+    try:
+        return os.fsdecode((_ROOT / "proc" / "self" / name).read_bytes()).splitlines()
+    except OSError:
+        return []
 
 
 def _quota_in(folder: Path) -> int | None:
