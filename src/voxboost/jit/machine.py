@@ -62,6 +62,11 @@ class Machine:
     def has_matrix_unit(self) -> bool:
         return "+amx-bf16" in self.features
 
+    @property
+    def is_apple_silicon(self) -> bool:
+        """Under macOS, where PyTorch multiplies float32 matrices through Accelerate, and so on the matrix unit."""
+        return self.triple.startswith(("arm64-apple-", "aarch64-apple-"))
+
 
 @functools.cache
 def host() -> Machine:

@@ -59,6 +59,8 @@ def _attend_at_once(call: Call, how: How) -> torch.Tensor:
     require(query.dim() == 4 and key.shape == values.shape == (*query.shape[:2], key.shape[-2], query.shape[3]))
     shape = *query.shape[:3], key.shape[2]
     require(all(_is_addend(each, shape) for each in addends) and (scale is None or type(scale) is float))
+    if handover.stock_multiplies_faster():
+        raise Declined(handover.MATRIX_UNIT)
     if shape[3] < kernels.LEAST_KEYS or (handover.ENABLED and not _suits_kernel(shape)):
         raise Declined(handover.REASON)
     scale = query.shape[3] ** -0.5 if scale is None else scale
@@ -157,6 +159,7 @@ def _begin(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
     shape = *query.shape[:-1], key.shape[-1]
     require(min(shape[-2:]) >= max(_LEAST_TOKENS_PER_FEATURE * query.shape[-1], kernels.LEAST_KEYS))
     require(math.prod(shape) >= _LEAST_SCORES or not handover.ENABLED)
+    require(not handover.stock_multiplies_faster())
     inputs, links = list(map(_input, (query, key))), list(map(history.link, (query, key)))
     if not history.needs_gradient(query, key):
         return _placeholder(Scores(), inputs, shape)

@@ -48,6 +48,8 @@ _MOST_UNFOLDED = 20480  # of batch × channels × depth × height, before stock 
 
 def stock_is_faster(geometry: Convolution, winograd: bool, trains: bool, channels_first: bool, leaves: bool) -> bool:
     """A result that `leaves` our operators must take the input's layout. Any other is best channels-last."""
+    if geometry.is_pointwise and channels_first and handover.stock_multiplies_faster():
+        return True  # for channels-last input, stock would convert the volume there and back
     isa, groups, axes = machine.host().isa, geometry.groups, geometry.axes
     voxels = [geometry.batch * math.prod(sizes) for sizes in zip(*(axis[:2] for axis in axes), strict=True)]
     read, written = voxels[0] * groups * geometry.inputs, voxels[1] * groups * geometry.outputs

@@ -12,13 +12,14 @@ import torch
 
 from voxboost.core import devices, torch_bindings
 from voxboost.core.geometry import Windows, has_adjacent_channels
-from voxboost.jit import threads
+from voxboost.jit import machine, threads
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.ops.checks import Declined
 from voxboost.pending import placeholders
 
 ENABLED = True  # tests turn it off, so that their small tensors reach the kernels
 REASON = "stock is faster for this size and layout"
+MATRIX_UNIT = "stock multiplies matrices on this processor's matrix unit"
 
 _REMEMBERED = 1024
 _LAUNCH = {False: 70e3, True: 260e3}  # by whether a backward pass follows
@@ -74,6 +75,11 @@ def _decide(rule: Rule, x: torch.Tensor, trains: bool, options: tuple[Any, ...])
         return devices.back_end(x) == "cpu" and x.dim() in (4, 5) and x.numel() > 0 and rule(x, trains, *options)
     except (Declined, KernelUnavailable):  # the operator will say why
         return False
+
+
+def stock_multiplies_faster() -> bool:
+    """Whether float32 work that is only a product of matrices is stock's, whatever its size."""
+    return ENABLED and machine.host().is_apple_silicon
 
 
 def is_too_small_to_launch(work: float) -> bool:

@@ -74,6 +74,7 @@ def _linear(how: How, input: Any, weight: Any, bias: Any = None) -> torch.Tensor
     geometry = Convolution(1, 1, inputs, outputs, tuple(Axis(n, n, 1, 1, 0, 1) for n in (1, 1, count)))
     require(pointwise.fits(geometry) and count > 1)
     require((geometry.products >= _LEAST_PRODUCTS and count >= _LEAST_TOKENS) or not handover.ENABLED)
+    require(not handover.stock_multiplies_faster())
     placeholders.reveal([weight, bias])
     source = _whole(input) or placeholders.borrowed(_as_volume(history.opened(input).contiguous()))
     waits = (outputs > inputs or source.tensor is None) and weight.numel() <= _MOST_WAITING_WEIGHTS

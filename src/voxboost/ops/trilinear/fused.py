@@ -16,7 +16,7 @@ from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.core.contraction import SLOTS, Labels, Slots, sizes_of
 from voxboost.cpu import bilinear as kernels
 from voxboost.jit import buffers
-from voxboost.ops import checks
+from voxboost.ops import checks, handover
 from voxboost.ops.checks import Declined
 
 _EPILOGUE_STEPS = 8  # what finishing a register tile costs, in steps of its depth
@@ -91,6 +91,8 @@ def add_derivatives(labels: Labels, tensors: Slots, wanted: Sequence[int], total
     if (pattern := _pattern(labels)) is None or any(tensor.numel() == 0 for tensor in present):
         raise Declined("not shaped like a bilinear layer")
     checks.check_kernels_work()
+    if present[0].dtype == torch.float32 and handover.stock_multiplies_faster():
+        raise Declined(handover.MATRIX_UNIT)
     form, dtype = _Form(labels, tensors, pattern), present[0].dtype
     found = {}
     if (core := tensors[pattern.core]) is not None and (
