@@ -7,7 +7,9 @@ from voxboost.cli import main
 
 def test_info(capsys):
     assert main(["info", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["self_test"] == "passed"
+    told = json.loads(capsys.readouterr().out)
+    assert told["self_test"] == "passed"
+    assert all(told[tool].endswith((", recognised", "not installed")) for tool in ("nnunet", "monai"))
 
 
 def test_info_reports_a_failed_self_test(monkeypatch, capsys):

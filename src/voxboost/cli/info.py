@@ -12,6 +12,7 @@ import voxboost
 from voxboost.core import disk_cache, last_resort
 from voxboost.cpu import self_test
 from voxboost.jit import compiler, machine, threads
+from voxboost.launch import status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +45,7 @@ def facts() -> dict[str, str | int]:
 
 
 def run(options: argparse.Namespace) -> int:
-    found = facts()
+    found = {**facts(), **status.of_tools()}
     if options.json:
         print(json.dumps(found, indent=2))
     else:
