@@ -110,12 +110,19 @@ def test_options_and_pooling_indices_keep_exact_zeros():
     layer, x = nn.Conv3d(32, 32, 3, bias=False), torch.zeros(1, 32, 18, 18, 18)
     x[:, :, 7, 7, 7] = 100
     zeros, indices = layer(x) == 0, Indices(layer)(x)
+
+    def is_direct(model):
+        with on_kernels() as steps:
+            model(torch.randn(x.shape))
+        (method,) = (step.method for step in steps if step.operator == "convolution")
+        return method.startswith("direct")
+
     voxboost.enable()
-    assert layer(x)[zeros].any()
-    assert not voxboost.accelerate(nn.Sequential(copy.deepcopy(layer)), winograd=False)(x)[zeros].any()
+    assert not layer(x)[zeros].any() and not is_direct(layer)
+    assert is_direct(voxboost.accelerate(nn.Sequential(copy.deepcopy(layer)), winograd=False))
     assert torch.equal(Indices(layer)(x), indices)
     voxboost.enable(winograd=False)
-    assert not layer(x)[zeros].any()
+    assert is_direct(layer)
     with pytest.raises(TypeError, match="winograd must be"):
         voxboost.enable(winograd="no")
 
