@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from voxboost.core import recorder, torch_bindings, torch_probes, torch_versions
+from voxboost.core import devices, recorder, torch_bindings, torch_probes, torch_versions
 from voxboost.core.messages import cause
 from voxboost.core.settings import Settings
 from voxboost.cpu import self_test
@@ -72,6 +72,8 @@ def _model(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 def _model_difference(entrance: Entrance) -> str | None:
     x, weight = self_test.operands()  # whose kernel is compiled anyway
+    if devices.back_end(x) != "cpu":  # a benchmark or a test has another device's code stand in
+        return None
     try:
         has_kernels = not self_test.failure()
         with torch.no_grad(), recorder.recording() as steps:
