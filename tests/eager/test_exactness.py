@@ -319,6 +319,7 @@ READERS_OF_TIES = {
     "peaks": peaks,
     "order": lambda y: y[..., 1:] > y[..., :-1],
     "argmax": lambda y: y[..., :2, 2:-2].flatten(2).argmax(2),
+    "stable order": lambda y: y[..., 0, 2:-2].argsort(stable=True),
     "steps": lambda y: (y[..., 1:] - y[..., :-1]).sign(),
     "variation": lambda y: y.diff().square().sum(1, keepdim=True).sqrt() > 0,
     "edges": edges,
@@ -354,9 +355,10 @@ def disagreements(ours, stock):
     return int((ours != stock).sum())
 
 
-@pytest.mark.parametrize("case", range(2 * len(READERS_OF_TIES) * 3))
+@pytest.mark.parametrize("case", range(len(READERS_OF_TIES) * len(STEPS_BETWEEN)))
 def test_learned_layers_keep_the_ties_that_a_model_reads(case):
-    rng, rank = random.Random(case), 2 + case % 2
+    rng = random.Random(case)
+    rank = rng.choice([2, 3])
     read = list(READERS_OF_TIES.values())[case % len(READERS_OF_TIES)]
     stock, x = Learned(rank, read, STEPS_BETWEEN[case // len(READERS_OF_TIES)]), blob(rank, torch.randn, -1.0)
     mode = rng.choice([torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -402,6 +404,11 @@ def test_gradients_follow_stocks_indices_through_a_checkpoint():
         assert distance(*(torch.autograd.grad(model(x)[0].sum(), x)[0] for model in models)) < 1e-4
 
 
+def box_sides(y):
+    boxes = y.view(-1, 4)[y.view(-1, 4)[:, 0].topk(500).indices]
+    return (boxes[:, 2] - boxes[:, 0]).abs().sqrt()
+
+
 @pytest.mark.parametrize(
     "read",
     [
@@ -411,6 +418,10 @@ def test_gradients_follow_stocks_indices_through_a_checkpoint():
         lambda y: F.normalize(y, dim=1) + (y - y.flip(2)) / 2,
         lambda y: (y - y.flip(2)).square().mean().sqrt(),
         lambda y: y != y,
+        lambda y: (y - y.flip(2)).abs() > 0.5,
+        box_sides,
+        lambda y: y.flatten(1).topk(5),
+        lambda y: y.abs().sum(1).argmax(),
     ],
 )
 @torch.no_grad()

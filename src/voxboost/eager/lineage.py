@@ -125,6 +125,8 @@ class Lineage:
             self.forget(targets)
         else:
             for position, y in enumerate(tensors_in(returned)):
+                if step.is_rounded and not y.is_floating_point():  # a choice among near ties, which must stay as it is
+                    continue
                 if _is_in_memory(y) and not _is_among(storage := torch_versions.storage_of(y), given):
                     self._results[storage] = Result(step, position, View.of(y), storage.nbytes())
 

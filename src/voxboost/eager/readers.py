@@ -3,13 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
+from voxboost.core import torch_versions
 from voxboost.cpu.convolution import is_learned
 from voxboost.eager import lineage
 from voxboost.eager.lineage import Operand, Step
+from voxboost.pending import placeholders
 
 _EQUALITIES = {"eq", "ne", "not_equal", "equal"}
 _ORDERS = {"lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal"}
-_RANKINGS = {"argmax": 0, "argmin": 0, "argsort": 0, "sort": 0, "topk": 1}  # the place of `dim` after the input
+_EXTREMES = {"argmax", "argmin"}
+_SORTS = {"sort", "argsort"}  # unless they are stable, these and `topk` promise no order among equal values
 _COUNTS = {"unique", "unique_consecutive"}
 _DIVISIONS = {"div", "divide", "true_divide", "floor_divide"}
 # These jump or have a pole at zero, which is what equal values give when one is taken from the other.
@@ -26,31 +31,37 @@ _KEEP_ZEROS = {
     *("to", "float", "double", "cat", "stack", "pad", "getitem", "setitem", "flip", "roll", "interpolate"),
     *(f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)),
 }
+_LEAST_RANK = 3
 _NEGLIGIBLE = 1e-7  # an epsilon this small is lost in Winograd's errors
-_NAMES = {*_SINGULAR, *_DIVISIONS, *_RANKINGS, *_COUNTS, "pow"}
+_NEARLY_EQUAL, _LEAST_PLATEAU = 1e-3, 4  # as a share of the largest value, and in elements
+_NAMES = {*_SINGULAR, *_DIVISIONS, *_EXTREMES, *_SORTS, *_COUNTS, "pow"}
 
 
 def is_convolution(name: str) -> bool:
     return name.startswith(("conv1d", "conv2d", "conv3d", "conv_transpose", "convolution", "_convolution"))
 
 
-def reads_ties(step: Step, minds_indices: bool) -> bool:
-    """Of a call that has a rounded operand."""
+def reads_ties(step: Step, x: torch.Tensor, minds_indices: bool) -> bool:
+    """Of a call that has a rounded operand. `x` is its first tensor."""
     name = step.name.removesuffix("_")
     if name not in _NAMES:
         return minds_indices and "max_pool" in name and bool("indices" in name or step.kwargs.get("return_indices"))
-    rounded = list(_rounded(step))
+    if not (rounded := list(_rounded(step))):
+        return False
     first, second = (*step.args, *step.kwargs.values(), None)[:2]
     if name in _COUNTS:
         return True
-    if name in _RANKINGS:
-        given = step.args[1 + _RANKINGS[name] :]
-        default = None if name in ("argmax", "argmin") else -1
-        return not _is_along_channels(rounded[0], step.kwargs.get("dim", given[0] if given else default))
+    if name in _SORTS:
+        return bool(step.kwargs.get("stable"))
+    if name in _EXTREMES:
+        dim = step.kwargs.get("dim", step.kwargs.get("axis", step.args[1] if step.args[1:] else None))
+        return not _is_along_channels(rounded[0], dim) and _has_plateau(x, dim, is_top=name == "argmax")
     if name in _EQUALITIES and not isinstance(second, (int, float)) and not _is_same(first, second):
         return True
     if name in _ORDERS and _are_alike(rounded):
         return True
+    if name in _EQUALITIES | _ORDERS and isinstance(second, (int, float)) and abs(second) > _NEGLIGIBLE:
+        return False
     if name in _DIVISIONS:
         is_reflected = getattr(step.function, "__name__", "").startswith("__r")
         rounded = [each for each in rounded if each is (first if is_reflected else second)]
@@ -60,7 +71,8 @@ def reads_ties(step: Step, minds_indices: bool) -> bool:
 
 
 def _rounded(step: Step) -> Iterator[Operand]:
-    return (operand for operand in step.operands if operand.result.is_rounded)
+    """Those that still have their voxels, unlike a total or a detector's boxes."""
+    return (each for each in step.operands if each.result.is_rounded and len(each.result.view.shape) >= _LEAST_RANK)
 
 
 def _is_same(first: Any, second: Any) -> bool:
@@ -76,9 +88,21 @@ def _are_alike(operands: list[Operand]) -> bool:
 def _is_along_channels(x: Operand, dim: Any) -> bool:
     """Voxels tie where the input is flat. A voxel's channels, which have different weights, do not."""
     whole, rank = x.result.view, len(x.view.shape)
-    if type(dim) is not int or not -rank <= dim < rank or len(whole.shape) < 3:
+    if type(dim) is not int or not -rank <= dim < rank:
         return False
     return (x.view.shape[dim], x.view.strides[dim]) == (whole.shape[1], whole.strides[1])
+
+
+def _has_plateau(x: torch.Tensor, dim: Any, is_top: bool) -> bool:
+    """At its extreme. A heat map's peak is none, so a network that ends in one keeps its speed."""
+    if not x.numel() or not (dim is None or (type(dim) is int and -x.dim() <= dim < x.dim())):
+        return False
+    with torch_versions.without_function_modes(), torch.no_grad():
+        placeholders.reveal([x])
+        values, axis = (x.flatten(), 0) if dim is None else (x, dim)
+        gaps = values.amax(axis, keepdim=True) - values if is_top else values - values.amin(axis, keepdim=True)
+        scale = values.nan_to_num(0, 0, 0).abs().max()
+        return bool(((gaps <= _NEARLY_EQUAL * scale).sum(axis) >= _LEAST_PLATEAU).any())
 
 
 def _may_have_cancelled(operands: list[Operand]) -> bool:
@@ -87,8 +111,7 @@ def _may_have_cancelled(operands: list[Operand]) -> bool:
     while waiting:
         result = waiting.pop()
         step, name = result.step, result.step.name.removesuffix("_")
-        is_total = not result.view.shape  # which is not zero because a part of its input is
-        if step in seen or step.has_no_differences or is_total:
+        if step in seen or step.has_no_differences:
             continue
         seen.add(step)
         rounded = list(_rounded(step))

@@ -52,7 +52,7 @@ class Ties:
             return None
         step = self._lineage.begin(name, function, arguments, targets)
         self._convolutions += readers.is_convolution(name)
-        if step.is_rounded and readers.reads_ties(step, minds_indices):
+        if step.is_rounded and readers.reads_ties(step, tensors[0], minds_indices):
             self._make_exact(tensors, name)
             step.is_rounded = False
         return step
