@@ -281,6 +281,22 @@ def test_a_network_keeps_one_layout(first_layer, keeps_ours, device, monkeypatch
     assert (networks.STOCK_IS_FASTER in str(voxboost.explain(ours, x))) != keeps_ours
 
 
+@pytest.mark.parametrize(
+    ("stocks_block", "trains", "keeps_ours"),
+    [(0.9e-3, False, False), (1.2e-3, False, True), (1.8e-3, True, False), (2.4e-3, True, True)],
+)
+def test_the_host_is_charged_a_millisecond_a_block_in_each_pass(stocks_block, trains, keeps_ours, device, monkeypatch):
+    def verdict(name, key, device, setting, prepare):
+        return contest.Verdict(next(iter(prepare().candidates)), "", 1e-6, stocks_block / 2)
+
+    monkeypatch.setattr(trial, "_first_verdict", verdict)
+    monkeypatch.setattr(networks, "_seconds_to_convert_a_byte", lambda _: 0)
+    model = nn.Sequential(nn.Conv3d(4, 4, 3), nn.InstanceNorm3d(4), nn.LeakyReLU()).to(device)
+    with torch.set_grad_enabled(trains), recorder.recording() as steps:
+        voxboost.accelerate(model)(torch.randn(1, 4, 5, 5, 5, device=device))
+    assert any(step.fallback == networks.STOCK_IS_FASTER for step in steps) != keeps_ours
+
+
 @pytest.mark.parametrize("ours_win", [True, False])
 @pytest.mark.parametrize("in_checkpoint", [True, False])
 def test_real_trials_leave_no_trace_and_explain_shows_them(ours_win, in_checkpoint, device, monkeypatch):

@@ -16,7 +16,8 @@ from voxboost.pending import placeholders
 MARGIN = 1.05  # by which we must beat stock, so that noise decides nothing
 STOCK_IS_FASTER = "trial: the whole network is faster in stock's layout"
 
-_WATCHING_SECONDS = 300e-6  # of the host's, for each layer; `voxboost bench gpu-host` measures it
+# Of the host's, for a layer in each pass. `voxboost bench gpu-host` measures a convolution with its norm at twice this.
+_WATCHING_SECONDS = 500e-6
 _PROBE_SHAPE, _PROBE_CALLS = (1, 32, 64, 64, 64), 3
 
 
@@ -59,11 +60,11 @@ class Network:
     def _is_slower(self) -> bool:
         ours, stocks = map(math.fsum, zip(*self.times.values(), strict=True))
         converted = placeholders.current.holdings.converted_bytes - self._converted_before
+        passes = 2 if torch.is_grad_enabled() else 1
         if converted and not devices.is_capturing(self._device):
-            passes = 2 if torch.is_grad_enabled() else 1
             ours += passes * converted * _seconds_to_convert_a_byte(self._device)
         if not self.is_fixed:  # which a CUDA graph replays. Otherwise the GPU may have to wait for the host.
-            ours = max(ours, len(self.times) * _WATCHING_SECONDS)
+            ours = max(ours, passes * len(self.times) * _WATCHING_SECONDS)
         return ours * MARGIN > stocks
 
     def kept(self, key: Hashable, make: Callable[[], Any]) -> Any:
