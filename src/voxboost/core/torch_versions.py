@@ -1,6 +1,7 @@
 """Private torch APIs for eager calls and autograd, and what differs between its versions."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -143,6 +144,17 @@ def convolves_to_channels_last(x: torch.Tensor, weight: torch.Tensor, *window: A
     """`window` is the stride, padding, dilation, whether it is transposed, the output padding and the groups."""
     back_end = _select_convolution(x, weight, None, *window)
     return _convolution_format(x, weight, back_end) != torch.contiguous_format
+
+
+@functools.cache
+def group_norm_saves_a_copy() -> bool:
+    """Of an input that is not dense. Newer torch saves the input itself."""
+    saved: list[torch.Tensor] = []
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones(1, 2, 4, dtype=torch.float32, device="cpu", requires_grad=True)[..., ::2]
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: x):
+            torch.group_norm(x, 1)
+    return all(each.data_ptr() != x.data_ptr() for each in saved)
 
 
 def count_a_write(tensor: torch.Tensor) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from voxboost.core import torch_versions
 from voxboost.core.fusion import IDENTITY, Activation, Source
 from voxboost.core.geometry import has_adjacent_channels, is_dense
 from voxboost.cpu import layout
@@ -158,7 +159,7 @@ def _as_stock_saves(request: Request, call: Call) -> Request:
         x = x[...] if x.is_contiguous() else combination.private_copy(x)
         weight = None if weight is None else weight.clone()
     elif call.operator is group_norm and not is_dense(x, channels_first=not call.operator.layout(call)):
-        x = combination.private_copy(x)
+        x = combination.private_copy(x) if torch_versions.group_norm_saves_a_copy() else x
     return request._replace(x=x, weight=weight, bias=None if bias is None else bias.clone())
 
 
