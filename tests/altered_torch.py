@@ -6,6 +6,7 @@ after the change, as it would be on a new release of torch.
 
 import contextlib
 import copy
+import faulthandler
 import functools
 import importlib
 import io
@@ -13,6 +14,7 @@ import json
 import os
 import pickle
 import sys
+import tempfile
 import traceback
 import warnings
 from pathlib import Path
@@ -178,25 +180,27 @@ def observe(entrances, path, change, names):
 
 
 def _in_a_child(function):
-    reader, writer = os.pipe()
-    if not (child := os.fork()):
-        try:
-            result = function()
-        except BaseException:
-            result = {"errors": {"import or info": traceback.format_exc(-4)}}
-        with open(writer, "w") as pipe:
-            json.dump(result, pipe)
-        os._exit(0)
-    os.close(writer)
-    with open(reader) as pipe:
-        text = pipe.read()
-    _, status = os.waitpid(child, 0)
-    return json.loads(text) if text else {"errors": {"process": f"it died with status {status}"}}
+    with tempfile.TemporaryFile("w+") as answer, tempfile.TemporaryFile("w+") as complaints:
+        if not (child := os.fork()):
+            os.dup2(complaints.fileno(), sys.stderr.fileno())
+            faulthandler.enable()
+            torch.set_num_threads(1)  # rebuilds its pool now; autograd's threads would race to do that, and abort
+            try:
+                result = function()
+            except BaseException:
+                result = {"errors": {"import or info": traceback.format_exc(-4)}}
+            print(json.dumps(result), file=answer, flush=True)
+            os._exit(0)
+        _, status = os.waitpid(child, 0)
+        answer.seek(0)
+        complaints.seek(0)
+        return {"errors": {f"status {status}": complaints.read()}} if status else json.load(answer)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # a forked child cannot use OpenMP's threads
     torch.set_grad_enabled(False)
+    sys.modules.update(dict.fromkeys(["nnunetv2", "monai"]))  # which `info` would spend seconds importing
     entrances = Entrances(Path(sys.argv[2]).read_bytes())
     for name in set(NAMES) - {"training"}:  # which loads what torch needs; a backward pass would forbid one in a child
         getattr(entrances, name)(None)

@@ -166,7 +166,8 @@ sys.exit(main(sys.argv[1:]))"""
 
 
 def test_accelerate_leaves_the_model_alone_if_a_public_name_breaks_our_import():
-    code = """import warnings, torch, voxboost, voxboost.cli
+    code = """import sys, warnings, torch, voxboost, voxboost.cli
+sys.modules.update(dict.fromkeys(["nnunetv2", "monai"]))
 del torch.library.register_fake
 model = torch.nn.Conv3d(2, 2, 3)
 with warnings.catch_warnings(record=True) as caught:
