@@ -28,7 +28,7 @@ def hollow(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, dev
     if SWAPS_MEMORY:
         return never_filled(shape, strides, dtype, device)
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    _forbid_access(tensor, _read_flag_offset())
+    _forbid_access(tensor, _guard_flags())
     return tensor
 
 
@@ -41,7 +41,7 @@ def never_filled(
     storage = _storage_at(0, device, math.prod(shape) * dtype.itemsize)
     tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
     if SWAPS_MEMORY:
-        _forbid_access(tensor, _read_flag_offset())
+        _forbid_access(tensor, _guard_flags())
     return tensor
 
 
@@ -79,37 +79,43 @@ def follow(reference: Callable[[], Any]) -> Any:
 
 def guards_hollow_tensors() -> bool:
     """Whether reading one raises an error. Otherwise it would crash, or give rubbish."""
-    return _read_flag_offset() is not None
+    return bool(_guard_flags())
 
 
-def _forbid_access(tensor: torch.Tensor, read_flag: int | None) -> None:
-    if read_flag is not None:
-        ctypes.c_bool.from_address(tensor.untyped_storage()._cdata + read_flag).value = True
+def _forbid_access(tensor: torch.Tensor, flags: Sequence[int]) -> None:
+    if flags:
+        ctypes.c_bool.from_address(tensor.untyped_storage()._cdata + flags[-1]).value = True
     _forbid_writing(tensor)  # last, since it also turns on the checks for both flags
 
 
 def _allow_access(storage: torch.UntypedStorage) -> None:
-    if (read_flag := _read_flag_offset()) is not None:
-        ctypes.memset(storage._cdata + read_flag - 1, 0, 2)  # with the flag for writing
+    for offset in _guard_flags():
+        ctypes.c_bool.from_address(storage._cdata + offset).value = False
 
 
 @functools.cache
-def _read_flag_offset() -> int | None:
-    """Torch can forbid reading a storage too, but binds that only in its CUDA builds.
+def _guard_flags() -> Sequence[int]:
+    """Where the flags that forbid access lie in a storage. The last forbids reading. Empty if they cannot be found.
 
-    The flag follows the one for writing, which is found by watching it change. It is then tried on a real tensor.
+    Torch binds that one only in its CUDA builds. It follows the one for writing, which is found by watching it change.
+    It is then tried on a real tensor.
     """
-    watched, tried = torch.ones(2, device="cpu"), torch.ones(2, device="cpu")
-    address = watched.untyped_storage()._cdata
-    before = ctypes.string_at(address, _STORAGE_BYTES)
-    _forbid_access(watched, None)
-    after = ctypes.string_at(address, _STORAGE_BYTES)
-    changed = [i for i in range(_STORAGE_BYTES - 1) if (before[i], after[i]) == (0, 1)]
-    if len(changed) != 2 or after[changed[1] + 1]:  # the first says that some check is on
-        return None
-    _forbid_access(tried, changed[1] + 1)
+    _, for_writing, after = _flags_set_by_forbidding([])
+    if len(for_writing) != 2 or after[for_writing[1] + 1]:  # the first says that some check is on
+        return ()
+    tensor, flags, _ = _flags_set_by_forbidding([for_writing[1] + 1])
     try:
-        tried.neg()
+        tensor.neg()
     except RuntimeError:
-        return changed[1] + 1
-    return None
+        return flags
+    return ()
+
+
+def _flags_set_by_forbidding(known: Sequence[int]) -> tuple[torch.Tensor, list[int], bytes]:
+    """A new tensor that has been forbidden, the offsets that this turned from 0 to 1, and its storage's bytes."""
+    tensor = torch.ones(2, device="cpu")
+    address = tensor.untyped_storage()._cdata
+    before = ctypes.string_at(address, _STORAGE_BYTES)
+    _forbid_access(tensor, known)
+    after = ctypes.string_at(address, _STORAGE_BYTES)
+    return tensor, [i for i in range(_STORAGE_BYTES - 1) if (before[i], after[i]) == (0, 1)], after
