@@ -432,6 +432,23 @@ def test_readers_that_no_tie_can_reach_cost_nothing(read):
 
 
 @torch.no_grad()
+def test_a_reader_that_appears_in_a_later_call_gets_a_warning_and_is_exact_from_then_on():
+    (ours, stock), x = twins(Learned(2, torch.tanh)), blob(2, torch.randn, -1.0)
+    ours(x)
+    ours.read = stock.read = peaks
+    with pytest.warns(RuntimeWarning, match="a path that its earlier calls did not"):
+        ours(x)
+    assert disagreements(ours(x)[0], stock(x)[0]) <= 2
+
+
+@torch.no_grad()
+def test_a_plateau_is_looked_for_in_every_call():
+    ours, stock = twins(Learned(2, READERS_OF_TIES["argmax"]))
+    for x in (torch.randn(1, CHANNELS, *size(2)) * 100, blob(2, torch.randn, -1.0)):
+        assert disagreements(ours(x)[0], stock(x)[0]) == 0
+
+
+@torch.no_grad()
 def test_a_write_that_nobody_saw_gets_a_warning_and_is_not_undone():
     def through_numpy(model, y):
         y.numpy()[0, :, 5, 5] += 0.5

@@ -56,6 +56,10 @@ def is_metadata(function: Any) -> bool:
     return classify(function)[1] is Kind.METADATA
 
 
+def is_always_a_view(name: str | None) -> bool:
+    return name in _VIEWS
+
+
 def reads_no_values(name: str | None, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether the call gives a view of its first argument, or that itself. Stock can do so on a placeholder."""
     x, *rest = args

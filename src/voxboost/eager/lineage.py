@@ -71,6 +71,12 @@ class Outsider:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
 
+    def copy(self) -> torch.Tensor:
+        x = self.tensor
+        if _is_in_memory(x) and x.numel() and not torch_versions.storage_of(x).nbytes():  # as a sharded model's are
+            raise Lost("the memory of one of its tensors has been freed")
+        return x.clone()
+
 
 class Step:
     """One call, with an `Operand` or an `Outsider` in place of each tensor."""
@@ -227,7 +233,7 @@ def recompute(result: Result) -> torch.UntypedStorage:
 
 
 def values_of(stand_in: Operand | Outsider) -> torch.Tensor:
-    return stand_in.tensor if isinstance(stand_in, Outsider) else stand_in.view.on(recompute(stand_in.result))
+    return stand_in.copy() if isinstance(stand_in, Outsider) else stand_in.view.on(recompute(stand_in.result))
 
 
 def _repeat(
@@ -240,7 +246,7 @@ def _repeat(
     def filled(leaf: Any) -> Any:
         if isinstance(leaf, Operand):
             return leaf.view.on(own[leaf.result] if leaf.result in own else storages[leaf.result])
-        return leaf.tensor.clone() if isinstance(leaf, Outsider) else leaf  # a norm writes to its running statistics
+        return leaf.copy() if isinstance(leaf, Outsider) else leaf  # a norm writes to its running statistics
 
     leaves, structure = torch_graphs.flatten((step.args, step.kwargs))
     args, kwargs = torch_graphs.unflatten(list(map(filled, leaves)), structure)

@@ -15,6 +15,9 @@ class Memory:
     unhelped: dict[Hashable, int] = field(default_factory=dict)
     # The convolutions whose ties the model reads, by their order in a call.
     direct_convolutions: set[int] = field(default_factory=set)
+    # For each kind of call, the steps that might have read ties: their names, and how many convolutions came before.
+    readers: dict[Hashable, set[tuple[str, int]]] = field(default_factory=dict)
+    is_erratic: bool = False  # calls of one kind differ in those
 
 
 _memories: dict[int, Memory] = {}  # by the id of each owner
@@ -33,8 +36,7 @@ def of(model: object) -> Memory:
 
 def forget(model: object) -> None:
     if found := _memories.get(id(_owner(model))):
-        found.unhelped.clear()
-        found.direct_convolutions.clear()
+        vars(found).update(vars(Memory()))
 
 
 def _owner(model: object) -> object:

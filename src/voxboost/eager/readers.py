@@ -1,6 +1,7 @@
 """Which calls would give another answer if rounding told equal values apart."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -37,15 +38,37 @@ _NEARLY_EQUAL, _LEAST_PLATEAU = 1e-3, 4  # as a share of the largest value, and 
 _NAMES = {*_SINGULAR, *_DIVISIONS, *_EXTREMES, *_SORTS, *_COUNTS, "pow"}
 
 
+@functools.cache
 def is_convolution(name: str) -> bool:
     return name.startswith(("conv1d", "conv2d", "conv3d", "conv_transpose", "convolution", "_convolution"))
 
 
+@functools.cache
+def may_read_ties(name: str) -> bool:
+    return name.removesuffix("_") in _NAMES or _gives_pooling_indices(name)
+
+
+def _gives_pooling_indices(name: str) -> bool:
+    return "max_pool" in name and name.endswith("with_indices")
+
+
+def depends_on_values(step: Step) -> bool:
+    """Whether `reads_ties` may answer differently for the same call on other values."""
+    return step.name in _EXTREMES and any(not _is_along_channels(each, _dim(step)) for each in _rounded(step))
+
+
+def compares_voxels(name: str, tensors: Sequence[torch.Tensor], minds_indices: bool) -> bool:
+    """As far as can be told without knowing where the tensors came from."""
+    volumes = [x for x in tensors if x.is_floating_point() and x.dim() >= _LEAST_RANK]
+    is_comparison = name.removesuffix("_") in _EQUALITIES | _ORDERS and len(volumes) == 2
+    return is_comparison or (minds_indices and _gives_pooling_indices(name))
+
+
 def reads_ties(step: Step, x: torch.Tensor, minds_indices: bool) -> bool:
-    """Of a call that has a rounded operand. `x` is its first tensor."""
+    """Of a call that `may_read_ties`, and has a rounded operand. `x` is its first tensor."""
     name = step.name.removesuffix("_")
-    if name not in _NAMES:
-        return minds_indices and "max_pool" in name and bool("indices" in name or step.kwargs.get("return_indices"))
+    if _gives_pooling_indices(name):
+        return minds_indices
     if not (rounded := list(_rounded(step))):
         return False
     first, second = (*step.args, *step.kwargs.values(), None)[:2]
@@ -54,8 +77,7 @@ def reads_ties(step: Step, x: torch.Tensor, minds_indices: bool) -> bool:
     if name in _SORTS:
         return bool(step.kwargs.get("stable"))
     if name in _EXTREMES:
-        dim = step.kwargs.get("dim", step.kwargs.get("axis", step.args[1] if step.args[1:] else None))
-        return not _is_along_channels(rounded[0], dim) and _has_plateau(x, dim, is_top=name == "argmax")
+        return depends_on_values(step) and _has_plateau(x, _dim(step), is_top=name == "argmax")
     if name in _EQUALITIES and not isinstance(second, (int, float)) and not _is_same(first, second):
         return True
     if name in _ORDERS and _are_alike(rounded):
@@ -68,6 +90,10 @@ def reads_ties(step: Step, x: torch.Tensor, minds_indices: bool) -> bool:
     if name == "pow" and not (isinstance(second, (int, float)) and second < 1):
         return False
     return _may_have_cancelled(rounded)
+
+
+def _dim(step: Step) -> Any:
+    return step.kwargs.get("dim", step.kwargs.get("axis", step.args[1] if step.args[1:] else None))
 
 
 def _rounded(step: Step) -> Iterator[Operand]:

@@ -120,7 +120,7 @@ class Session(TorchFunctionMode):
     @staticmethod
     def _is_needed(function: Any, kwargs: dict[str, Any]) -> bool:
         """For a call outside the table."""
-        if placeholders.unrevealed or recorder.wants_every_call() or ties.is_at_risk():
+        if placeholders.unrevealed or recorder.wants_every_call() or ties.must_see(function):
             return "out" in kwargs or not blind.is_metadata(function)
         return function == aliases.SET_DATA
 

@@ -2,11 +2,14 @@
 
 Such a call comes after the convolutions have run. So the first time, stock computes its operands again. From then on,
 the model's convolutions that led to it are direct.
+
+That needs each tensor's lineage, which costs time. It is kept in the first call of each kind, and later calls only
+check that they read what that one did.
 """
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,27 +19,38 @@ from voxboost.core.messages import cause
 from voxboost.core.trees import tensors_in
 from voxboost.eager import blind, lineage, readers
 from voxboost.eager.lineage import Lineage, Lost, Result, Step, View
+from voxboost.eager.memory import Memory
 from voxboost.pending import fusion, placeholders
 
 # By how much of the largest value rounding may move any one. A write that nobody saw would differ by more.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
+_REMEMBERED_KINDS = 64
 
 
 class Ties:
     """For one forward pass, with all the sessions inside it."""
 
-    def __init__(self, direct_convolutions: set[int]) -> None:
-        """That set is the model's, and grows."""
-        self._direct, self._convolutions, self._lineage = direct_convolutions, 0, Lineage()
-        self.has_rounded, self._tolerance = False, _TOLERANCE
+    def __init__(self, memory: Memory, kind: Hashable | None) -> None:
+        """Calls of one `kind` are expected to take one path."""
+        self._memory, self._kind, self._direct = memory, kind, memory.direct_convolutions
+        self._expected_readers = None if memory.is_erratic else memory.readers.get(kind)
+        self._readers: set[tuple[str, int]] = set()
+        self._lineage = Lineage() if self._expected_readers is None else None
+        self._convolutions, self._has_rounded, self._tolerance = 0, False, _TOLERANCE
 
     @property
     def is_direct(self) -> bool:
         """Of the convolution that has begun."""
         return self._convolutions in self._direct
 
+    def must_see(self, function: Any) -> bool:
+        """For a call that nothing else concerns."""
+        if not self._has_rounded:
+            return False
+        return self._lineage is not None or readers.may_read_ties(blind.classify(function)[0] or "")
+
     def is_any_rounded(self, tensors: Sequence[torch.Tensor]) -> bool:
-        results = map(self._lineage.result_in, tensors)
+        results = map(self._lineage.result_in, tensors) if self._lineage and self._has_rounded else ()
         return any(each is not None and each.is_rounded for each in results)
 
     def begin(
@@ -44,31 +58,56 @@ class Ties:
     ) -> Step | None:
         """Before a call. Without `minds_indices`, a look at a graph has shown that none are read too late."""
         name, kind = blind.classify(function)
-        if name is None or kind is blind.Kind.METADATA or not tensors or not tensors[0].is_cpu:
+        if name is None or not tensors:
+            return None
+        self._convolutions += readers.is_convolution(name)
+        if may_read := readers.may_read_ties(name):
+            self._readers.add((name, self._convolutions))
+        if self._lineage is None:
+            if may_read and self._has_rounded and (name, self._convolutions) not in (self._expected_readers or ()):
+                self._note_new_path(name, readers.compares_voxels(name, tensors, minds_indices))
+            return None
+        if kind is blind.Kind.METADATA or blind.is_always_a_view(name) or not tensors[0].is_cpu:
             return None
         targets = _targets(name, arguments)
         if not lineage.is_repeatable(name):
             self._lineage.forget(targets)
             return None
         step = self._lineage.begin(name, function, arguments, targets)
-        self._convolutions += readers.is_convolution(name)
-        if step.is_rounded and readers.reads_ties(step, tensors[0], minds_indices):
-            self._make_exact(tensors, name)
-            step.is_rounded = False
+        if may_read and step.is_rounded:
+            self._memory.is_erratic |= readers.depends_on_values(step)
+            if readers.reads_ties(step, tensors[0], minds_indices):
+                self._make_exact(self._lineage, tensors, name)
+                step.is_rounded = False
         return step
 
-    def note_winograd(self, step: Step, is_half: bool) -> None:
+    def note_winograd(self, step: Step | None, is_half: bool) -> None:
         """The convolution that has begun may use it."""
-        step.convolution, step.is_rounded, self.has_rounded = self._convolutions, True, True
+        self._has_rounded = True
+        if step:
+            step.convolution, step.is_rounded = self._convolutions, True
         if is_half:
             self._tolerance = _HALF_TOLERANCE
 
     def end(self, step: Step, tensors: Sequence[torch.Tensor], returned: Any) -> None:
-        self._lineage.end(step, tensors, returned)
+        if self._lineage:
+            self._lineage.end(step, tensors, returned)
 
-    def _make_exact(self, tensors: Sequence[torch.Tensor], reader: str) -> None:
+    def finish(self) -> None:
+        """After a pass that ran to its end."""
+        if self._lineage and self._kind is not None:
+            if len(self._memory.readers) >= _REMEMBERED_KINDS:
+                self._memory.readers.clear()
+            self._memory.readers[self._kind] = self._readers
+
+    def _note_new_path(self, reader: str, is_harmed: bool) -> None:
+        self._memory.is_erratic = True
+        if is_harmed:
+            _warn(reader, "the model took a path that its earlier calls did not")
+
+    def _make_exact(self, kept: Lineage, tensors: Sequence[torch.Tensor], reader: str) -> None:
         for x in tensors:
-            if (result := self._lineage.result_in(x)) is None or not result.is_rounded:
+            if (result := kept.result_in(x)) is None or not result.is_rounded:
                 continue
             result.is_rounded, steps = False, lineage.ancestors(result)
             self._direct.update(step.convolution for step in steps if step.convolution is not None)
@@ -77,10 +116,14 @@ class Ties:
             try:
                 _overwrite(x, result, self._tolerance)
             except (RuntimeError, TypeError, ValueError, IndexError) as error:
-                ledger.warn(
-                    f"could not compute the input of {reader} again without Winograd's method, so in this one call it "
-                    f"may have told equal values apart. Later calls will not. The cause: {cause(error)}"
-                )
+                _warn(reader, cause(error))
+
+
+def _warn(reader: str, reason: str) -> None:
+    ledger.warn(
+        f"could not compute the input of {reader} again without Winograd's method, so in this one call it may have "
+        f"told equal values apart. Later calls will not. The cause: {reason}"
+    )
 
 
 def _targets(name: str, arguments: blind.Arguments) -> list[torch.Tensor]:
@@ -130,26 +173,26 @@ def current() -> Ties | None:
     return _state.ties
 
 
-def is_at_risk() -> bool:
-    """Whether Winograd may have run in this pass, so that every call must be followed."""
-    return _state.ties is not None and _state.ties.has_rounded
+def must_see(function: Any) -> bool:
+    return _state.ties is not None and _state.ties.must_see(function)
 
 
 def are_at_risk_in(tensors: Sequence[torch.Tensor]) -> bool:
-    return _state.ties is not None and _state.ties.has_rounded and _state.ties.is_any_rounded(tensors)
+    return _state.ties is not None and _state.ties.is_any_rounded(tensors)
 
 
 @contextlib.contextmanager
-def kept(direct_convolutions: set[int]) -> Iterator[None]:
+def kept(memory: Memory, kind: Hashable | None) -> Iterator[None]:
     """For a model's forward pass, unless it is part of another's."""
-    is_outermost = _state.ties is None and not _state.is_paused
-    if is_outermost:
-        _state.ties = Ties(direct_convolutions)
+    if _state.ties is not None or _state.is_paused:
+        yield
+        return
+    own = _state.ties = Ties(memory, kind)
     try:
         yield
+        own.finish()
     finally:
-        if is_outermost:
-            _state.ties = None
+        _state.ties = None
 
 
 @contextlib.contextmanager

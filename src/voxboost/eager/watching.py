@@ -98,7 +98,7 @@ def call(
     with unwatched():
         if not is_torch_supported() or torch_versions.is_intercepted():
             return finish(function(*args, **kwargs))
-        kind = None if unhelped is None or recorder.is_on() else _kind_of(args, kwargs)
+        kind, unhelped = _kind_of(args, kwargs), None if recorder.is_on() else unhelped
         if unhelped and unhelped.get(kind):
             unhelped[kind] -= 1
             state.watcher = _Unwatched()
@@ -115,7 +115,7 @@ def call(
         if network:
             network.begin()
         try:
-            with _keeping_ties(function if model is None else model, settings, is_lone_layer), aliases.followed():
+            with _keeping_ties(function if model is None else model, settings, kind, is_lone_layer), aliases.followed():
                 result = finish(_within(session, function, args, kwargs))
             placeholders.reveal_all()
         except BaseException:
@@ -134,10 +134,12 @@ def call(
         return result
 
 
-def _keeping_ties(model: object, settings: Settings, is_lone_layer: bool) -> contextlib.AbstractContextManager[None]:
+def _keeping_ties(
+    model: object, settings: Settings, kind: Hashable | None, is_lone_layer: bool
+) -> contextlib.AbstractContextManager[None]:
     if is_lone_layer or not (settings.winograd or settings.index_pools):
         return contextlib.nullcontext()
-    return ties.kept(memory.of(model).direct_convolutions)
+    return ties.kept(memory.of(model), None if kind is None else (kind, settings))
 
 
 def _may_choose_layout(arguments: Any) -> bool:

@@ -35,7 +35,7 @@ _state = _State()
 def followed() -> Iterator[None]:
     """For a model's forward pass, unless it is part of another's."""
     before = _state.aliases
-    _state.aliases = [] if before is None else before
+    _state.aliases = [] if before is None and torch.is_grad_enabled() else before
     try:
         yield
     finally:

@@ -107,7 +107,7 @@ def convolve(
 
 
 def is_learned(weight: torch.Tensor) -> bool:
-    return not filters.are_written_down(weight.detach().contiguous())
+    return not filters.are_written_down(weight.contiguous())
 
 
 def _may_round(

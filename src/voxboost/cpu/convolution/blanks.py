@@ -93,7 +93,7 @@ def _search(
 
 def may_give_zeros(sources: Sequence[Source], geometry: Convolution, epilogue: Epilogue) -> bool:
     """It never misses a window of zeros, and may take a slightly smaller blank for one."""
-    if epilogue.shift is not None and epilogue.shift.all():
+    if epilogue.shift is not None and all(epilogue.shift.tolist()):
         return False
     return _has_empty_window(geometry) or all(_has_blank(source, geometry) for source in sources)
 

@@ -4,7 +4,10 @@ Ones, boxes, Gaussians, differences and one-hot gathers are used for their exact
 method and 16-bit products keep none of those.
 """
 
+import ctypes
 import functools
+import operator
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +23,8 @@ _LEAST_LIVE = 1e-6  # smaller weights of a float16 checkpoint repeat by chance
 
 def are_written_down(weight: torch.Tensor) -> bool:
     """Of contiguous weights. It reads a few filters of each output channel, so it costs little beside a launch."""
+    if weight.dtype == torch.float32 and _are_plainly_learned(weight):
+        return False
     outputs, inputs = weight.shape[:2]
     sample = weight.detach().view(outputs * inputs, -1).index_select(0, _sampled_filters(outputs, inputs))
     filters = sample.float().numpy()
@@ -34,6 +39,27 @@ def are_written_down(weight: torch.Tensor) -> bool:
     if (counted == np.rint(counted)).all():
         return True
     return _has_symmetric_channel(np.abs(filters).reshape(outputs, -1, filters.shape[1]))
+
+
+def _are_plainly_learned(weight: torch.Tensor) -> bool:
+    """A quick answer for most layers, from the two end taps of each channel's first filter.
+
+    After a kernel has emptied the caches, the full test's calls to NumPy take as long as a small layer.
+    """
+    outputs, inputs = weight.shape[:2]
+    values = memoryview(_array_of(weight.nbytes).from_address(weight.data_ptr())).cast("B").cast("f")
+    row = len(values) // outputs
+    firsts, lasts = values[::row].tolist(), values[max(row // inputs - 1, row > 1) :: row].tolist()
+    some = firsts[:_FEW_MAGNITUDES] + lasts[:_FEW_MAGNITUDES]
+    if len(set(map(abs, some))) < 2 * _FEW_MAGNITUDES - 2 or min(some) >= 0 or max(some) <= 0:
+        return False
+    return not any(map(float.is_integer, some)) and not any(map(operator.eq, map(abs, firsts), map(abs, lasts)))
+
+
+@functools.lru_cache(1024)
+def _array_of(nbytes: int) -> Any:
+    """`Tensor.numpy` would mark the user's weight as one that can never be resized."""
+    return ctypes.c_char * nbytes
 
 
 def _has_symmetric_channel(magnitudes: np.ndarray) -> bool:
