@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import zipfile
 
 import nibabel
 import numpy
@@ -183,9 +184,25 @@ def test_old_plans_and_numpy_1_checkpoints(editable):
         conv_kernel_sizes=old["kernel_sizes"], pool_op_kernel_sizes=old["strides"],
     )  # fmt: skip
     path = folder / "fold_0" / "checkpoint_final.pth"
-    torch.save(torch.load(path, weights_only=False), path, _use_new_zipfile_serialization=False)
-    path.write_bytes(path.read_bytes().replace(b"numpy._core", b"numpy.core"))
+    with zipfile.ZipFile(path) as archive:
+        entries = {name: archive.read(name).replace(b"numpy._core", b"numpy.core") for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in entries.items():
+            archive.writestr(name, content)
     assert b"numpy.core.multiarray" in path.read_bytes() and (segment() == expected).all()
+
+
+def test_a_checkpoint_in_the_format_before_zip_opens_wherever_torch_reads_that_safely(editable, capsys):
+    folder, segment = editable
+    expected, path = segment(), folder / "fold_0" / "checkpoint_final.pth"
+    torch.save(torch.load(path, weights_only=False), path, _use_new_zipfile_serialization=False)
+    torch.save(torch.ones(1), plain := folder / "plain.pt", _use_new_zipfile_serialization=False)
+    try:
+        torch.load(plain, weights_only=True)
+    except pickle.UnpicklingError:
+        assert segment() is None and "the format of torch before 1.6" in capsys.readouterr().err
+    else:
+        assert (segment() == expected).all()
 
 
 def test_checkpoints_that_hold_numpy_arrays(editable):

@@ -85,6 +85,11 @@ def read(path: Path) -> Any:
     except ModuleNotFoundError:
         raise
     except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise ValueError(
+                f"cannot load {path}: it is damaged, or has the format of torch before 1.6, which torch "
+                f"{torch.__version__} cannot read safely. If you trust it, load it and save it again."
+            ) from None
         found = re.search(r"GLOBAL (\S+)", str(error))
         why = f"it holds a {found[1]}, and loading that could run code" if found else "it is damaged or unsafe"
         raise ValueError(f"cannot load {path}: {why}") from None
