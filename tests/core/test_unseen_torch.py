@@ -178,6 +178,13 @@ assert voxboost.cli.main(["info"]) == 1"""
     assert "register_fake" in python("-c", code)
 
 
+@pytest.mark.filterwarnings("ignore:voxboost")
+def test_explain_gives_the_cause_as_its_advice(monkeypatch):
+    monkeypatch.setattr("voxboost.core.torch_bindings.faults", ["a part is missing"])
+    report = voxboost.explain(altered_torch.network(), torch.randn(1, 8, 6, 6, 6))
+    assert "a part is missing" in " ".join(str(report).split())
+
+
 def test_a_hollow_tensor_refuses_to_be_read_until_it_is_filled():
     x = torch_storage.hollow((2, 3), (3, 1), torch.float32, torch.device("cpu"))
     for read in (torch.Tensor.neg, torch.Tensor.data_ptr, torch.Tensor.zero_):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from voxboost.core.recorder import Step
+from voxboost.eager import watching
 from voxboost.ops import handover
 
 _MOST = 5
@@ -23,6 +24,8 @@ class Advice(NamedTuple):
 
 
 def advise(model: nn.Module, entrance: str, steps: Sequence[Step], seconds: float) -> list[Advice]:
+    if failure := watching.torch_failure():
+        return [Advice(f"PyTorch ran all of it: {failure}. Upgrade voxboost, or use an older torch.", seconds)]
     totals: dict[str, float] = defaultdict(float)
     modules = dict(model.named_modules())
     for step in steps:
