@@ -195,7 +195,7 @@ def test_a_hollow_tensor_refuses_to_be_read_until_it_is_filled():
 
 
 FIRST_USE = """
-import contextlib, warnings, torch, voxboost
+import warnings, torch, voxboost
 from torch.utils.checkpoint import checkpoint
 from support import on_kernels
 from voxboost.eager import torch_check
@@ -207,14 +207,20 @@ conv3d = voxboost.functional.conv3d
 """
 
 
-def test_the_check_neither_sees_nor_changes_the_callers_state():
+@pytest.mark.parametrize(
+    "first_call",
+    [
+        'with torch.autocast("cpu"): checkpoint(conv3d, x, weight, use_reentrant=False).sum().backward()',
+        'with torch.device("meta"), torch.inference_mode(): conv3d(x, weight)',
+    ],
+    ids=["checkpoint", "mode"],
+)
+def test_the_check_neither_sees_nor_changes_the_callers_state(first_call):
     code = f"""{FIRST_USE}
 called, state = [], torch.get_rng_state()
 torch.nn.modules.module.register_module_forward_hook(lambda *_: called.append(1))
 torch.set_default_dtype(torch.float64)
-with torch.autocast("cpu"), torch.device("meta"):
-    y = checkpoint(conv3d, x, weight, use_reentrant=False)
-    y.sum().backward()
+{first_call}
 assert torch_check._has_run and not called and torch.equal(state, torch.get_rng_state())
 with on_kernels():
     conv3d(x, weight)

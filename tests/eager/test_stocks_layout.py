@@ -127,5 +127,5 @@ def test_the_wish_for_channels_last_is_read_as_torch_reads_it():
         )
         x = torch.empty_permuted([side * rng.choice([1, 1, 2]) for side in shape], order)[tuple(map(slice, shape))]
         x = x.expand([side if side > 1 else rng.choice([1, 1, 1, 2]) for side in shape])
-        expected = torch._prims_common.suggest_memory_format(x) == torch.channels_last_3d
+        expected = torch.ops.aten.is_strides_like_format(x, torch.channels_last_3d)  # the rule in C++
         assert torch_versions.suggests_channels_last(x) == expected

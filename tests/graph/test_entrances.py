@@ -113,7 +113,8 @@ def test_training_mode_updates_statistics_once(entrance):
 def test_back_end_is_found_without_importing_voxboost_or_a_compiler():
     code = """import sys, torch
 model = torch.compile(torch.nn.Conv3d(32, 32, 3), backend="voxboost")
-print(model(torch.ones(1, 32, 34, 34, 34)).grad_fn.name())"""
+y = model(torch.ones(1, 32, 34, 34, 34))
+print(y.grad_fn.name())"""
     assert "Voxboost" in python("-c", code, PATH="", CXX="missing")
 
 
@@ -170,10 +171,18 @@ def test_options_and_pooling_indices_keep_exact_zeros():
     convolution, x = nn.Conv3d(32, 32, 3, bias=False), torch.zeros(1, 32, 18, 18, 18)
     x[:, :, 7, 7, 7] = 100
     zeros = convolution(x) == 0
-    assert not torch.compile(convolution, backend="voxboost")(x)[zeros].eq(0).all()
+
+    def is_direct(compiled):
+        assert compiled(x)[zeros].eq(0).all()
+        with on_kernels() as steps:
+            compiled(torch.randn(x.shape))
+        (method,) = (step.method for step in steps if step.operator == "convolution")
+        return method.startswith("direct")
+
+    assert not is_direct(torch.compile(convolution, backend="voxboost"))
     direct = voxboost.accelerate(nn.Sequential(copy.deepcopy(convolution)), winograd=False)
     for model, options in [(convolution, {"winograd": False}), (direct, None)]:
-        assert torch.compile(lambda x, model=model: model(x), backend="voxboost", options=options)(x)[zeros].eq(0).all()
+        assert is_direct(torch.compile(lambda x, model=model: model(x), backend="voxboost", options=options))
 
     def indices(x):
         return F.max_pool3d(convolution(x), 2, return_indices=True)[1]

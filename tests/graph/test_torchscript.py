@@ -16,7 +16,7 @@ from torch import nn
 
 import voxboost
 from voxboost.bench import networks
-from voxboost.core import recorder
+from voxboost.core import recorder, torch_versions
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -245,4 +245,5 @@ def test_a_first_call_loads_no_tracer():
     code = """import sys, torch, torchscript, voxboost
 voxboost.accelerate(torchscript.script(torch.nn.Conv3d(16, 16, 3)))(torch.ones(1, 16, 34, 34, 34))
 print([name for name in ("torch._dynamo", "sympy") if name in sys.modules])"""
-    assert python("-c", code).strip() == "[]"
+    allowed = ("[]", "['sympy']") if torch_versions.VERSION < (2, 13) else ("[]",)  # torch.utils.checkpoint imported it
+    assert python("-c", code).strip() in allowed

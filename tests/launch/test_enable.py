@@ -218,7 +218,8 @@ voxboost.enable()
 assert "torch" not in sys.modules
 import torch
 print("voxboost" in repr([torch.__loader__, torch.__spec__]))
-print(torch.nn.Conv3d(32, 32, 3)(torch.ones(1, 32, 34, 34, 34)).grad_fn.name())
+y = torch.nn.Conv3d(32, 32, 3)(torch.ones(1, 32, 34, 34, 34))
+print(y.grad_fn.name())
 import voxboost.accelerate, voxboost.explain.report
 print(voxboost.accelerate.__name__, voxboost.explain.__name__)"""
     has_trace, node, *functions = python("-c", code).split()
