@@ -323,6 +323,10 @@ READERS_OF_TIES = {
     "steps": lambda y: (y[..., 1:] - y[..., :-1]).sign(),
     "variation": lambda y: y.diff().square().sum(1, keepdim=True).sqrt() > 0,
     "edges": edges,
+    "flattened peaks": lambda y: y.flatten().clone() == y.roll(1, -1).flatten(),
+    "median": lambda y: y > y.flatten(2).median(2).values.view(1, -1, *[1] * (y.dim() - 2)),
+    "max": lambda y: y[..., :2, 2:-2].flatten(2).max(2).indices,
+    "direction": lambda y: (y.diff() / (torch.linalg.vector_norm(y.diff(), dim=1, keepdim=True) + 1e-6)) != 0,
 }
 
 
@@ -340,7 +344,22 @@ def scaled_by_a_tensor_that_changes(model, y):
     return y
 
 
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * x.sigmoid()
+
+
+def also_into_a_parameter(model, y):
+    with torch.no_grad():
+        model.norm.bias.copy_(y.flatten(2).mean(2)[0])
+    return y
+
+
 STEPS_BETWEEN = [
+    lambda model, y: Swish.apply(y),
+    lambda model, y: torch.mul(y.detach(), 2, out=torch.empty(0)),
+    also_into_a_parameter,
     lambda model, y: y,
     lambda model, y: model.norm(y),
     lambda model, y: getattr(F, f"dropout{y.dim() - 2}d")(y, 0.3),
@@ -386,6 +405,78 @@ def test_graphs_keep_ties_too(entrance, reader):
     assert methods(lambda: ours(x))[:2] == ["direct"] * 2
 
 
+@pytest.mark.parametrize("reader", ["peaks", "indices"])
+@torch.no_grad()
+def test_ties_survive_a_graph_break(reader):
+    def read(y):
+        torch._dynamo.graph_break()
+        return peaks(y) if reader == "peaks" else F.max_pool2d(y, 2, return_indices=True)[1]
+
+    stock, x = Learned(2, read), blob(2, torch.randn, -1.0)
+    ours = compiled(copy.deepcopy(stock), x)
+    assert all(disagreements(ours(x)[0], stock(x)[0]) <= 2 for _ in range(2))
+
+
+@pytest.mark.parametrize("precision", ["float32", "half"])
+@torch.no_grad()
+def test_computing_again_repeats_early_writes_and_autocast(precision):
+    class Prepared(nn.Conv2d):
+        def forward(self, x):
+            x = F.avg_pool2d(x, 1).mul_(1.0002)
+            with torch.autocast("cpu", enabled=False):
+                y = super().forward(x)
+            return peaks(y), y
+
+    (ours, stock), x = twins(Prepared(32, 32, 3), precision=precision), blob(2, torch.randn, -1.0)
+    with torch.autocast("cpu"):
+        (found, y), (expected, stocks) = ours(x), stock(x)
+    assert disagreements(found, expected) <= 2 and distance(y, stocks) < 1e-5
+
+
+@torch.no_grad()
+def test_the_holes_of_a_partial_convolution_with_a_bias():
+    class Partial(nn.Conv2d):
+        def forward(self, x):
+            count = F.conv2d((x != 0).float(), torch.ones_like(self.weight), padding=1)
+            return (super().forward(x) - self.bias.view(-1, 1, 1)) / (count + 1e-8)
+
+    (ours, stock), x = twins(Partial(32, 32, 3, padding=1)), blob(2, torch.randn)
+    assert all(assert_alike(ours(x), stock(x)) < 1e-5 for _ in range(2))
+
+
+@torch.no_grad()
+def test_a_loop_that_reads_ties_is_computed_again_only_a_few_times():
+    class Unrolled(nn.Conv2d):
+        def forward(self, x):
+            for _ in range(12):
+                x = x + super().forward(x) / 10
+                marks = x.diff().sign()
+            return marks
+
+    (ours, stock), x = twins(Unrolled(32, 32, 3, padding=1, padding_mode="replicate")), blob(2, torch.randn, -1.0)
+    with recorder.recording() as steps:
+        found = ours(x)
+    assert sum(step.operator == "ties" for step in steps) == 3
+    assert not found[..., 22:, 22:].any() and not stock(x)[..., 22:, 22:].any()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda y: F.max_pool2d(y, 2), lambda y: y.amax(2), lambda y: y.diff().abs()],
+    ids=["pooling", "maximum", "kink"],
+)
+@pytest.mark.parametrize("in_checkpoint", [False, True])
+def test_the_gradient_of_a_flat_input_is_shared_out_as_by_stock(read, in_checkpoint):
+    class Saliency(nn.Sequential):
+        def forward(self, x):
+            part = lambda x: read(self[0](x))  # noqa: E731
+            return checkpoint(part, x, use_reentrant=False) if in_checkpoint else part(x)
+
+    models, x = twins(Saliency(nn.Conv2d(32, 32, 3))), blob(2, torch.randn, -1.0).requires_grad_()
+    assert distance(*(torch.autograd.grad(model(x).sum(), x)[0] for model in models)) < 1e-4
+    assert methods(lambda: models[0](torch.randn(x.shape, requires_grad=True)))[0].startswith("Winograd")
+
+
 @torch.no_grad()
 def test_ties_survive_half_precision():
     (ours, stock), x = twins(Learned(3, indices_of), precision="half"), blob(3, torch.randn, -1.0)
@@ -418,6 +509,7 @@ def box_sides(y):
         lambda y: F.normalize(y, dim=1) + (y - y.flip(2)) / 2,
         lambda y: (y - y.flip(2)).square().mean().sqrt(),
         lambda y: y != y,
+        lambda y: (y[:, 1] > y[:, 0], y == y.amax(1, keepdim=True)),
         lambda y: (y - y.flip(2)).abs() > 0.5,
         box_sides,
         lambda y: y.flatten(1).topk(5),
@@ -450,11 +542,11 @@ def test_a_plateau_is_looked_for_in_every_call():
 
 @torch.no_grad()
 def test_a_write_that_nobody_saw_gets_a_warning_and_is_not_undone():
-    def through_numpy(model, y):
-        y.numpy()[0, :, 5, 5] += 0.5
-        return y
+    def through_numpy(y):
+        y.numpy()[0, 1:, 5, 5] += 0.5
+        return indices_of(y[:, :1]), y
 
-    (ours, stock), x = twins(Learned(2, lambda y: (indices_of(y), y), through_numpy)), blob(2, torch.randn, -1.0)
+    (ours, stock), x = twins(Learned(2, through_numpy)), blob(2, torch.randn, -1.0)
     with pytest.warns(RuntimeWarning, match="in this one call"):
         assert distance(ours(x)[0][1], stock(x)[0][1]) < 1e-5
     assert disagreements(ours(x)[0][0], stock(x)[0][0]) <= 2

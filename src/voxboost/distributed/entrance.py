@@ -93,7 +93,7 @@ class _ShardedModule(StandIn):
         if value.dim() != 5 or not watching.is_torch_supported():  # then every rank runs all of it, on stock
             return value.full_tensor()
         local = value.redistribute(self._team.mesh, list(map(Shard, self._team.dimensions))).to_local()
-        return Sharded.make(local, value.shape, local, self._team, self._winograd)
+        return Sharded.make(local, value.shape, local, self._team, self._winograd and not self._team.reads_ties)
 
     def _leave(self, result: torch.Tensor) -> DTensor:
         if isinstance(result, Sharded):

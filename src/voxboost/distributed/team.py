@@ -62,6 +62,7 @@ class Team:
         if len(self.ranks) == dist.get_world_size():  # NCCL needs every rank in a group's first call, and halos may not
             with talking():
                 dist.all_reduce(torch.zeros(1, device=self.device))
+        self.reads_ties = False  # the model has been seen to, so its convolutions are direct
         self.pending: Any = None  # the one padded volume that a convolution may still take over
         self.taken_over: list[Any] = []  # weak references to those that did fuse, but may yet have other readers
 

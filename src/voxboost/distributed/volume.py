@@ -68,6 +68,7 @@ class Sharded(torch.Tensor):
     winograd: bool
     content: torch.Tensor | Waiting  # which may be a placeholder
     hooks: Any  # for saved tensors, when it was made
+    is_difference = False  # of two volumes, so that their ties are its zeros
 
     @staticmethod
     def make(

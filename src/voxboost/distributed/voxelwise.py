@@ -1,15 +1,16 @@
 """Handlers for operators that treat each voxel alone, or all voxels alike."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from voxboost.core import torch_graphs
+from voxboost.core import operator_names, torch_graphs
 from voxboost.distributed.team import SPATIAL, shared, summed
 from voxboost.distributed.volume import Sharded, Unsupported, before_writing, handles, rule_for
+from voxboost.eager import readers, ties
 from voxboost.ops import activations, combination
 from voxboost.ops.checks import Declined
 from voxboost.ops.operator import Call, How
@@ -59,7 +60,25 @@ def elementwise(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     )
     if not isinstance(result, torch.Tensor) or result.shape[2:] != like.local.shape[2:]:
         raise Unsupported(stock.__name__)
-    return like if result is like.local else like.holding(result)
+    y = like if result is like.local else like.holding(result)
+    _mind_ties(operator_names.of_function(stock) or "", args, y)
+    return y
+
+
+def _mind_ties(name: str, args: Sequence[Any], y: Sharded) -> None:
+    """Nothing can be computed again here, so a call that reads ties makes the model direct from its next pass on."""
+    name, volumes = name.removesuffix("_"), [each for each in args if isinstance(each, Sharded)]
+    is_pair = len(volumes) == 2 and volumes[0].shape == volumes[1].shape and volumes[0] is not volumes[1]
+    has_zeros = any(each.is_difference for each in volumes) and not any(_is_sizeable(each) for each in args[1:])
+    reads = (name in readers.COMPARISONS and (is_pair or has_zeros)) or (name in readers.SINGULAR and has_zeros)
+    y.is_difference = has_zeros or (is_pair and name in readers.DIFFERENCES)
+    if reads and y.winograd and volumes[0].is_floating_point() and not y.team.reads_ties:
+        y.team.reads_ties = True
+        ties.warn(name, "the model is sharded")
+
+
+def _is_sizeable(operand: Any) -> bool:
+    return isinstance(operand, (int, float)) and not readers.is_negligible(operand)
 
 
 @rule_for(activations.activate)

@@ -56,6 +56,15 @@ class Calls:
             self._how = self._how._replace(winograd=not self._index_pools_left)
         return result
 
+    def pass_on(self, function: Any, arguments: blind.Arguments) -> Any:
+        """To stock, in a checkpoint or a custom autograd function. Ties are followed through those too."""
+        tensors, followed = tensors_in(arguments), ties.current()
+        step = followed.begin(function, arguments, tensors, self._minds_ties) if followed else None
+        result = function(*arguments[0], **arguments[1])
+        if followed and step:
+            followed.end(step, tensors, result)
+        return result
+
     def _through_subclass(
         self,
         function: Any,
@@ -131,7 +140,7 @@ class Calls:
         """Raises `Declined` for a call that is to be treated like one outside the table."""
         operator, x = call.operator, call[0]
         how = self._how
-        if operator.label == "convolution" and (followed := ties.current()) and followed.is_direct:
+        if operator.label == "convolution" and (followed := ties.current()) and followed.makes_direct():
             how = how._replace(keeps_ties=True)
         checks.require(operator.covers(call))
         if self.network and is_private and operator.ranks:

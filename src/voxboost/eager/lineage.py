@@ -1,24 +1,27 @@
 """Remembers the call that wrote each tensor of a forward pass, so that stock can compute any of them again.
 
-It keeps no intermediate tensor alive. It keeps only what came from outside, such as inputs and weights.
+It keeps alive only what no step could make again, such as inputs, weights and noise, and only up to a limit.
 """
 
 import itertools
+import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from voxboost.core import operator_names, torch_graphs, torch_versions
+from voxboost.core import operator_names, torch_graphs, torch_storage, torch_versions
 from voxboost.core.trees import tensors_in
 from voxboost.eager.blind import Arguments
+from voxboost.ops import autocast, checks
 
 # A loop inside `forward` could otherwise keep any number of calls, and all of their inputs.
 _LONGEST_CHAIN = 20_000
-_MOST_KEPT_BYTES = 1 << 30
-_LEAST_COUNTED_BYTES = 1 << 16
-_HAVE_EFFECTS = {"apply_", "map_", "map2_", "grad", "backward", "gumbel_softmax"}
+_MOST_KEPT_BYTES = 1 << 28  # besides the parameters and the largest tensor, which is usually the model's input
+_HAVE_EFFECTS = {"apply_", "map_", "map2_", "grad", "backward"}
+_DRAW_NUMBERS = ("dropout", "fractional", "gumbel", "attention")  # parts of names that aten does not tag
+_LOSE_VOXELS = {"matmul", "bmm", "baddbmm", "einsum"}
 _SCALARS = {int, float, bool, str, type(None)}
 
 _serials = itertools.count()
@@ -47,11 +50,21 @@ class View(NamedTuple):
 class Result:
     """The contents of one storage, as a step left them."""
 
-    __slots__ = ("is_rounded", "nbytes", "position", "step", "view")
+    __slots__ = ("has_voxels", "is_noisy", "nbytes", "position", "step", "view")
 
     def __init__(self, step: "Step", position: int, view: View, nbytes: int) -> None:
         self.step, self.position, self.view, self.nbytes = step, position, view, nbytes
-        self.is_rounded = step.is_rounded and view.dtype.is_floating_point  # Winograd's rounding is in it
+        self.is_noisy = step.is_noisy and view.dtype.is_floating_point  # Winograd's rounding errors are in it
+        self.has_voxels = _has_voxels(step, view.shape)
+
+
+def _has_voxels(step: "Step", shape: Sequence[int]) -> bool:
+    """True of a volume and its flattened copies, and false of a total, attention's scores or a detector's boxes."""
+    sources = [each for each in step.operands if each.result.is_noisy]
+    if step.name in _LOSE_VOXELS or (step.name == "softmax" and not any(x.result.has_voxels for x in sources)):
+        return False
+    is_copy = any(each.result.has_voxels and math.prod(each.view.shape) == math.prod(shape) for each in sources)
+    return len(shape) > 2 or (is_copy and step.name != "getitem")
 
 
 class Operand:
@@ -71,6 +84,9 @@ class Outsider:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
 
+    def shares_memory_with(self, x: torch.Tensor) -> bool:
+        return _is_in_memory(self.tensor) and _is_among(torch_versions.storage_of(self.tensor), [x])
+
     def copy(self) -> torch.Tensor:
         x = self.tensor
         if _is_in_memory(x) and x.numel() and not torch_versions.storage_of(x).nbytes():  # as a sharded model's are
@@ -89,8 +105,9 @@ class Step:
         self.targets: Sequence[torch.Tensor] = ()  # what it writes to, while it runs
         self.overwritten: Result | None = None
         self.random_state: torch.Tensor | None = None
+        self.autocast = autocast.dtype("cpu")
         self.convolution: int | None = None  # its number in the pass, if it may have used Winograd's method
-        self.is_rounded, self.depth = False, 0
+        self.is_noisy, self.depth = False, 0
         self.has_no_differences = False  # a reader has looked back from here already
 
 
@@ -98,12 +115,21 @@ class Lineage:
     def __init__(self) -> None:
         self._results: weakref.WeakKeyDictionary[Any, Result] = weakref.WeakKeyDictionary()  # by storage
         self._outsiders: weakref.WeakSet[Outsider] = weakref.WeakSet()
-        self._large: weakref.WeakSet[Outsider] = weakref.WeakSet()  # those of them that count towards the limit
+        self._counted: weakref.WeakSet[Any] = weakref.WeakSet()  # their storages
+        self._kept_bytes = self._largest_bytes = 0
 
     def result_in(self, x: Any) -> Result | None:
         if type(x) is torch.nn.Parameter or not _is_in_memory(x):
             return None
         return self._results.get(torch_versions.storage_of(x))
+
+    def noisy_results(self, tensors: Sequence[torch.Tensor] | None) -> dict[Result, torch.UntypedStorage]:
+        """Those in these tensors, or all that are still alive."""
+        if tensors is None:
+            storages = map(torch_storage.follow, self._results.keyrefs())
+        else:
+            storages = map(torch_versions.storage_of, filter(self.result_in, tensors))
+        return {result: each for each in storages if each is not None and (result := self._results[each]).is_noisy}
 
     def begin(self, name: str, function: Any, arguments: Arguments, targets: Sequence[torch.Tensor]) -> Step:
         """Before a call, which will write to `targets`."""
@@ -111,11 +137,11 @@ class Lineage:
             self._keep_outsiders_from(target)
         step = Step(name, function)
         step.args, step.kwargs = self._with_stand_ins(arguments, step)
-        if step.is_rounded and len(targets) == 1 and self.result_in(targets[0]) is None:
-            self._adopt(targets[0])
-            return self.begin(name, function, arguments, targets)
+        if step.is_noisy and len(targets) == 1 and self._adopt(targets[0]):
+            step = Step(name, function)
+            step.args, step.kwargs = self._with_stand_ins(arguments, step)
         step.targets, step.overwritten = targets, self.result_in(targets[0]) if len(targets) == 1 else None
-        if "dropout" in name:
+        if operator_names.is_random(name) or any(part in name for part in _DRAW_NUMBERS):
             step.random_state = torch.get_rng_state()
         return step
 
@@ -126,12 +152,14 @@ class Lineage:
             step.function, step.args, step.kwargs, step.operands = None, (), {}, []
             step.overwritten, step.depth = None, 0
         if before:
-            self._results[torch_versions.storage_of(targets[0])] = Result(step, 0, before.view, before.nbytes)
+            storage = torch_versions.storage_of(targets[0])
+            view = before.view if storage.nbytes() == before.nbytes else View.of(targets[0])  # `out` may be resized
+            self._results[storage] = Result(step, 0, view, storage.nbytes())
         elif targets:
             self.forget(targets)
         else:
             for position, y in enumerate(tensors_in(returned)):
-                if step.is_rounded and not y.is_floating_point():  # a choice among near ties, which must stay as it is
+                if step.is_noisy and not y.is_floating_point():  # a choice among near ties, which must stay as it is
                     continue
                 if _is_in_memory(y) and not _is_among(storage := torch_versions.storage_of(y), given):
                     self._results[storage] = Result(step, position, View.of(y), storage.nbytes())
@@ -155,54 +183,58 @@ class Lineage:
     def _stand_in(self, x: torch.Tensor, step: Step) -> Operand | Outsider | None:
         if result := self.result_in(x):
             step.operands.append(operand := Operand(result, View.of(x)))
-            step.is_rounded |= result.is_rounded
+            step.is_noisy |= result.is_noisy
             step.depth = max(step.depth, result.step.depth + 1)
             return operand
-        with torch_versions.without_function_modes():
-            outsider = Outsider(x.detach())
-        if type(x) is not torch.nn.Parameter and _is_in_memory(x) and x.nbytes >= _LEAST_COUNTED_BYTES:
-            if not self._has_room_for(x):
-                step.function = None
-                return None
-            self._large.add(outsider)
-        self._outsiders.add(outsider)
+        if type(x) is not torch.nn.Parameter and _is_in_memory(x) and not self._make_room(x):
+            step.function = None
+            return None
+        self._outsiders.add(outsider := Outsider(x.detach()))
         return outsider
 
-    def _has_room_for(self, x: torch.Tensor) -> bool:
-        """The first is the model's input, which its caller keeps anyway."""
-        kept = {id(each): each.nbytes() for each in (torch_versions.storage_of(o.tensor) for o in self._large)}
-        storage = torch_versions.storage_of(x)
-        return id(storage) in kept or sum(sorted([*kept.values(), storage.nbytes()])[:-1]) <= _MOST_KEPT_BYTES
+    def _make_room(self, x: torch.Tensor) -> bool:
+        """Counts its storage, if that is within the limit."""
+        if (storage := torch_versions.storage_of(x)) not in self._counted:
+            total, largest = self._kept_bytes + storage.nbytes(), max(self._largest_bytes, storage.nbytes())
+            if total - largest > _MOST_KEPT_BYTES:
+                return False
+            self._kept_bytes, self._largest_bytes = total, largest
+            self._counted.add(storage)
+        return True
 
     def _keep_outsiders_from(self, target: torch.Tensor) -> None:
         """Copies those that a write to it would change."""
         if _is_in_memory(target) and self.result_in(target) is None:
-            storage = torch_versions.storage_of(target)
             for outsider in self._outsiders:
-                if _is_in_memory(outsider.tensor) and torch_versions.storage_of(outsider.tensor) is storage:
+                if outsider.shares_memory_with(target):
                     outsider.tensor = outsider.tensor.clone()
 
-    def _adopt(self, target: torch.Tensor) -> None:
-        """Makes a result of an outside tensor that is about to get rounded values, such as a canvas of zeros."""
+    def _adopt(self, target: torch.Tensor) -> bool:
+        """Makes a result of an outside tensor that is about to get noisy values, such as a canvas of zeros."""
+        if type(target) is torch.nn.Parameter or not _is_in_memory(target) or self.result_in(target):
+            return False
         storage = torch_versions.storage_of(target)
         whole = View(target.dtype, 0, (storage.nbytes() // target.element_size(),), (1,))
         step = Step("clone", torch.clone if storage.nbytes() <= _MOST_KEPT_BYTES else None)
         if step.function:
             step.args = (Outsider(whole.on(storage).clone()),)
         self._results[storage] = Result(step, 0, whole, storage.nbytes())
+        return True
 
 
 def _is_in_memory(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and x.is_cpu and torch_versions.owns_memory(x) and not x.is_nested
+    """Whether a `View` of its storage is all there is to it."""
+    return isinstance(x, torch.Tensor) and checks.is_plain(x) and not (x.is_quantized or x.is_conj())
 
 
 def _is_among(storage: torch.UntypedStorage, tensors: Sequence[torch.Tensor]) -> bool:
     return any(torch_versions.owns_memory(x) and torch_versions.storage_of(x) is storage for x in tensors)
 
 
-def ancestors(result: Result) -> list[Step]:
-    """The steps that led to it, oldest first."""
-    found, waiting = {result.step}, [result.step]
+def ancestors(results: Iterable[Result]) -> list[Step]:
+    """The steps that led to them, oldest first."""
+    found = {each.step for each in results}
+    waiting = list(found)
     while waiting:
         for earlier in _results_read_by(waiting.pop()):
             if earlier.step not in found:
@@ -215,25 +247,32 @@ def _results_read_by(step: Step) -> Iterator[Result]:
     return (operand.result for operand in step.operands)
 
 
-def recompute(result: Result) -> torch.UntypedStorage:
+def recompute(results: Collection[Result], use: Callable[[Result, torch.UntypedStorage], None]) -> None:
     """On stock operators, with no effect on the model or on the random state. It may raise any `RuntimeError`."""
-    steps = ancestors(result)
+    steps = ancestors(results)
     last_readers = {each: step for step in steps for each in _results_read_by(step)}
     needed: dict[Step, list[Result]] = {step: [] for step in steps}
-    for each in (*last_readers, result):
+    for each in {*last_readers, *results}:
         needed[each.step].append(each)
     storages: dict[Result, torch.UntypedStorage] = {}
     with torch.no_grad(), torch.random.fork_rng([]):
         for step in steps:
-            storages.update(_repeat(step, needed[step], storages))
+            for result, storage in _repeat(step, needed[step], storages).items():
+                if result in results:
+                    use(result, storage)
+                if result in last_readers:
+                    storages[result] = storage
             for each in _results_read_by(step):
                 if last_readers[each] is step:
                     storages.pop(each, None)
-    return storages[result]
 
 
 def values_of(stand_in: Operand | Outsider) -> torch.Tensor:
-    return stand_in.copy() if isinstance(stand_in, Outsider) else stand_in.view.on(recompute(stand_in.result))
+    if isinstance(stand_in, Outsider):
+        return stand_in.copy()
+    found: dict[Result, torch.UntypedStorage] = {}
+    recompute([stand_in.result], found.__setitem__)
+    return stand_in.view.on(found[stand_in.result])
 
 
 def _repeat(
@@ -252,7 +291,8 @@ def _repeat(
     args, kwargs = torch_graphs.unflatten(list(map(filled, leaves)), structure)
     if step.random_state is not None:
         torch.set_rng_state(step.random_state)
-    returned = tensors_in(step.function(*args, **kwargs))
+    with torch.autocast("cpu", step.autocast or torch.bfloat16, enabled=step.autocast is not None):
+        returned = tensors_in(step.function(*args, **kwargs))
     if step.overwritten:
         return dict.fromkeys(needed, own[step.overwritten])
     return {each: _laid_out(returned[each.position], each) for each in needed}
@@ -267,7 +307,7 @@ def _laid_out(y: torch.Tensor, result: Result) -> torch.UntypedStorage:
     return storage
 
 
-def is_repeatable(name: str) -> bool:
-    """A dropout is, with the random state that it began in."""
-    has_effects = operator_names.is_random(name) or name in _HAVE_EFFECTS
-    return not has_effects or "dropout" in name or name == "scaled_dot_product_attention"
+def is_repeatable(name: str, arguments: Arguments) -> bool:
+    """A call that draws numbers is, from the random state that it began in, unless it has a generator of its own."""
+    given = *arguments[0], *arguments[1].values()
+    return name not in _HAVE_EFFECTS and not any(isinstance(each, torch.Generator) for each in given)

@@ -15,6 +15,8 @@ class Memory:
     unhelped: dict[Hashable, int] = field(default_factory=dict)
     # The convolutions whose ties the model reads, by their order in a call.
     direct_convolutions: set[int] = field(default_factory=set)
+    is_all_direct: bool = False
+    was_made_direct: bool = False  # by the model around it, which a checkpoint's second run does not pass through
     # For each kind of call, the steps that might have read ties: their names, and how many convolutions came before.
     readers: dict[Hashable, set[tuple[str, int]]] = field(default_factory=dict)
     is_erratic: bool = False  # calls of one kind differ in those

@@ -132,7 +132,7 @@ class Session(TorchFunctionMode):
             if self._context == context() and self._stream == streams.current():
                 return self.calls.answer(function, types, arguments, self._is_private and is_guarded)
             self._reveal()
-            return function(*arguments[0], **arguments[1])
+            return self.calls.pass_on(function, arguments)
         finally:
             if is_guarded:
                 sys.setprofile(self._guard)

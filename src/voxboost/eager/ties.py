@@ -1,4 +1,4 @@
-"""Keeps Winograd's rounding, which tells equal values apart, away from the calls that would notice.
+"""Keeps Winograd's noise, the rounding error that tells equal values apart, away from calls that would notice.
 
 Such a call comes after the convolutions have run. So the first time, stock computes its operands again. From then on,
 the model's convolutions that led to it are direct.
@@ -14,84 +14,85 @@ from typing import Any
 
 import torch
 
-from voxboost.core import ledger, recorder, torch_versions
+from voxboost.core import ledger, torch_versions
 from voxboost.core.messages import cause
 from voxboost.core.trees import tensors_in
-from voxboost.eager import blind, lineage, readers
-from voxboost.eager.lineage import Lineage, Lost, Result, Step, View
+from voxboost.eager import blind, lineage, overwriting, plateaus, readers
+from voxboost.eager.lineage import Lineage, Step
 from voxboost.eager.memory import Memory
-from voxboost.pending import fusion, placeholders
+from voxboost.ops import checks
+from voxboost.pending import placeholders
 
-# By how much of the largest value rounding may move any one. A write that nobody saw would differ by more.
-_TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
 _REMEMBERED_KINDS = 64
+_MOST_REPAIRS = 3  # each computes all that came before, so the last mends every tensor and ends Winograd's use
 
 
 class Ties:
     """For one forward pass, with all the sessions inside it."""
 
-    def __init__(self, memory: Memory, kind: Hashable | None) -> None:
+    def __init__(self, memory: Memory, kind: Hashable | None, is_all_direct: bool) -> None:
         """Calls of one `kind` are expected to take one path."""
-        self._memory, self._kind, self._direct = memory, kind, memory.direct_convolutions
+        self._memory, self._kind, self._is_all_direct = memory, kind, is_all_direct
         self._expected_readers = None if memory.is_erratic else memory.readers.get(kind)
         self._readers: set[tuple[str, int]] = set()
-        self._lineage = Lineage() if self._expected_readers is None else None
-        self._convolutions, self._has_rounded, self._tolerance = 0, False, _TOLERANCE
+        self._lineage = Lineage() if self._expected_readers is None and not is_all_direct else None
+        self.made_direct = self._convolutions = self._repairs = 0
+        self._has_noise = self._is_half = False
 
-    @property
-    def is_direct(self) -> bool:
-        """Of the convolution that has begun."""
-        return self._convolutions in self._direct
+    def makes_direct(self) -> bool:
+        """Whether the convolution that has just begun must do without Winograd's method."""
+        is_direct = self._is_all_direct or self._convolutions in self._memory.direct_convolutions
+        self.made_direct += is_direct
+        return is_direct
 
     def must_see(self, function: Any) -> bool:
-        """For a call that nothing else concerns."""
-        if not self._has_rounded:
-            return False
-        return self._lineage is not None or readers.may_read_ties(blind.classify(function)[0] or "")
+        """Whether a call outside the table has to be shown to `begin`."""
+        if self._lineage:
+            return True
+        return self._has_noise and readers.may_read_ties(blind.classify(function)[0] or "")
 
-    def is_any_rounded(self, tensors: Sequence[torch.Tensor]) -> bool:
-        results = map(self._lineage.result_in, tensors) if self._lineage and self._has_rounded else ()
-        return any(each is not None and each.is_rounded for each in results)
+    def follows_any(self, tensors: Sequence[torch.Tensor]) -> bool:
+        if not self._lineage:
+            return False
+        with torch_versions.without_function_modes():
+            return any(map(self._lineage.result_in, tensors))
 
     def begin(
-        self, function: Any, arguments: blind.Arguments, tensors: Sequence[torch.Tensor], minds_indices: bool
+        self, function: Any, arguments: blind.Arguments, tensors: Sequence[torch.Tensor], minds_ties: bool
     ) -> Step | None:
-        """Before a call. Without `minds_indices`, a look at a graph has shown that none are read too late."""
+        """Before a call. Without `minds_ties`, a look at a graph has shown that no indices are read too late."""
         name, kind = blind.classify(function)
         if name is None or not tensors:
             return None
         self._convolutions += readers.is_convolution(name)
-        if may_read := readers.may_read_ties(name):
-            self._readers.add((name, self._convolutions))
-        if self._lineage is None:
-            if may_read and self._has_rounded and (name, self._convolutions) not in (self._expected_readers or ()):
-                self._note_new_path(name, readers.compares_voxels(name, tensors, minds_indices))
+        may_read = readers.may_read_ties(name) and (minds_ties or not readers.is_pooling_with_indices(name))
+        if may_read:
+            self._note_reader(name, tensors)
+        if self._lineage is None or kind is blind.Kind.METADATA or blind.is_always_a_view(name):
             return None
-        if kind is blind.Kind.METADATA or blind.is_always_a_view(name) or not tensors[0].is_cpu:
-            return None
-        targets = _targets(name, arguments)
-        if not lineage.is_repeatable(name):
-            self._lineage.forget(targets)
-            return None
-        step = self._lineage.begin(name, function, arguments, targets)
-        if may_read and step.is_rounded:
-            self._memory.is_erratic |= readers.depends_on_values(step)
-            if readers.reads_ties(step, tensors[0], minds_indices):
-                self._make_exact(self._lineage, tensors, name)
-                step.is_rounded = False
+        with torch_versions.without_function_modes(), torch_versions.without_dispatch_modes():
+            if not tensors[0].is_cpu or torch_versions.is_transformed():
+                return None
+            targets = _targets(name, arguments)
+            if not lineage.is_repeatable(name, arguments):
+                self._lineage.forget(targets)
+                return None
+            step = self._lineage.begin(name, function, arguments, targets)
+            if may_read and step.is_noisy and self._is_harmed(step, arguments):
+                self._repair(self._lineage, tensors, name)
+                step.is_noisy = False
         return step
 
     def note_winograd(self, step: Step | None, is_half: bool) -> None:
-        """The convolution that has begun may use it."""
-        self._has_rounded = True
+        """The convolution that has just begun may use it."""
+        self._has_noise, self._is_half = True, self._is_half or is_half
         if step:
-            step.convolution, step.is_rounded = self._convolutions, True
-        if is_half:
-            self._tolerance = _HALF_TOLERANCE
+            step.convolution, step.is_noisy = self._convolutions, True
 
     def end(self, step: Step, tensors: Sequence[torch.Tensor], returned: Any) -> None:
         if self._lineage:
-            self._lineage.end(step, tensors, returned)
+            with torch_versions.without_function_modes():
+                self._lineage.end(step, tensors, returned)
 
     def finish(self) -> None:
         """After a pass that ran to its end."""
@@ -100,26 +101,41 @@ class Ties:
                 self._memory.readers.clear()
             self._memory.readers[self._kind] = self._readers
 
-    def _note_new_path(self, reader: str, is_harmed: bool) -> None:
-        self._memory.is_erratic = True
-        if is_harmed:
-            _warn(reader, "the model took a path that its earlier calls did not")
+    def _note_reader(self, name: str, tensors: Sequence[torch.Tensor]) -> None:
+        self._readers.add(reader := (name, self._convolutions))
+        if self._has_noise and self._expected_readers is not None and reader not in self._expected_readers:
+            self._memory.is_erratic = True
+            if readers.is_pooling_with_indices(name) or readers.compares_volumes(name, tensors):
+                warn(name, "the model took a path that its earlier calls did not")
 
-    def _make_exact(self, kept: Lineage, tensors: Sequence[torch.Tensor], reader: str) -> None:
-        for x in tensors:
-            if (result := kept.result_in(x)) is None or not result.is_rounded:
-                continue
-            result.is_rounded, steps = False, lineage.ancestors(result)
-            self._direct.update(step.convolution for step in steps if step.convolution is not None)
-            if any(step.function is None for step in steps):  # so some are not known
-                self._direct.update(range(1, self._convolutions + 1))
-            try:
-                _overwrite(x, result, self._tolerance)
-            except (RuntimeError, TypeError, ValueError, IndexError) as error:
-                _warn(reader, cause(error))
+    def _is_harmed(self, step: Step, arguments: blind.Arguments) -> bool:
+        harm = readers.harm(step, arguments)
+        if isinstance(harm, bool) or self._is_half:  # whose noise is too large to tell from chance
+            return bool(harm)
+        is_harmed = False
+        # Stock is to raise its own error, if the arguments do not fit.
+        with placeholders.current.holdings.lock, torch.no_grad(), contextlib.suppress(RuntimeError):
+            is_harmed = harm()
+        self._memory.is_erratic |= not is_harmed  # the next call's values may have ties
+        return is_harmed
+
+    def _repair(self, kept: Lineage, tensors: Sequence[torch.Tensor], reader: str) -> None:
+        self._repairs += 1
+        is_last = self._repairs >= _MOST_REPAIRS
+        noisy = kept.noisy_results(None if is_last else tensors)
+        steps = lineage.ancestors(noisy)
+        self._memory.direct_convolutions.update(step.convolution for step in steps if step.convolution is not None)
+        if is_last or any(step.function is None for step in steps):  # then some are not known
+            self._is_all_direct = self._memory.is_all_direct = True
+        for result in noisy:
+            result.is_noisy = False
+        try:
+            overwriting.with_stocks_values(noisy, self._is_half)
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            warn(reader, cause(error))
 
 
-def _warn(reader: str, reason: str) -> None:
+def warn(reader: str, reason: str) -> None:
     ledger.warn(
         f"could not compute the input of {reader} again without Winograd's method, so in this one call it may have "
         f"told equal values apart. Later calls will not. The cause: {reason}"
@@ -131,34 +147,6 @@ def _targets(name: str, arguments: blind.Arguments) -> list[torch.Tensor]:
     if kwargs.get("out") is not None:
         return tensors_in(kwargs["out"])
     return tensors_in((*args, *kwargs.values())[0]) if name.endswith("_") or kwargs.get("inplace") else []
-
-
-def _overwrite(x: torch.Tensor, result: Result, tolerance: float) -> None:
-    """With stock's values. They differ only by rounding, so autograd need not know."""
-    with (
-        placeholders.current.holdings.lock,
-        torch_versions.without_function_modes(),
-        torch_versions.without_dispatch_modes(),
-        torch.inference_mode(x.is_inference()),
-        torch.no_grad(),
-    ):
-        with recorder.step("ties"):
-            recorder.note_fallback("computed again, to keep equal values equal; later calls use direct convolution")
-            exact = lineage.recompute(result)
-        if cell := placeholders.cell_of(x):
-            ours, view = fusion.compute(cell.value), View(cell.value.dtype, 0, cell.value.shape, cell.strides)
-            _check(ours, view.on(exact), tolerance)
-            ours.data.copy_(view.on(exact))
-        else:
-            _check(x, View.of(x).on(exact), tolerance)
-            torch_versions.storage_of(x).copy_(exact)
-
-
-def _check(ours: torch.Tensor, exact: torch.Tensor, tolerance: float) -> None:
-    """Differences of equal values may be nothing but rounding, so no tensor counts as very small."""
-    ours, exact = (each.float().nan_to_num(0, 0, 0) for each in (ours, exact))
-    if ours.numel() and (ours - exact).abs().max() > tolerance * exact.abs().max().clamp_min(0.1):
-        raise Lost("something that voxboost cannot watch has changed one of its tensors")
 
 
 class _State(threading.local):
@@ -177,22 +165,43 @@ def must_see(function: Any) -> bool:
     return _state.ties is not None and _state.ties.must_see(function)
 
 
-def are_at_risk_in(tensors: Sequence[torch.Tensor]) -> bool:
-    return _state.ties is not None and _state.ties.is_any_rounded(tensors)
+def follows_any(tensors: Sequence[torch.Tensor]) -> bool:
+    return _state.ties is not None and _state.ties.follows_any(tensors)
 
 
 @contextlib.contextmanager
-def kept(memory: Memory, kind: Hashable | None) -> Iterator[None]:
+def kept(memory: Memory, kind: Hashable | None, arguments: Any) -> Iterator[None]:
     """For a model's forward pass, unless it is part of another's."""
-    if _state.ties is not None or _state.is_paused:
+    if _state.is_paused:
         yield
         return
-    own = _state.ties = Ties(memory, kind)
+    if outer := _state.ties:
+        before = outer.made_direct
+        try:
+            yield
+        finally:
+            memory.was_made_direct = outer.made_direct > before
+        return
+    is_repeated = memory.was_made_direct and torch_versions.may_be_in_checkpoint()
+    is_all_direct = memory.is_all_direct or is_repeated or _wants_gradient_of_flat_input(arguments)
+    own = _state.ties = Ties(memory, kind, is_all_direct)
     try:
         yield
         own.finish()
     finally:
         _state.ties = None
+
+
+def _wants_gradient_of_flat_input(arguments: Any) -> bool:
+    """A pooling, a maximum or a kink shares out its gradient by its ties, in the backward pass alone.
+
+    Equal values come from equal windows, so the weights' gradients do not depend on that. The input's does.
+    """
+    if not torch.is_grad_enabled() or torch_versions.may_be_in_checkpoint():
+        return False
+    with torch_versions.without_function_modes(), torch.no_grad():
+        inputs = [x for x in tensors_in(arguments) if x.requires_grad and type(x) is not torch.nn.Parameter]
+        return any(x.dim() > 2 and checks.is_plain(x) and plateaus.has_flat_region(x) for x in inputs)
 
 
 @contextlib.contextmanager

@@ -98,7 +98,7 @@ def call(
     with unwatched():
         if not is_torch_supported() or torch_versions.is_intercepted():
             return finish(function(*args, **kwargs))
-        kind, unhelped = _kind_of(args, kwargs), None if recorder.is_on() else unhelped
+        kind = None if unhelped is None or recorder.is_on() else _kind_of(args, kwargs)
         if unhelped and unhelped.get(kind):
             unhelped[kind] -= 1
             state.watcher = _Unwatched()
@@ -112,10 +112,12 @@ def call(
         if network is None and is_outermost and not is_lone_layer and _may_choose_layout((args, kwargs)):
             network = Network()
         session = Session(settings, is_lone_layer, minds_ties, network)
+        owner = function if model is None else model
+        ties_kept = contextlib.nullcontext() if is_lone_layer else keeping_ties(owner, args, kwargs, settings)
         if network:
             network.begin()
         try:
-            with _keeping_ties(function if model is None else model, settings, kind, is_lone_layer), aliases.followed():
+            with ties_kept, aliases.followed():
                 result = finish(_within(session, function, args, kwargs))
             placeholders.reveal_all()
         except BaseException:
@@ -134,12 +136,14 @@ def call(
         return result
 
 
-def _keeping_ties(
-    model: object, settings: Settings, kind: Hashable | None, is_lone_layer: bool
+def keeping_ties(
+    model: object, args: Sequence[Any], kwargs: dict[str, Any], settings: Settings
 ) -> contextlib.AbstractContextManager[None]:
-    if is_lone_layer or not (settings.winograd or settings.index_pools):
+    """Around one call of a module or a function, which may hold several sessions."""
+    if not (settings.winograd or settings.index_pools):
         return contextlib.nullcontext()
-    return ties.kept(memory.of(model), None if kind is None else (kind, settings))
+    kind = _kind_of(args, kwargs)
+    return ties.kept(memory.of(model), None if kind is None else (kind, settings), (args, kwargs))
 
 
 def _may_choose_layout(arguments: Any) -> bool:

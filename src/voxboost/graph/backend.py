@@ -30,15 +30,21 @@ def compile_graph(
     return Program(module, Settings(all(each.winograd for each in given), True, precision).updated(options or {}))
 
 
-def _watching_subclasses(
+def _watching_calls(
     compiled: Callable[..., Any], original: Callable[..., Any], options: Mapping[str, Any]
 ) -> Callable[..., Any]:
-    """Dynamo cannot trace MONAI's `MetaTensor`, and would run all on stock. So such a call is watched instead."""
+    """Dynamo cannot trace MONAI's `MetaTensor`, and would run all on stock. So such a call is watched instead.
+
+    Any other call keeps its ties across graph breaks.
+    """
 
     @functools.wraps(compiled)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not any(map(_carries_metadata, tensors_in((args, kwargs)))):
+        if torch.compiler.is_compiling() or not watching.is_torch_supported():
             return compiled(*args, **kwargs)
+        if not any(map(_carries_metadata, tensors_in((args, kwargs)))):
+            with watching.keeping_ties(run, args, kwargs, Settings()):
+                return compiled(*args, **kwargs)
         model = torch_graphs.module_behind(original)
         settings = Settings() if model is None else modules.settings_of(model)
         return watching.call(original, args, kwargs, settings.updated(options))
@@ -50,6 +56,6 @@ def _carries_metadata(x: torch.Tensor) -> bool:
     return type(x) not in checks.PLAIN and checks.only_carries_metadata(type(x))
 
 
-torch_graphs.wrap_what_is_compiled_for(compile_graph, _watching_subclasses)
+torch_graphs.wrap_what_is_compiled_for(compile_graph, _watching_calls)
 # Dynamo would break its graph at each of the skip connections of MONAI's BasicUNet.
 torch_graphs.let_dynamo_trace_jit_isinstance()

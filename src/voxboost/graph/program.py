@@ -25,7 +25,7 @@ class Program:
         nodes = list(module.graph.nodes)
         uses_indices = any(map(_gives_pooling_indices, nodes))
         self._settings = settings.minding_ties(sum(map(_is_index_pool, nodes))) if uses_indices else settings
-        self.module = module
+        self.module, self._reads_indices = module, uses_indices
         self._dead: dict[Node, list[Node]] = {node: [] for node in nodes}  # what each node is the last to use
         last_users = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
         for source, user in last_users.items():
@@ -49,7 +49,8 @@ class Program:
     def __call__(self, *inputs: Any) -> Any:
         if watching.is_covered(self._settings):
             return self._run(*inputs)
-        return watching.call(self._run, inputs, {}, self._settings, minds_ties=False, unhelped=self._unhelped)
+        options: Any = {"minds_ties": self._reads_indices, "unhelped": self._unhelped}
+        return watching.call(self._run, inputs, {}, self._settings, **options)
 
     def _run(self, *inputs: Any) -> Any:
         values: dict[Node, Any] = {}

@@ -22,7 +22,7 @@ def enter(model: nn.Module, settings: Settings) -> None:
         return
     if kinds.uses_pooling_indices(model):
         settings = settings.minding_ties(kinds.index_pools(model))
-    options = swap.Options(**{name: value for name, value in settings._asdict().items() if name != "gpu"})
+    options = swap.Options(**settings._asdict())
     _enter(model, options, is_root=True, is_in_watched=False, seen=set())
 
 
@@ -59,7 +59,7 @@ def settings_of(model: nn.Module, otherwise: Settings | None = None) -> Settings
     own = model._voxboost_options.settings if isinstance(model, swap.Accelerated) else otherwise or Settings()
     given = [own, *(each._voxboost_options.settings for each in model.modules() if isinstance(each, swap.Accelerated))]
     winograd = all(each.winograd for each in given) and not kinds.uses_pooling_indices(model)
-    return Settings(winograd, all(each.channels_last for each in given), own.precision)
+    return Settings(winograd, all(each.channels_last for each in given), own.precision, gpu=own.gpu)
 
 
 def _manages_its_class(module: nn.Module) -> bool:

@@ -76,8 +76,8 @@ def should_step_out(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
         return True
     given = tensors_in((args, kwargs))
     may_gain = placeholders.unrevealed or any(x.dim() == 5 or x.numel() >= _LEAST_WATCHED for x in given)
-    # Only a first call knows which tensors are at risk, and the two runs of a checkpoint must be alike.
-    return not (may_gain or (ties.are_at_risk_in(given) and not torch_versions.may_be_in_checkpoint()))
+    # Only a first call follows tensors, and the two runs of a checkpoint must be alike.
+    return not (may_gain or (ties.follows_any(given) and not torch_versions.may_be_in_checkpoint()))
 
 
 def _in_inputs_layout(arguments: tuple[Any, ...], is_promised: bool, result: Any) -> Any:

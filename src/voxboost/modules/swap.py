@@ -26,10 +26,11 @@ class Options(NamedTuple):
     is_watched: bool = True  # if not, the module steps out of the session around it
     precision: str = "float32"
     index_pools: int = 0
+    gpu: bool = True
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.winograd, self.channels_last, self.precision, self.index_pools)
+        return Settings(self.winograd, self.channels_last, self.precision, self.index_pools, self.gpu)
 
 
 class Accelerated(nn.Module):

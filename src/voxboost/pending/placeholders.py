@@ -150,7 +150,11 @@ def cell_of(x: object) -> Cell | None:
         return None
     if not (isinstance(x, torch.Tensor) and torch_versions.owns_memory(x)):
         return None
-    return getattr(torch_versions.storage_of(x), "voxboost_cell", None)
+    return cell_in(torch_versions.storage_of(x))
+
+
+def cell_in(storage: torch.UntypedStorage) -> Cell | None:
+    return getattr(storage, "voxboost_cell", None)
 
 
 def value_of(x: torch.Tensor) -> Value:
