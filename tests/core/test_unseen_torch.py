@@ -136,7 +136,7 @@ def test_each_entrance_checks_for_itself(tmp_path):
 
 PROGRAM = """
 import torch
-del torch._C._storage_Use_Count
+del torch._C._set_throw_on_mutable_data_ptr
 model, x = torch.nn.Sequential(torch.nn.Conv3d(16, 16, 3), torch.nn.ReLU()), torch.randn(1, 16, 32, 32, 32)
 assert all(torch.equal(model(x), model[0].forward(x).relu()) for _ in range(2))
 """
@@ -147,7 +147,7 @@ def test_run_says_so_once_and_the_program_goes_on():
     done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300)
     assert done.returncode == 0, done.stderr
     warning, summary = done.stderr.splitlines()
-    assert "torch._C._storage_Use_Count is missing" in warning and "accelerated nothing" in summary
+    assert "torch._C._set_throw_on_mutable_data_ptr is missing" in warning and "accelerated nothing" in summary
 
 
 def test_segment_writes_stocks_labels_from_a_torchscript_file(tmp_path):

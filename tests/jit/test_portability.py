@@ -127,11 +127,11 @@ def test_every_kernel_compiles_without_unresolved_symbols(name, monkeypatch):
         watching.call(nn.functional.grid_sample, warped, {"align_corners": True}, Settings()).sum().backward()
         with torch.no_grad():
             watching.call(
-                torch.conv3d, (volume(1, 40, 18, 18, 18), torch.ones(32, 40, 3, 3, 3)), {}, Settings(precision="half")
+                torch.conv3d, (volume(1, 40, 18, 18, 18), torch.randn(32, 40, 3, 3, 3)), {}, Settings(precision="half")
             )
         monkeypatch.setattr("voxboost.jit.threads.count", lambda: 64)
         functional.conv3d(
-            volume(1, 256, 10, 10, 10), torch.ones(256, 256, 3, 3, 3, requires_grad=True)
+            volume(1, 256, 10, 10, 10), torch.randn(256, 256, 3, 3, 3, requires_grad=True)
         ).sum().backward()
     unused = set() if TARGETS[name].isa.pair_multiplier else {pairs.narrow_weights}
     assert {kernel.name for kernel, _ in launched} == {kernel.name for kernel in set(all_kernels()) - unused}

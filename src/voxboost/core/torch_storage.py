@@ -15,9 +15,10 @@ UNREADABLE = "Cannot access data pointer"  # how torch's error begins
 _swap_memory = optional("UntypedStorage._swap_data_ptr_")
 _storage_at = needed("_C._construct_storage_from_data_pointer")
 _forbid_writing = needed("_C._set_throw_on_mutable_data_ptr")
-_count_owners = needed("_C._storage_Use_Count")
 needed("UntypedStorage._cdata")
 SWAPS_MEMORY = _swap_memory is not None
+if SWAPS_MEMORY:  # old builds for the CPU alone lack both
+    _count_owners = needed("_C._storage_Use_Count")
 _STORAGE_BYTES = 96  # of torch's C++ object, within which its flags lie
 
 

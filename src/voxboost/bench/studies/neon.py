@@ -17,6 +17,7 @@ from voxboost.accelerate import accelerate
 from voxboost.bench import networks
 from voxboost.bench.studies.findings import Findings, Inputs
 from voxboost.cpu import self_test
+from voxboost.eager import watching
 from voxboost.jit import compiler, kernel, machine
 from voxboost.jit.machine import Machine
 
@@ -84,6 +85,7 @@ def _exercise() -> None:
 def _compile_all(cpus: list[str]) -> dict[str, dict[str, list[Loop]]]:
     """By core and by kernel. It changes this process for good."""
     launched: dict[tuple[Any, Hashable], None] = {}
+    watching.is_torch_supported()  # while kernels still run
     machine.host, self_test.failure = (lambda: target_for(cpus[0])), (lambda: None)  # type: ignore[assignment]
     kernel.Kernel.__call__ = lambda own, spec, *_, **__: launched.setdefault((own, spec))  # type: ignore[method-assign]
     torch.set_num_threads(2)
