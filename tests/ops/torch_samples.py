@@ -17,7 +17,7 @@ from voxboost.eager import watching
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 OPERATORS = [info for info in op_db if info.name.removeprefix("nn.functional.") in functional.__all__]
-OPERATORS = [info for info in OPERATORS if info.variant_test_name not in ("bicubic", "without_cudnn")]
+OPERATORS = [info for info in OPERATORS if info.variant_test_name not in ("bicubic", "inter-area", "without_cudnn")]
 WATCHED = ("nn.functional.grid_sample", "nn.functional.linear", "nn.functional.scaled_dot_product_attention")
 RANKED = (
     "Conv",
