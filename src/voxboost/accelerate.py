@@ -32,7 +32,7 @@ def accelerate(model: Any, *, winograd: bool = True, channels_last: bool = True,
     Calling it again applies the new options.
 
     Args:
-        winograd: False keeps every convolution direct. That is slower, but keeps exact zeros and ties.
+        winograd: False keeps every convolution direct. That is slower, and rounds a few times less.
         channels_last: False hands on each layer's result in the layout that PyTorch would.
         precision: "half" makes inference on a CPU faster, and about as accurate as float16 is on a GPU.
     """

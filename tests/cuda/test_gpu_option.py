@@ -52,7 +52,8 @@ def test_a_model_is_left_alone_and_that_is_said_once(kind, forced, capsys):
     assert not steps and lines(capsys) == [LINE.format("gpu=True")]
 
 
-def test_a_model_that_reaches_for_the_gpu_only_in_its_forward(forced, capsys, monkeypatch):
+@pytest.mark.parametrize("is_in_window", [False, True])
+def test_a_model_that_reaches_for_the_gpu_only_in_its_forward(is_in_window, forced, capsys, monkeypatch):
     class Offloading(nn.Conv3d):
         def forward(self, x):
             with monkeypatch.context() as patch:
@@ -60,11 +61,12 @@ def test_a_model_that_reaches_for_the_gpu_only_in_its_forward(forced, capsys, mo
                 return torch.conv3d(x.to(forced), self.weight.to(forced)).cpu()
 
     monkeypatch.setitem(devices.BACK_ENDS, "cpu", "cpu")
-    model, x = Offloading(2, 4, 3), torch.randn(1, 2, 4, 4, 4)
-    expected = model(x)
+    model, x = Offloading(2, 4, 1), torch.randn(1, 2, 4, 4, 4)
+    expected, inferers = model(x), pytest.importorskip("monai.inferers") if is_in_window else None
     voxboost.enable()
     with recorder.recording() as steps:
-        assert torch.equal(model(x), expected)
+        found = inferers.sliding_window_inference(x, 4, 1, model.eval()) if is_in_window else model(x)
+    assert distance(found, expected) < 1e-6
     assert not any(step.operator == "convolution" for step in steps) and lines(capsys) == [LINE.format("gpu=True")]
 
 

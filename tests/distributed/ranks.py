@@ -213,6 +213,29 @@ def refusals(meshes):
         shard(nn.Conv3d(1, 1 + dist.get_rank(), 1), meshes[0])
 
 
+@torch.no_grad()
+def exactness(meshes):
+    class Marks(nn.Conv3d):
+        def forward(self, x, read):
+            return read(super().forward(x), x).float()
+
+    def neighbours(y, x):
+        return F.conv3d((x > 0).float(), torch.ones(16, 16, 3, 3, 3), padding=1).floor()
+
+    x = torch.full((1, 16, 12, 12, 12), -1.0)
+    x[..., 3:8, 3:8, 3:8].normal_()
+    for read in (
+        neighbours,
+        lambda y, x: y == F.max_pool3d(y, 3, 1, 1),
+        lambda y, x: (F.max_pool3d(y, 3, 1, 1) - y).sign(),
+    ):
+        sharded = shard(model := Marks(16, 16, 3, padding=1), meshes[0])
+        if read is not neighbours:
+            with pytest.warns(RuntimeWarning, match="in this one call"):
+                sharded(load(x, meshes[0]), read)
+        assert torch.equal(sharded(load(x, meshes[0]), read).full_tensor(), model(x, read))
+
+
 def loading(meshes):
     volume, folder = torch.randn(2, 5, 3, 7), sys.argv[1]
     if dist.get_rank() == 0:
@@ -295,5 +318,6 @@ if __name__ == "__main__":
         assert statuses([operators, whole_networks, refusals, loading, costs], count) == [0] * count, (
             f"on {count} ranks"
         )
+    assert statuses([exactness], 2) == [0, 0]
     assert statuses([on_an_unsupported_torch], 2) == [0, 0]
     assert statuses([one_dies], 2) == [0, -9]

@@ -324,6 +324,7 @@ READERS_OF_TIES = {
     "variation": lambda y: y.diff().square().sum(1, keepdim=True).sqrt() > 0,
     "edges": edges,
     "flattened peaks": lambda y: y.flatten().clone() == y.roll(1, -1).flatten(),
+    "peaks of some channels": lambda y: peaks(y[:, [3, 1]]),
     "median": lambda y: y > y.flatten(2).median(2).values.view(1, -1, *[1] * (y.dim() - 2)),
     "max": lambda y: y[..., :2, 2:-2].flatten(2).max(2).indices,
     "direction": lambda y: (y.diff() / (torch.linalg.vector_norm(y.diff(), dim=1, keepdim=True) + 1e-6)) != 0,
@@ -497,7 +498,8 @@ def test_gradients_follow_stocks_indices_through_a_checkpoint():
 
 def box_sides(y):
     boxes = y.view(-1, 4)[y.view(-1, 4)[:, 0].topk(500).indices]
-    return (boxes[:, 2] - boxes[:, 0]).abs().sqrt()
+    overlaps = (boxes[:, None, 2:] - boxes[None, :, :2]).relu().prod(2)
+    return (boxes[:, 2] - boxes[:, 0]).abs().sqrt(), overlaps.min(0)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--report", type=Path, metavar="FILE", help="write the time by operator here, as JSON if it ends in .json")
     add("--gpu", action="store_true", help="accelerate calls on a GPU too, which are otherwise left to PyTorch")
     add("--precision", choices=PRECISIONS, default="float32", help="half is faster, for inference (default: float32)")
-    add("--no-winograd", action="store_true", help="keep exact zeros and ties, at some cost in speed")
+    add("--no-winograd", action="store_true", help="make every convolution direct: slower, with less rounding")
     add("--no-channels-last", action="store_true", help="compute each layer at once, in PyTorch's layout")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program, and then its own arguments")
 

@@ -21,7 +21,7 @@ _LONGEST_CHAIN = 20_000
 _MOST_KEPT_BYTES = 1 << 28  # besides the parameters and the largest tensor, which is usually the model's input
 _HAVE_EFFECTS = {"apply_", "map_", "map2_", "grad", "backward"}
 _DRAW_NUMBERS = ("dropout", "fractional", "gumbel", "attention")  # parts of names that aten does not tag
-_LOSE_VOXELS = {"matmul", "bmm", "baddbmm", "einsum"}
+_LOSE_VOXELS = {"matmul", "bmm", "baddbmm", "einsum", "getitem", "index", "index_select", "gather", "topk"}
 _SCALARS = {int, float, bool, str, type(None)}
 
 _serials = itertools.count()
@@ -60,11 +60,13 @@ class Result:
 
 def _has_voxels(step: "Step", shape: Sequence[int]) -> bool:
     """True of a volume and its flattened copies, and false of a total, attention's scores or a detector's boxes."""
-    sources = [each for each in step.operands if each.result.is_noisy]
-    if step.name in _LOSE_VOXELS or (step.name == "softmax" and not any(x.result.has_voxels for x in sources)):
-        return False
-    is_copy = any(each.result.has_voxels and math.prod(each.view.shape) == math.prod(shape) for each in sources)
-    return len(shape) > 2 or (is_copy and step.name != "getitem")
+    if step.convolution is not None:
+        return True
+    sources = [each for each in step.operands if each.result.has_voxels]
+    if step.name in _LOSE_VOXELS:  # unless it only picks or mixes channels
+        return len(shape) > 3 and any(each.view.shape[-2:] == shape[-2:] for each in sources)
+    is_copy = any(math.prod(each.view.shape) == math.prod(shape) for each in sources)
+    return bool(sources) and (len(shape) > 2 or is_copy)
 
 
 class Operand:
