@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torchscript
 from support import distance
 from torch import nn
 
@@ -39,9 +40,7 @@ class Uploading(nn.Conv3d):
 def test_a_model_is_left_alone_and_that_is_said_once(kind, forced, capsys):
     model, x = block().to(forced), torch.randn(1, 2, 4, 4, 4, device=forced)
     if kind == "script":
-        if not hasattr(torch.jit, "script"):
-            pytest.skip("this torch has no TorchScript compiler")
-        model = torch.jit.script(model)
+        model = torchscript.script(model)
     elif kind == "uploading":
         model, x = Uploading(2, 4, 1).to(forced), x.cpu().numpy()
     expected = model(x)

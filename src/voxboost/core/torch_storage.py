@@ -17,7 +17,7 @@ _storage_at = needed("_C._construct_storage_from_data_pointer")
 _forbid_writing = needed("_C._set_throw_on_mutable_data_ptr")
 needed("UntypedStorage._cdata")
 SWAPS_MEMORY = _swap_memory is not None
-if SWAPS_MEMORY:  # old builds for the CPU alone lack both
+if SWAPS_MEMORY:  # torch 2.6 for the CPU alone has neither
     _count_owners = needed("_C._storage_Use_Count")
 _STORAGE_BYTES = 96  # of torch's C++ object, within which its flags lie
 
