@@ -7,7 +7,7 @@ gradient of a ReLU would then differ by far more than rounding, even in code tha
 import functools
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -55,14 +55,19 @@ def _search(
     fields = len(_Lattice._fields)
     axes = [_Lattice(*(lattices[i * fields + j] for j in range(fields))) for i in range(3)]  # type: ignore[arg-type]
 
+    def is_zero(voxel: Pointer, sample: Value, channel: Value, read: Callable[[Pointer], Value]) -> Value:
+        number = read(voxel + channel)
+        if has_affine:
+            scales = affine + sample * 2 * channels + channel
+            number = (number * read(scales) + read(scales + channels)).maximum(floor)
+        return number.equals(0.0)
+
     def is_blank(voxel: Pointer, sample: Value, first: Value) -> Value:
         position, stop = k.variable(first), first + group_channels
+        with k.when(group_channels >= k.lanes):  # after a ReLU, a branch on each channel would often be mispredicted
+            position.value = (~is_zero(voxel, sample, first, Pointer.load)).any().choose(stop + 1, first)
         for channel in k.until(position, stop):
-            number = voxel[channel]
-            if has_affine:
-                scales = affine + sample * 2 * channels
-                number = (number * scales[channel] + scales[channels + channel]).maximum(floor)
-            position.value = number.equals(0.0).choose(channel + 1, stop + 1)
+            position.value = is_zero(voxel, sample, channel, lambda cell: cell[0]).choose(channel + 1, stop + 1)
         return position.value.equals(stop)
 
     def examine(sample: Value, *points: Value) -> None:
