@@ -82,13 +82,13 @@ class Calls:
                 return function(*args, **kwargs)
             subclasses = [kind for kind in types if kind not in checks.PLAIN]
             if not subclasses:
-                return self._answer(function, arguments, tensors, is_private)
+                return self._answer(function, arguments, tensors, held, is_private)
             kind: Any = subclasses[0]
             if len(subclasses) > 1 or not checks.only_carries_metadata(kind) or not self._may_help(function, held):
                 return self._on_stock(function, arguments, tensors)
 
             def as_subclass() -> Any:
-                result = self._answer(function, arguments, tensors, is_private)
+                result = self._answer(function, arguments, tensors, held, is_private)
                 if placeholders.cell_of(result):
                     result.__class__ = kind  # or else the subclass would make a view of it
                 return result
@@ -103,19 +103,27 @@ class Calls:
     def _may_help(function: Any, held: Sequence[torch.Tensor]) -> bool:
         return knows(function) or (bool(held) and blind.may_run(function))
 
-    def _answer(self, function: Any, arguments: blind.Arguments, tensors: list[torch.Tensor], is_private: bool) -> Any:
+    def _answer(
+        self,
+        function: Any,
+        arguments: blind.Arguments,
+        tensors: list[torch.Tensor],
+        held: list[torch.Tensor],
+        is_private: bool,
+    ) -> Any:
+        """`held` are those of the tensors that were placeholders as the call began."""
         if not self._takes_gpus and any(map(devices.is_on_gpu, tensors)):
             ledger.note_gpu_call()
             return self._on_stock(function, arguments, tensors)
         if not torch_versions.is_intercepted():
-            with contextlib.suppress(Declined, KernelUnavailable):
-                if is_private and tokens.concerns(function, tensors):
+            if is_private and tokens.concerns(function, held):
+                with contextlib.suppress(Declined, KernelUnavailable):
                     return self._helped(tokens.answer(function, *arguments, tensors, self._how))
-            with contextlib.suppress(Declined, KernelUnavailable):
-                if is_private and attention.concerns(function, tensors):
+            if is_private and attention.concerns(function, held):
+                with contextlib.suppress(Declined, KernelUnavailable):
                     return self._helped(attention.answer(function, blind.classify(function)[0], *arguments))
             with contextlib.suppress(Declined):
-                if image := images.lifted(function, *arguments, any(map(ranks.is_held_image, tensors))):
+                if image := images.lifted(function, *arguments, any(map(ranks.is_held_image, held))):
                     return self._operate_on_image(image, function, arguments, is_private)
                 if (call := bound(function, *arguments)) is not None:
                     return self._operate(call, function, arguments, is_private)

@@ -150,7 +150,7 @@ def cell_of(x: object) -> Cell | None:
         return None
     if not (isinstance(x, torch.Tensor) and torch_versions.owns_memory(x)):
         return None
-    return cell_in(torch_versions.storage_of(x))
+    return getattr(torch_versions.storage_of(x), "voxboost_cell", None)
 
 
 def cell_in(storage: torch.UntypedStorage) -> Cell | None:

@@ -85,4 +85,4 @@ class _Overwritten(torch.autograd.Function):
 
 def is_held_image(x: object) -> bool:
     """Whether it is an image or a line whose values are still ours."""
-    return isinstance(x, torch.Tensor) and placeholders.cell_of(x) is not None and x.dim() in (3, 4)
+    return isinstance(x, torch.Tensor) and x.dim() in (3, 4) and placeholders.cell_of(x) is not None
