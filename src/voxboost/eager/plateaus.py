@@ -5,17 +5,25 @@ import torch
 _NOISE = 2e-5  # as a share of the largest value; Winograd's errors usually stay under it
 _WIDER = 50  # times that, within which gaps are counted to see how many come by chance
 _LEAST_TIES = 4
+_FEW_CHANNELS = 16
 
 
 def has_flat_region(x: torch.Tensor) -> bool:
-    """Whether some voxel of a batch equals its next neighbour along every axis, in all of its channels."""
+    """Whether some voxel of a batch equals its next neighbour along every axis, in all of its channels.
+
+    A region that can give ties is several voxels wide, so every other voxel will do. Most inputs fail in one channel.
+    """
+    return all(_has_flat_voxel(x[:, :channels]) for channels in sorted({1, min(_FEW_CHANNELS, x.shape[1]), x.shape[1]}))
+
+
+def _has_flat_voxel(x: torch.Tensor) -> bool:
     axes = [axis for axis in range(2, x.dim()) if x.shape[axis] > 1]
 
     def neighbours(along: int | None) -> torch.Tensor:
-        y = x
+        index = [slice(None)] * x.dim()
         for axis in axes:
-            y = y.narrow(axis, int(axis == along), x.shape[axis] - 1)
-        return y
+            index[axis] = slice(1, None, 2) if axis == along else slice(0, -1, 2)
+        return x[tuple(index)]
 
     matches = [(neighbours(None) == neighbours(axis)).all(1) for axis in axes]
     return bool(matches) and bool(torch.stack(matches).all(0).any())

@@ -30,8 +30,9 @@ _MOST_REPAIRS = 3  # each computes all that came before, so the last mends every
 class Ties:
     """For one forward pass, with all the sessions inside it."""
 
-    def __init__(self, memory: Memory, kind: Hashable | None, is_all_direct: bool) -> None:
-        """Calls of one `kind` are expected to take one path."""
+    def __init__(self, memory: Memory, kind: Hashable | None, is_all_direct: bool, inputs: list[torch.Tensor]) -> None:
+        """Calls of one `kind` are expected to take one path. `inputs` are those whose gradient is wanted."""
+        self._unexamined_inputs = inputs
         self._memory, self._kind, self._is_all_direct = memory, kind, is_all_direct
         self._expected_readers = None if memory.is_erratic else memory.readers.get(kind)
         self._readers: set[tuple[str, int]] = set()
@@ -41,6 +42,9 @@ class Ties:
 
     def makes_direct(self) -> bool:
         """Whether the convolution that has just begun must do without Winograd's method."""
+        if self._unexamined_inputs:
+            self._is_all_direct |= _is_any_flat(self._unexamined_inputs)
+            self._unexamined_inputs = []
         is_direct = self._is_all_direct or self._convolutions in self._memory.direct_convolutions
         self.made_direct += is_direct
         return is_direct
@@ -96,7 +100,7 @@ class Ties:
 
     def finish(self) -> None:
         """After a pass that ran to its end."""
-        if self._lineage and self._kind is not None:
+        if self._lineage and self._kind is not None and not self._is_all_direct:
             if len(self._memory.readers) >= _REMEMBERED_KINDS:
                 self._memory.readers.clear()
             self._memory.readers[self._kind] = self._readers
@@ -183,8 +187,7 @@ def kept(memory: Memory, kind: Hashable | None, arguments: Any) -> Iterator[None
             memory.was_made_direct = outer.made_direct > before
         return
     is_repeated = memory.was_made_direct and torch_versions.may_be_in_checkpoint()
-    is_all_direct = memory.is_all_direct or is_repeated or _wants_gradient_of_flat_input(arguments)
-    own = _state.ties = Ties(memory, kind, is_all_direct)
+    own = _state.ties = Ties(memory, kind, memory.is_all_direct or is_repeated, _inputs_with_gradients(arguments))
     try:
         yield
         own.finish()
@@ -192,15 +195,18 @@ def kept(memory: Memory, kind: Hashable | None, arguments: Any) -> Iterator[None
         _state.ties = None
 
 
-def _wants_gradient_of_flat_input(arguments: Any) -> bool:
-    """A pooling, a maximum or a kink shares out its gradient by its ties, in the backward pass alone.
+def _inputs_with_gradients(arguments: Any) -> list[torch.Tensor]:
+    """If one is flat, the pass is direct: a pooling, a maximum or a kink shares out its gradient by its ties.
 
     Equal values come from equal windows, so the weights' gradients do not depend on that. The input's does.
     """
     if not torch.is_grad_enabled() or torch_versions.may_be_in_checkpoint():
-        return False
+        return []
+    return [x for x in tensors_in(arguments) if x.requires_grad and type(x) is not torch.nn.Parameter]
+
+
+def _is_any_flat(inputs: Sequence[torch.Tensor]) -> bool:
     with torch_versions.without_function_modes(), torch.no_grad():
-        inputs = [x for x in tensors_in(arguments) if x.requires_grad and type(x) is not torch.nn.Parameter]
         return any(x.dim() > 2 and checks.is_plain(x) and plateaus.has_flat_region(x) for x in inputs)
 
 
