@@ -37,6 +37,15 @@ def nothing_has_been_said(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def same_thread_count():
+    """nnU-Net's export sets its own, and does not put the old one back if it raises."""
+    before = torch.get_num_threads()
+    yield
+    if torch.get_num_threads() != before:
+        torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 
