@@ -43,14 +43,9 @@ class Calls:
 
     def answer(self, function: Any, types: Sequence[type], arguments: blind.Arguments, is_private: bool) -> Any:
         """With `is_private`, results may be placeholders."""
-        tensors, followed = tensors_in(arguments), ties.current()
-        step = self._step = followed.begin(function, arguments, tensors, self._minds_ties) if followed else None
-        try:
-            result = self._through_subclass(function, types, arguments, tensors, is_private)
-        finally:
-            self._step = None
-        if followed and step:
-            followed.end(step, tensors, result)
+        result = self._following_ties(
+            function, arguments, lambda tensors: self._through_subclass(function, types, arguments, tensors, is_private)
+        )
         if self._index_pools_left and isinstance(result, tuple) and "max_pool" in (blind.classify(function)[0] or ""):
             self._index_pools_left -= 1
             self._how = self._how._replace(winograd=not self._index_pools_left)
@@ -58,9 +53,18 @@ class Calls:
 
     def pass_on(self, function: Any, arguments: blind.Arguments) -> Any:
         """To stock, in a checkpoint or a custom autograd function. Ties are followed through those too."""
+        return self._following_ties(function, arguments, lambda _: function(*arguments[0], **arguments[1]))
+
+    def _following_ties(
+        self, function: Any, arguments: blind.Arguments, run: Callable[[list[torch.Tensor]], Any]
+    ) -> Any:
+        """`run` makes the call, and is given its tensors."""
         tensors, followed = tensors_in(arguments), ties.current()
-        step = followed.begin(function, arguments, tensors, self._minds_ties) if followed else None
-        result = function(*arguments[0], **arguments[1])
+        step = self._step = followed.begin(function, arguments, tensors, self._minds_ties) if followed else None
+        try:
+            result = run(tensors)
+        finally:
+            self._step = None
         if followed and step:
             followed.end(step, tensors, result)
         return result

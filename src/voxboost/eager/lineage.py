@@ -43,6 +43,10 @@ class View(NamedTuple):
     def of(cls, x: torch.Tensor) -> "View":
         return cls(x.dtype, x.storage_offset(), x.shape, x.stride())
 
+    @classmethod
+    def of_all(cls, storage: torch.UntypedStorage, dtype: torch.dtype) -> "View":
+        return cls(dtype, 0, (storage.nbytes() // dtype.itemsize,), (1,))
+
     def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
         return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, self.offset, self.shape, self.strides)
 
@@ -216,7 +220,7 @@ class Lineage:
         if type(target) is torch.nn.Parameter or not _is_in_memory(target) or self.result_in(target):
             return False
         storage = torch_versions.storage_of(target)
-        whole = View(target.dtype, 0, (storage.nbytes() // target.element_size(),), (1,))
+        whole = View.of_all(storage, target.dtype)
         step = Step("clone", torch.clone if storage.nbytes() <= _MOST_KEPT_BYTES else None)
         if step.function:
             step.args = (Outsider(whole.on(storage).clone()),)

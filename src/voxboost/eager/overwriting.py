@@ -26,7 +26,7 @@ def _overwrite(storage: torch.UntypedStorage, result: Result, exact: torch.Untyp
         if cell:
             ours, view = fusion.compute(cell.value), View(cell.value.dtype, 0, cell.value.shape, cell.strides)
         else:
-            view = View(result.view.dtype, 0, (storage.nbytes() // result.view.dtype.itemsize,), (1,))
+            view = View.of_all(storage, result.view.dtype)
             ours = view.on(storage)
         if storage.nbytes() != exact.nbytes() or not _are_near(ours, view.on(exact), tolerance):
             raise Lost("something that voxboost cannot watch has changed one of its tensors")

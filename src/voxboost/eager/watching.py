@@ -98,7 +98,8 @@ def call(
     with unwatched():
         if not is_torch_supported() or torch_versions.is_intercepted():
             return finish(function(*args, **kwargs))
-        kind = None if unhelped is None or recorder.is_on() else _kind_of(args, kwargs)
+        unhelped = None if recorder.is_on() else unhelped
+        kind = None if is_lone_layer and unhelped is None else kind_of(args, kwargs)
         if unhelped and unhelped.get(kind):
             unhelped[kind] -= 1
             state.watcher = _Unwatched()
@@ -113,7 +114,7 @@ def call(
             network = Network()
         session = Session(settings, is_lone_layer, minds_ties, network)
         owner = function if model is None else model
-        ties_kept = contextlib.nullcontext() if is_lone_layer else keeping_ties(owner, args, kwargs, settings)
+        ties_kept = contextlib.nullcontext() if is_lone_layer else keeping_ties(owner, kind, (args, kwargs), settings)
         if network:
             network.begin()
         try:
@@ -137,13 +138,12 @@ def call(
 
 
 def keeping_ties(
-    model: object, args: Sequence[Any], kwargs: dict[str, Any], settings: Settings
+    model: object, kind: Hashable | None, arguments: Any, settings: Settings
 ) -> contextlib.AbstractContextManager[None]:
     """Around one call of a module or a function, which may hold several sessions."""
     if not (settings.winograd or settings.index_pools):
         return contextlib.nullcontext()
-    kind = _kind_of(args, kwargs)
-    return ties.kept(memory.of(model), None if kind is None else (kind, settings), (args, kwargs))
+    return ties.kept(memory.of(model), None if kind is None else (kind, settings), arguments)
 
 
 def _may_choose_layout(arguments: Any) -> bool:
@@ -168,7 +168,7 @@ def _within(session: Session, function: Callable[..., Any], args: Sequence[Any],
         session.stop()
 
 
-def _kind_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable | None:
+def kind_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable | None:
     """All that usually decides which calls a model makes. None if an argument is too complex to tell."""
     kind: list[Any] = [torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), *kwargs]
     for each in (*args, *kwargs.values()):

@@ -43,7 +43,7 @@ def _watching_calls(
         if torch.compiler.is_compiling() or not watching.is_torch_supported():
             return compiled(*args, **kwargs)
         if not any(map(_carries_metadata, tensors_in((args, kwargs)))):
-            with watching.keeping_ties(run, args, kwargs, Settings()):
+            with watching.keeping_ties(run, watching.kind_of(args, kwargs), (args, kwargs), Settings()):
                 return compiled(*args, **kwargs)
         model = torch_graphs.module_behind(original)
         settings = Settings() if model is None else modules.settings_of(model)
