@@ -8,6 +8,7 @@ import weakref
 from unittest import mock
 
 import monai.inferers
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -224,3 +225,24 @@ import voxboost.accelerate, voxboost.explain.report
 print(voxboost.accelerate.__name__, voxboost.explain.__name__)"""
     has_trace, node, *functions = python("-c", code).split()
     assert has_trace == "False" and "Voxboost" in node and functions == ["accelerate", "explain"]
+
+
+@pytest.mark.parametrize("wrap", [lambda part: part, torchscript.script])
+@pytest.mark.parametrize(("enabled", "asked"), [("half", "float32"), ("half", None), ("float32", "half")])
+def test_segment_keeps_its_own_precision(enabled, asked, wrap, tmp_path):
+    def probabilities(precision):
+        voxboost.segment(model, volume, 16, probabilities=tmp_path / "p.npy", precision=precision)
+        return torch.from_numpy(numpy.load(tmp_path / "p.npy"))
+
+    inner = nn.Sequential(nn.Conv3d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv3d(32, 32, 3, padding=1), nn.ReLU())
+    layers = (
+        nn.Conv3d(1, 32, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv3d(32, 32, 3, padding=1),
+        wrap(inner),
+        nn.Conv3d(32, 3, 1),
+    )
+    model, volume = nn.Sequential(*layers), 100 * torch.randn(16, 16, 16)
+    exact = probabilities("float32")
+    voxboost.enable(precision=enabled)
+    assert (distance(probabilities(asked), exact) > 1e-5) == (asked == "half")

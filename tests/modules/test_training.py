@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import os
 import runpy
@@ -5,12 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchscript
 from support import distance, last, on_kernels, python, twins
 from torch import nn
-from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential, set_checkpoint_early_stop
+from torch.utils.flop_counter import FlopCounterMode
 
 import voxboost
 from voxboost.bench import networks
+from voxboost.core import recorder
 from voxboost.ops import handover
 
 
@@ -172,3 +176,43 @@ if __name__ == "__main__":
     import sys
 
     torch.multiprocessing.spawn(one_rank, (sys.argv[1],), nprocs=2)
+
+
+class DoesNothing(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
+
+
+class Squared(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Bilinear(8, 8, 3)
+
+    def forward(self, x):
+        return self.layer(x, x)
+
+
+PARTS = {
+    "modules": blocks,
+    "TorchScript": lambda: torchscript.script(blocks()),
+    "an export": lambda: torch.export.export(blocks(), (torch.randn(2, 8, 6, 7, 8),)).module(),
+    "a bilinear layer": Squared,
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("mode", [DoesNothing, lambda: torch.device("cpu"), lambda: FlopCounterMode(display=False)])
+def test_a_checkpoint_whose_first_run_alone_is_under_a_mode(part, mode):
+    def gradient(model, mode):
+        with mode(), set_checkpoint_early_stop(part != "TorchScript"):  # which stock cannot stop early
+            y = checkpoint(model, leaf := x.detach().requires_grad_(), use_reentrant=False)
+        y.square().sum().backward()
+        return leaf.grad
+
+    model, x = PARTS[part](), torch.randn(2, 8, 6, 7, 8)
+    expected = gradient(model, contextlib.nullcontext)
+    ours = voxboost.accelerate(model)
+    assert distance(gradient(ours, mode), expected) < 1e-4
+    with recorder.recording() as steps:
+        assert distance(gradient(ours, contextlib.nullcontext), expected) < 1e-4
+    assert any(not step.fallback for step in steps)

@@ -116,7 +116,11 @@ def may_be_in_checkpoint() -> bool:
     if saved_tensors_are_hooked():
         return True
     is_in_function = not (is_outside_autograd_function() or torch.is_inference_mode_enabled())
-    return is_in_function or _backward_pass_id() != -1
+    return is_in_function or is_in_backward_pass()
+
+
+def is_in_backward_pass() -> bool:
+    return bool(_backward_pass_id() != -1)
 
 
 def has_global_module_hooks() -> bool:

@@ -17,6 +17,7 @@ class Memory:
     direct_convolutions: set[int] = field(default_factory=set)
     is_all_direct: bool = False
     was_made_direct: bool = False  # by the model around it, which a checkpoint's second run does not pass through
+    was_intercepted: bool = False  # in a checkpoint's first run, by a mode that may have ended before the second
     # For each kind of call, the steps that might have read ties: their names, and how many convolutions came before.
     readers: dict[Hashable, set[tuple[str, int]]] = field(default_factory=dict)
     is_erratic: bool = False  # calls of one kind differ in those

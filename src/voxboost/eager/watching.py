@@ -72,6 +72,26 @@ def is_on() -> bool:
     return isinstance(state.watcher, Session)
 
 
+def in_sessions_precision(settings: Settings) -> Settings:
+    """Unchanged outside a session."""
+    if isinstance(state.watcher, Session) and state.watcher.settings.precision != settings.precision:
+        return settings._replace(precision=state.watcher.settings.precision)
+    return settings
+
+
+def needs_stock(model: object) -> bool:
+    """Whether a mode must see stock's operators, or saw them in the first run of the checkpoint that is being repeated.
+
+    The two runs must save the same tensors.
+    """
+    is_intercepted = torch_versions.is_intercepted()
+    if torch_versions.saved_tensors_are_hooked():
+        if torch_versions.is_in_backward_pass():
+            return is_intercepted or memory.of(model).was_intercepted
+        memory.of(model).was_intercepted = is_intercepted
+    return is_intercepted
+
+
 def unwatched() -> contextlib.AbstractContextManager[Any]:
     """For code that must see no mode and no placeholder."""
     return contextlib.nullcontext() if state.watcher is None else state.watcher.suspended()
@@ -94,9 +114,9 @@ def call(
 
     `model` is the module whose code it is. A caller that runs it many times on CUDA may keep its `network`.
     """
-    is_outermost = state.watcher is None
+    is_outermost, owner = state.watcher is None, function if model is None else model
     with unwatched():
-        if not is_torch_supported() or torch_versions.is_intercepted():
+        if not is_torch_supported() or needs_stock(owner):
             return finish(function(*args, **kwargs))
         unhelped = None if recorder.is_on() else unhelped
         kind = None if is_lone_layer and unhelped is None else kind_of(args, kwargs)
@@ -113,7 +133,6 @@ def call(
         if network is None and is_outermost and not is_lone_layer and _may_choose_layout((args, kwargs)):
             network = Network()
         session = Session(settings, is_lone_layer, minds_ties, network)
-        owner = function if model is None else model
         ties_kept = contextlib.nullcontext() if is_lone_layer else keeping_ties(owner, kind, (args, kwargs), settings)
         if network:
             network.begin()

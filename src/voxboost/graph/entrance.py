@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from voxboost.core import ledger, operator_names, recorder, torch_graphs, torch_versions
+from voxboost.core import ledger, operator_names, recorder, torch_graphs
 from voxboost.core.settings import Settings
 from voxboost.core.stand_in import StandIn
 from voxboost.eager import watching
@@ -59,7 +59,7 @@ class OptimisedModule(StandIn):
         return run()
 
     def _prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
-        if torch_versions.is_intercepted() or (self._exported and torch_graphs.has_users_hooks(self.original)):
+        if watching.needs_stock(self) or (self._exported and torch_graphs.has_users_hooks(self.original)):
             return lambda: (self.original if self._exported else self._as_stock)(*args, **kwargs)
         if self._exported:
             inputs = torch_graphs.exported_inputs(self.original, args, kwargs)

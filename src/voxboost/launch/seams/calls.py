@@ -24,21 +24,28 @@ def call_for(module: nn.Module, stock: Call, settings: Settings) -> Call:
     if isinstance(module, forwards.TRANSFORMERS) or not any(map(kinds.is_volume_layer, module.modules())):
         is_worth_it = isinstance(module, forwards.TRANSFORMERS) or len(module._modules) > 0
         return functools.partial(_unwatched, stock) if is_worth_it else stock
-    ours = functools.partial(_script if isinstance(module, torch.jit.ScriptModule) else _watched, stock, settings)
-    return ours if settings.gpu else functools.partial(_unless_on_gpu, stock, ours, settings)
+    return functools.partial(_enter, stock, settings)
 
 
-def _unless_on_gpu(stock: Call, ours: Call, settings: Settings, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _enter(stock: Call, settings: Settings, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    settings = watching.in_sessions_precision(settings)  # which the user may have given to `accelerate` or `segment`
+    if not settings.gpu and _stays_out(settings, module, (args, kwargs)):
+        return stock(module, *args, **kwargs)
+    ours = _script if isinstance(module, torch.jit.ScriptModule) else _watched
+    return ours(stock, settings, module, *args, **kwargs)
+
+
+def _stays_out(settings: Settings, module: nn.Module, arguments: Any) -> bool:
+    """For settings that leave GPUs to PyTorch."""
     if watching.is_covered(settings):  # by a session of ours, which looks at each call's device
-        return ours(module, *args, **kwargs)
+        return False
     # What the user gave to `accelerate` or `segment` stays as it would be without `enable`.
     if isinstance(module, swap.Accelerated) or watching.is_covered(settings._replace(gpu=True)):
-        return stock(module, *args, **kwargs)
-    if not gpus.is_gpu_call(module, (args, kwargs)):
-        return ours(module, *args, **kwargs)
-    if not watching.is_on():
+        return True
+    is_on_gpu = gpus.is_gpu_call(module, arguments)
+    if is_on_gpu and not watching.is_on():
         ledger.note_gpu_call()
-    return stock(module, *args, **kwargs)
+    return is_on_gpu
 
 
 def _script(stock: Call, settings: Settings, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
