@@ -329,3 +329,18 @@ def test_triton_is_optional(device, monkeypatch):
     assert {each.reason for key, each in trial.verdicts.items() if key[0] != "convolution"} == {
         "Triton is not installed"
     }
+
+
+@torch.no_grad()
+def test_a_new_path_on_a_gpu_gives_no_warning_about_winograd(forced):
+    class Compared(nn.Sequential):
+        def forward(self, x):
+            y = super().forward(x)
+            return y == y.flip(2) if self.compares else y
+
+    model = voxboost.accelerate(Compared(nn.Conv3d(8, 8, 3)).to(forced))
+    x = torch.randn(1, 8, 6, 6, 6, device=forced)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        for model.compares in (False, True):
+            assert model(x).is_floating_point() != model.compares

@@ -192,7 +192,7 @@ class Calls:
     def _note_help(self, call: Call, how: How) -> None:
         self.has_helped = True
         is_spatial = call.operator.label == "convolution" and math.prod(call.weight.shape[2:]) > 1
-        if is_spatial and how.may_use_winograd and (followed := ties.current()):
+        if is_spatial and how.may_use_winograd and not devices.is_on_gpu(call.input) and (followed := ties.current()):
             is_half = how.is_half or call.input.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
             followed.note_winograd(self._step, is_half)
 
