@@ -11,6 +11,7 @@ from torch import nn
 
 import voxboost
 from voxboost import functional
+from voxboost.core import ledger
 from voxboost.cpu import convolution, self_test
 from voxboost.jit import compiler, machine, threads
 from voxboost.jit.kernel import Kernel
@@ -100,7 +101,7 @@ def test_new_sizes_compile_nothing_for_training(monkeypatch):
 
 @pytest.fixture
 def fresh_self_test():
-    for cached in (self_test.failure, machine.warn_once):
+    for cached in (self_test.failure, ledger.warn_of_stock):
         cached.cache_clear()
     yield
     self_test.failure.cache_clear()
@@ -129,7 +130,7 @@ def test_a_kernel_that_fails_to_build_uses_stock(monkeypatch):
     assert self_test.failure() is None
     monkeypatch.setattr(compiler, "Function", unavailable)
     x = volume(1, 97, 2, 2, 2)
-    machine.warn_once.cache_clear()
+    ledger.warn_of_stock.cache_clear()
     with pytest.warns(RuntimeWarning, match="no executable memory"):
         assert torch.equal(functional.max_pool3d(x, 2), x.amax((2, 3, 4), keepdim=True))
     layers = nn.Conv3d(97, 41, 3, padding=1), nn.GroupNorm(1, 41), nn.ELU(), nn.ConvTranspose3d(41, 43, 3, 2, 1, 1)

@@ -1,6 +1,5 @@
 """For a torch on which voxboost cannot even be imported. It uses as little of torch as it can."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,12 +22,7 @@ def stand_in(error: Exception) -> Callable[..., Any]:
     reason = failure(error)
 
     def leave_on_stock(model: Any, **_: Any) -> Any:
-        _warn_once(reason)
+        ledger.warn_of_stock(reason)
         return model.module() if type(model).__name__ == "ExportedProgram" else model
 
     return leave_on_stock
-
-
-@functools.cache
-def _warn_once(reason: str) -> None:
-    ledger.warn(f"is using PyTorch's own operators: {reason}")

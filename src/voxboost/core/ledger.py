@@ -5,6 +5,7 @@ A fact is a file that only its first writer can make, so nothing is said twice a
 
 import atexit
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -54,6 +55,12 @@ def warn_once(predicate: str) -> None:
     if _FOLDER or (REASON, predicate) not in _known:
         _known.add((REASON, predicate))
         warn(predicate)
+
+
+@functools.cache
+def warn_of_stock(reason: str) -> None:
+    """Says once why PyTorch runs what our kernels would have."""
+    warn(f"is using PyTorch's own operators: {reason}")
 
 
 def note_gpu_call() -> None:

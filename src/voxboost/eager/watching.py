@@ -12,7 +12,6 @@ from voxboost.core.settings import Settings
 from voxboost.core.trees import tensors_in
 from voxboost.eager import memory, rehearsal, ties, torch_check
 from voxboost.eager.session import Session, state
-from voxboost.jit import machine
 from voxboost.mps import gaps
 from voxboost.ops import autocast
 from voxboost.ops.gpu.networks import Network
@@ -56,7 +55,7 @@ def torch_failure() -> str | None:
 def is_torch_supported() -> bool:
     """Warns once if it is not. An entrance asks this before it uses any private part of torch."""
     if failure := torch_failure():
-        machine.warn_once(failure)
+        ledger.warn_of_stock(failure)
     return not failure
 
 

@@ -4,7 +4,6 @@ import functools
 import os
 from dataclasses import dataclass, replace
 
-from voxboost.core import ledger
 from voxboost.core.messages import KernelUnavailable
 from voxboost.jit import resources
 
@@ -101,9 +100,3 @@ def _with_own_caches(isa: InstructionSet) -> InstructionSet:
     )
     share = min(max(level3 // SHARED_CACHE_SHARES, _MIB), isa.block_bytes)
     return replace(isa, level2_bytes=min(max(level2, _MIB // 4), 2 * _MIB), block_bytes=share)
-
-
-@functools.cache
-def warn_once(reason: str) -> None:
-    """Of a `KernelUnavailable`."""
-    ledger.warn(f"is using PyTorch's own operators: {reason}")

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from voxboost.core import devices, recorder, torch_versions
-from voxboost.jit import machine
+from voxboost.core import devices, ledger, recorder, torch_versions
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.mps import gaps
 from voxboost.ops import checks, handover, layout
@@ -195,7 +194,7 @@ def cost_rule(rule: handover.Rule) -> Callable[[Call, How], bool]:
 
 def note_fallback(reason: Exception) -> None:
     if isinstance(reason, KernelUnavailable):
-        machine.warn_once(str(reason))
+        ledger.warn_of_stock(str(reason))
     recorder.note_fallback(str(reason))
 
 

@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 import torch
 
-from voxboost.core import devices, recorder
+from voxboost.core import devices, ledger, recorder
 from voxboost.core.fusion import DEFERRED_ACTIVATIONS, IDENTITY, Activation, Epilogue, Source
 from voxboost.cpu import convolution as convolutions
 from voxboost.cpu import formulas as formula_kernels
 from voxboost.cpu import layout, self_test
 from voxboost.cpu import sources as combinations
 from voxboost.cpu.convolution import bottleneck, slabs
-from voxboost.jit import machine
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.pending import definitions, formulas
 from voxboost.pending.values import Activate, Add, Cat, Convolve, Head, Map, Normalize, Pad, Scores, Value
@@ -76,7 +75,7 @@ def compute(target: Value) -> torch.Tensor:
                 value.tensor = run()
             except KernelUnavailable as reason:
                 value.tensor, value.sums = definitions.evaluate(value), None
-                machine.warn_once(str(reason))
+                ledger.warn_of_stock(str(reason))
             except BaseException:
                 if not devices.is_gpu(value.device):  # a CPU kernel may have half spent its inputs
                     value.forget_recipe()
