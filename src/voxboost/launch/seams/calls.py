@@ -29,16 +29,18 @@ def call_for(module: nn.Module, stock: Call, settings: Settings) -> Call:
 
 def _enter(stock: Call, settings: Settings, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     settings = watching.in_sessions_precision(settings)  # which the user may have given to `accelerate` or `segment`
-    if not settings.gpu and _stays_out(settings, module, (args, kwargs)):
+    is_covered = watching.is_covered(settings)  # by a session of ours, which looks at each call's device
+    if not (is_covered or settings.gpu) and _stays_out(settings, module, (args, kwargs)):
         return stock(module, *args, **kwargs)
-    ours = _script if isinstance(module, torch.jit.ScriptModule) else _watched
-    return ours(stock, settings, module, *args, **kwargs)
+    if isinstance(module, torch.jit.ScriptModule):
+        return _script(stock, settings, module, *args, **kwargs)
+    if is_covered or isinstance(module, swap.Accelerated):  # which has options of its own
+        return stock(module, *args, **kwargs)
+    return _watched(stock, settings, module, *args, **kwargs)
 
 
 def _stays_out(settings: Settings, module: nn.Module, arguments: Any) -> bool:
     """For settings that leave GPUs to PyTorch."""
-    if watching.is_covered(settings):  # by a session of ours, which looks at each call's device
-        return False
     # What the user gave to `accelerate` or `segment` stays as it would be without `enable`.
     if isinstance(module, swap.Accelerated) or watching.is_covered(settings._replace(gpu=True)):
         return True
@@ -58,8 +60,6 @@ def _script(stock: Call, settings: Settings, module: nn.Module, /, *args: Any, *
 
 
 def _watched(stock: Call, settings: Settings, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if watching.is_covered(settings) or isinstance(module, swap.Accelerated):  # which has options of its own
-        return stock(module, *args, **kwargs)
     if torch_graphs.is_compiled(module):
         ledger.note(ledger.EXCUSE, "A model under torch.compile is left to its compiler")
         return stock(module, *args, **kwargs)
