@@ -172,12 +172,6 @@ def test_the_tissue_example_learns_as_stock_does():
     assert ours.dice == pytest.approx(stock.dice, abs=0.03)
 
 
-if __name__ == "__main__":
-    import sys
-
-    torch.multiprocessing.spawn(one_rank, (sys.argv[1],), nprocs=2)
-
-
 class DoesNothing(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         return function(*args, **(kwargs or {}))
@@ -216,3 +210,9 @@ def test_a_checkpoint_whose_first_run_alone_is_under_a_mode(part, mode):
     with recorder.recording() as steps:
         assert distance(gradient(ours, contextlib.nullcontext), expected) < 1e-4
     assert any(not step.fallback for step in steps)
+
+
+if __name__ == "__main__":
+    import sys
+
+    torch.multiprocessing.spawn(one_rank, (sys.argv[1],), nprocs=2)

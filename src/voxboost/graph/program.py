@@ -49,8 +49,9 @@ class Program:
     def __call__(self, *inputs: Any) -> Any:
         if watching.is_covered(self._settings):
             return self._run(*inputs)
-        options: Any = {"minds_ties": self._reads_indices, "unhelped": self._unhelped}
-        return watching.call(self._run, inputs, {}, self._settings, **options)
+        return watching.call(
+            self._run, inputs, {}, self._settings, minds_ties=self._reads_indices, unhelped=self._unhelped
+        )
 
     def _run(self, *inputs: Any) -> Any:
         values: dict[Node, Any] = {}
