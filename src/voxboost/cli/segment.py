@@ -65,7 +65,7 @@ def _plan(options: argparse.Namespace, recipe: "Recipe", crew: Crew) -> "Plan":
         [path for stage in recipe.stages() for path in stage.files],
         recipe.channels or likely_channels(recipe),
     )
-    planned = cases.plan(options.inputs, options.output, channels, protected, ending, options.match)
+    planned = cases.plan(options.inputs, options.output, channels, protected, ending, options.match, recipe.trained_on)
     if crew.rank == 0:
         repeats = [f"{flag} is given more than once: the last counts." for flag in sorted(options.overridden)]
         notes = dict.fromkeys(text for stage in recipe.stages() for text in stage.notes if planned.cases)
@@ -107,6 +107,7 @@ def _segment(options: argparse.Namespace, recipe: "Recipe", planned: "Plan", cre
             progress.advance,
             ALONE if by_scan else crew,
             options.precision,
+            options.voxel_size,
         )
         for outcome in batch.run(own):
             if by_scan or crew.rank == 0:

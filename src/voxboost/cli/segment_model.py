@@ -155,4 +155,5 @@ def _plain_recipe(options: argparse.Namespace, models: Sequence[_Model]) -> Reci
         is_orientation_unknown=not options.orientation,
         files=[*model_files.files_of(name, model), *filter(None, [options.weights])],
         title=Path(name).name,
+        needs_voxel_size=bool(options.spacing),
     )

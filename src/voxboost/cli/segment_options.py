@@ -77,6 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "ensemble. Or a MONAI bundle, TorchScript, a .pt2 file or module:factory, all of which can run code.",
     )
     add("--match", metavar="PATTERN", help="of the scans in a folder, only those like this, such as '*_T1w.nii.gz'")
+    add("--voxel-size", type=_spacing, metavar="MM", help="along x, y and z, for files that do not state it")
     add(
         "--mirror",
         action=KeepLastSwitch,
@@ -107,7 +108,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, metavar="OUT", help="a folder or, for one scan, a file")
     add(
         "--format",
-        choices=["nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "dcm"],
+        choices=["nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "tif", "png", "dcm"],
         help="of the labels in a folder; seg.nrrd is 3D Slicer's, and dcm is DICOM SEG (default: like the scan's)",
     )
     add("--masks", action="store_true", help="also one mask for each structure")

@@ -41,6 +41,7 @@ class Batch:
     progress: Callable[[Case, int, int], None]
     crew: Crew  # whose ranks share each scan's windows
     precision: str
+    voxel_size: Sequence[float] | None
 
     def __post_init__(self) -> None:
         self._predictor = Predictor(Settings(precision=self.precision), self.crew)
@@ -82,7 +83,7 @@ class Batch:
         recipe, results = self.recipe, Results(case, self.request)
         results.check_replaceable()
         outputs.check(case)
-        scan = formats.read(case.sources, self.most_voxels, recipe.reading)
+        scan = formats.read(case.sources, self.most_voxels, recipe.reading, self.voxel_size)
         if recipe.channels not in (None, len(scan.voxels)):
             raise BadScan(case.sources[0], _wrong_channels(case, recipe.channels or 1, len(scan.voxels)))
         return results, scan, prediction.prepare(recipe, scan, self.overlap, self.most_voxels)

@@ -15,7 +15,7 @@ from voxboost.scans.search import Search, identity
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's way to name a scan's channels
 _KINDS = "NIfTI, NRRD, MetaImage, MGH, Analyze, TIFF or DICOM"
 COHORT = "voxboost-cohort"  # the name of a folder's own table and page
-OPTIONAL = ("probabilities", "npz", "pkl", "masks")  # outputs that are written on request
+OPTIONAL = ("probabilities", "npz", "pkl", "masks", "for_itk")  # outputs that not every result has
 
 
 class Case(NamedTuple):
@@ -45,6 +45,8 @@ class Case(NamedTuple):
             "probabilities": names.PROBABILITIES,
         }
         endings |= {"npz": ".npz", "pkl": ".pkl", "masks": names.MASKS}
+        if names.ending(self.labels) in names.NIFTI and isinstance(next(iter(self.sources), None), Series):
+            endings["for_itk"] = ".nrrd"  # which holds a tilted grid
         return {"labels": self.labels, **{role: self.beside(ending) for role, ending in endings.items()}}
 
 
@@ -65,6 +67,7 @@ def plan(
     protected: Sequence[Path] = (),
     ending: str | None = None,
     pattern: str | None = None,
+    trained_on: str | None = None,
 ) -> Plan:
     """`output` is a folder or, for one scan, a file. `channels` is the model's count, if it states one.
 

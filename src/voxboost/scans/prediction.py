@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy
 
 from voxboost.core.settings import Settings
-from voxboost.scans.recipes import Prepared, Recipe
+from voxboost.scans.recipes import Inference, Prepared, Recipe
 from voxboost.scans.scan import Scan
 from voxboost.windows import labelling
 from voxboost.windows.blending import Progress, Sweep
+from voxboost.windows.confidence import Confidence
 from voxboost.windows.crew import Crew
 from voxboost.windows.ensemble import Ensemble
 from voxboost.windows.probabilities import Probabilities
@@ -27,6 +28,8 @@ def prepare(recipe: Recipe, scan: Scan, overlap: float, most_voxels: int) -> lis
     """The last stage of each member."""
 
     def stage(own: Recipe) -> Stage:
+        if own.needs_voxel_size and not scan.grid.has_voxel_size:
+            raise ValueError("it does not state its voxel size, which the model needs: pass --voxel-size")
         prepared = own.prepare(scan, recipe.orientation_for(scan.grid), most_voxels)
         tiling = prepared.tiling or Tiling.even(prepared.volume.shape[1:], own.patch, overlap)
         return Stage(own, prepared, tiling, stage(own.previous) if own.previous else None)
@@ -57,6 +60,8 @@ class Predictor:
 
         progress(0, total)
         ready, regions = [self._member(stage, advance) for stage in members], members[0].recipe.regions
+        if infer := members[0].prepared.infer:
+            return infer(Inference(ready[0].sweep, self._settings, Confidence(), probabilities))
         if len(ready) > 1:
             return labelling.label_by_mean(ready, regions, probabilities)
         return labelling.label(*ready[0], regions, probabilities)

@@ -9,13 +9,26 @@ import numpy
 import torch
 from torch import nn
 
+from voxboost.core.settings import Settings
 from voxboost.scans import formats
 from voxboost.scans.scan import Grid, Scan, by, check_size
 from voxboost.windows import resizing
+from voxboost.windows.blending import Sweep
+from voxboost.windows.confidence import Confidence
 from voxboost.windows.labelling import Placement
+from voxboost.windows.probabilities import Probabilities
 from voxboost.windows.tiling import Tiling
 
 _WRONG_UNIT = 100  # no model is meant for scans this many times finer than its own
+
+
+class Inference(NamedTuple):
+    """What a model's own tool is given, where it takes over from the prepared volume."""
+
+    sweep: Sweep
+    settings: Settings
+    confidence: Confidence  # to add the network's scores to
+    probabilities: Probabilities | None  # to fill, on the scan's grid
 
 
 class Prepared(NamedTuple):
@@ -25,6 +38,8 @@ class Prepared(NamedTuple):
     # In a cascade, gives the volume once the earlier stage's labels are known. Until then only its shape counts.
     after: Callable[[numpy.ndarray], torch.Tensor] | None = None
     orientation: str | None = None  # of the volume, if the model turns scans itself
+    # Gives labels on the scan's grid, in place of the streaming pass, where the model's own tool must run some steps.
+    infer: Callable[[Inference], numpy.ndarray] | None = None
 
 
 class NnunetExport(NamedTuple):
@@ -57,6 +72,8 @@ class Recipe:
     earlier_labels: Sequence[int] = ()  # of that stage, each of which the network takes as a channel
     partners: Sequence["Recipe"] = ()  # whose probabilities are averaged with its own
     for_nnunet: NnunetExport | None = None
+    needs_voxel_size: bool = False
+    trained_on: str | None = None  # the ending of its training files
 
     def stages(self) -> list["Recipe"]:
         """It and all that run with it, in their order."""

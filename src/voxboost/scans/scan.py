@@ -60,6 +60,7 @@ class Grid(NamedTuple):
     axis_codes: str | None = None  # another library's name for the orientation, which can differ near 45°
     is_dicom: bool = False
     unit_names: Mapping[str, str] = {}  # by ITK's name for the file's format, unless the unit is the millimetre
+    has_voxel_size: bool = True  # False if the file does not state all of it, so that `spacing` is a stand-in
 
     @property
     def orientation(self) -> str:
@@ -109,3 +110,4 @@ class Scan(NamedTuple):
     voxels: numpy.ndarray  # float32 [channels, k, j, i]
     grid: Grid
     notes: tuple[str, ...] = ()  # what the user should know about how it was read
+    sources: Sequence[Source] = ()  # none if it was given in memory

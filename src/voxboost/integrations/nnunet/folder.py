@@ -19,10 +19,6 @@ from voxboost.scans.formats import names
 from voxboost.scans.recipes import NnunetExport, Recipe
 
 _SAMPLED_SCANS = 25
-_NO_ORIENTATION = (
-    "nothing records the orientation that this model was trained in. Files stay as they are stored, as in "
-    "nnU-Net, and DICOM is turned to RAS. If the training scans were stored otherwise, pass --orientation."
-)
 
 
 class Choices(NamedTuple):
@@ -96,6 +92,8 @@ def _load(folder: Path, choices: Choices) -> Recipe:
         previous=previous,
         earlier_labels=earlier_labels,
         for_nnunet=NnunetExport(reader.properties, {"plans.json": plans, "dataset.json": dataset}),
+        needs_voxel_size=reader.needs_voxel_size,
+        trained_on=dataset.get("file_ending"),
     )
     if previous:
         _make_alike(recipe, [previous])
@@ -142,7 +140,6 @@ def _make_alike(first: Recipe, others: Sequence[Recipe]) -> None:
         raise ValueError("the models were trained in different orientations: pass --orientation")
     for each in recipes if known else ():
         each.orientation, each.is_orientation_unknown = next(iter(known)), False
-        each.notes = [note for note in each.notes if note != _NO_ORIENTATION]
 
 
 def _json(path: Path) -> Any:
@@ -175,7 +172,6 @@ def _training_orientation(folder: Path, plans: Mapping[str, Any], reader: Reader
             grid, _ = reader.reading(formats.read_grid(path))
             seen[grid.orientation if grid.is_oriented else "stored"] += 1
     if not seen:
-        notes.append(_NO_ORIENTATION)
         return None
     commonest = seen.most_common(1)[0][0]
     if len(seen) > 1:

@@ -19,6 +19,10 @@ class Reader(NamedTuple):
             raise Unsupported(f"the image reader {name} is not supported")
         return cls(name.startswith("SimpleITK"), name.endswith("WithReorient"))
 
+    @property
+    def needs_voxel_size(self) -> bool:
+        return True
+
     def reading(self, stated: Grid) -> tuple[Grid, list[str]]:
         """The grid with this reader's voxel size and orientation, still in millimetres; and notes for the user."""
         grid, notes = stated if stated.header is None else self._of_nifti(stated), []

@@ -39,8 +39,13 @@ def as_stated(grid: Grid) -> tuple[Grid, Sequence[str]]:
     return grid, nifti.disagreements(grid)
 
 
-def read(sources: Sequence[Source], most_voxels: int, reading: Reading = as_stated) -> Scan:
-    """One source, or one for each channel."""
+def read(
+    sources: Sequence[Source],
+    most_voxels: int,
+    reading: Reading = as_stated,
+    voxel_size: Sequence[float] | None = None,
+) -> Scan:
+    """One source, or one for each channel. `voxel_size` is the user's, in millimetres along i, j and k."""
     first, *others = (_read_one(source, most_voxels, reading) for source in sources)
     channels, notes = [first.voxels], list(first.notes)
     for source, other in zip(sources[1:], others, strict=True):
@@ -51,7 +56,7 @@ def read(sources: Sequence[Source], most_voxels: int, reading: Reading = as_stat
             notes.append(f"{source}: it lies {offset:.2g} of a voxel from {sources[0]}, and is taken to be on its grid")
         channels.append(other.grid.turning(first.grid.orientation)(other.voxels))
         notes += other.notes
-    return Scan(numpy.concatenate(channels) if others else first.voxels, first.grid, tuple(notes))
+    return Scan(numpy.concatenate(channels) if others else first.voxels, first.grid, tuple(notes), tuple(sources))
 
 
 @contextlib.contextmanager
