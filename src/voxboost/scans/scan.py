@@ -61,6 +61,9 @@ class Grid(NamedTuple):
     is_dicom: bool = False
     unit_names: Mapping[str, str] = {}  # by ITK's name for the file's format, unless the unit is the millimetre
     has_voxel_size: bool = True  # False if the file does not state all of it, so that `spacing` is a stand-in
+    is_picture: bool = False  # the file has two axes, and not a third of length 1
+    sidecar: Path | None = None  # where nnU-Net would look for the spacing of a TIFF file
+    bare_spacing: tuple[float, ...] | None = None  # from there, along i, j and k, in a unit that nobody states
 
     @property
     def orientation(self) -> str:
@@ -91,7 +94,8 @@ class Grid(NamedTuple):
         transform = self._transform(orientation)
         order = numpy.argsort(transform[:, 0])
         affine = self.affine @ orientations.inv_ornt_aff(transform, self.size)
-        return Grid(tuple(self.size[i] for i in order), tuple(self.spacing[i] for i in order), affine, self.is_oriented)
+        size, spacing = tuple(self.size[i] for i in order), tuple(self.spacing[i] for i in order)
+        return Grid(size, spacing, affine, self.is_oriented, has_voxel_size=self.has_voxel_size)
 
     def offset_of(self, other: "Grid") -> float:
         """How many voxels apart, at most, the two put the same voxel, in whatever order they store them."""

@@ -75,7 +75,7 @@ class Reader(NamedTuple):
 
     def _ignores_unit(self, grid: Grid) -> bool:
         """Only ITK converts to millimetres, and only from NIfTI."""
-        return grid.unit != 1 and not (self.uses_itk and grid.header is not None)
+        return grid.unit != 1 and (not self.uses_itk or bool(grid.unit_names))
 
     def spacing(self, grid: Grid) -> tuple[float, ...]:
         """Of a grid from `reading`, in the unit of the plans."""

@@ -44,12 +44,29 @@ def _opened(path: Path) -> Iterator[tuple[Path, Any, Any, Grid]]:
         is_oriented = path.with_suffix(".mat").is_file() if is_pair else any(file.read(_MGH_FLAG.stop)[_MGH_FLAG])
         file.seek(0)
         image = kind.from_file_map(kind.make_file_map(parts), mmap=False)
-        if isinstance(image, nibabel.Nifti1Pair):
-            yield voxels, file, image, nifti.grid_of(image, image.header)
+        stored = unmended_header(path, kind.header_class)
+        if not isinstance(image, nibabel.Nifti1Pair):
+            yield voxels, file, image, grid_of(image, stored, is_oriented)
         else:
-            affine = numpy.asarray(image.affine, float)
-            spacing = tuple(float(f"{length:.6g}") for length in numpy.linalg.norm(affine[:3, :3], axis=0))
-            yield voxels, file, image, Grid(tuple(map(int, image.shape[:3])), spacing, affine, is_oriented)
+            yield voxels, file, image, nifti.grid_of(image, image.header if nifti.has_pixdim(stored) else stored)
+
+
+def unmended_header(path: Path, kind: Any) -> Any:
+    """As the file has it, where nibabel would fill in voxels of 1 mm. `kind` is nibabel's class for it."""
+    with open(path, "rb") as raw:
+        block = nifti.unpacked(raw).read(kind.template_dtype.itemsize)
+    header = kind(block, check=False)
+    if kind is nibabel.MGHImage.header_class:  # which is mended even so
+        header["goodRASFlag"] = any(block[_MGH_FLAG])
+    return header
+
+
+def grid_of(image: Any, stored: Any, is_oriented: bool) -> Grid:
+    """Of MGH or Analyze, given its unmended header."""
+    affine = numpy.array(image.header.get_best_affine() if image.affine is None else image.affine, float)
+    spacing = tuple(float(f"{length:.6g}") for length in numpy.linalg.norm(affine[:3, :3], axis=0))
+    has_voxel_size = is_oriented or (not isinstance(image, nibabel.MGHImage) and nifti.has_pixdim(stored))
+    return Grid(tuple(map(int, image.shape[:3])), spacing, affine, is_oriented, has_voxel_size=has_voxel_size)
 
 
 def read_grid(path: Path) -> Grid:

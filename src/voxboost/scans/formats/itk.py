@@ -65,7 +65,8 @@ def _information(path: Path) -> Any:
     return reader
 
 
-def _grid(reader: Any) -> Grid:
+def grid_of(reader: Any) -> Grid:
+    """Of a reader or an image."""
     rank, affine = reader.GetDimension(), numpy.eye(4)
     affine[:3, :3] = numpy.reshape(reader.GetDirection(), (rank, rank))[:3, :3] * reader.GetSpacing()[:3]
     affine[:3, 3] = reader.GetOrigin()[:3]
@@ -84,7 +85,7 @@ def _as_stated(path: Path, grid: Grid) -> Grid:
 
 
 def read_grid(path: Path) -> Grid:
-    return _as_stated(path, _grid(_information(path)))
+    return _as_stated(path, grid_of(_information(path)))
 
 
 @_utf8_names()
@@ -97,7 +98,7 @@ def read(path: Path, most_voxels: int) -> Scan:
     if reader.GetDimension() < 3 or one_voxel.dtype.kind not in "iuf":
         raise BadScan(path, f"it is not a 3D scan of real numbers: it has {by(reader.GetSize())} voxels")
     _check_voxels(path, math.prod(reader.GetSize()), one_voxel.nbytes)
-    grid, image = _as_stated(path, _grid(reader)), reader.Execute()
+    grid, image = _as_stated(path, grid_of(reader)), reader.Execute()
     unknown = [name for name in grid.unit_names.values() if not units.millimetres_in(name)]
     notes = tuple(f'its unit "{name}" is unknown, so its lengths and volumes are taken as in mm' for name in unknown)
     voxels = sitk.GetArrayViewFromImage(image)
@@ -141,7 +142,7 @@ def reading_of(grid: Grid) -> Grid:
         path = Path(folder, "header.nii")
         path.write_bytes(nifti.header_for(grid, grid.size[::-1], numpy.uint8))
         try:
-            theirs = _grid(_information(path))
+            theirs = grid_of(_information(path))
         except RuntimeError:
             return grid
     return grid._replace(spacing=theirs.spacing, affine=theirs.affine)

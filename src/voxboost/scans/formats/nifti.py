@@ -49,14 +49,41 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any, Grid]]:
         yield file, image, grid_of(image, header)
 
 
+def millimetres_in(unit_codes: int) -> float:
+    return _MILLIMETRES.get(unit_codes & 7, 1.0)
+
+
+def has_pixdim(header: Any) -> bool:
+    return all(math.isfinite(size) and size for size in header["pixdim"][1:4].tolist())
+
+
+def places_alike(header: Any, other: Any) -> bool:
+    """Also for MGH and Analyze."""
+    fields = [name for name in (*_PLACEMENT, "xyzt_units") if name in header]
+    is_same = all(numpy.array_equal(header[name], other[name]) for name in fields)
+    return is_same and numpy.array_equal(header.get_best_affine(), other.get_best_affine())
+
+
+def restated(grid: Grid) -> Grid:
+    """With a header that states the grid's voxel size, and so passes it on to the labels."""
+    header = grid.header.copy()
+    header["pixdim"][1:4] = numpy.divide(grid.spacing, grid.unit)
+    if header["sform_code"]:
+        header.set_sform(numpy.diag([1 / grid.unit] * 3 + [1]) @ grid.affine, int(header["sform_code"]))
+    return grid._replace(header=header)
+
+
 def grid_of(image: Any, header: Any) -> Grid:
-    unit, affine = _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0), image.affine
+    """`header` is the image's, as its file has it."""
+    unit, affine = millimetres_in(int(header["xyzt_units"])), image.header.get_best_affine()
+    has_sform = bool(image.header["sform_code"]) and is_invertible(affine)
     if not is_invertible(affine) and image.header["qform_code"]:
         affine = image.header.get_qform()
     affine = numpy.diag([unit] * 3 + [1]) @ affine
     is_oriented = bool(image.header["qform_code"] or image.header["sform_code"])
     lengths = tuple(numpy.linalg.norm(affine[:3, :3], axis=0).tolist())
     grid = Grid(tuple(image.shape[:3]), lengths, affine, is_oriented, header, unit)
+    grid = grid._replace(has_voxel_size=has_sform or has_pixdim(header))
     # The stated sizes are free of a rotation's rounding, which could change a resampled shape.
     return grid._replace(spacing=pixdim(grid)) if agrees_with_pixdim(grid) else grid
 
@@ -133,7 +160,7 @@ def read(path: Path, most_voxels: int) -> Scan:
         return Scan(voxels_of(path, file, stored), grid, tuple(notes))
 
 
-def check_volume(path: Path, image: Any, most_voxels: int) -> None:
+def check_volume(path: object, image: Any, most_voxels: int) -> None:
     check_size(path, image.shape, most_voxels)
     if len(image.shape) < 3 or sum(length > 1 for length in image.shape[3:]) > 1:
         raise BadScan(path, f"it is not a 3D scan: its size is {by(image.shape)}")
@@ -186,7 +213,7 @@ def header_for(grid: Grid, shape: Sequence[int], dtype: Any) -> bytes:
     if grid.header is None:
         header.set_qform(grid.affine, "unknown" if grid.tilt else "scanner")  # a qform can only hold square axes
         header.set_sform(grid.affine, "scanner")
-        header.set_xyzt_units("mm")
+        header.set_xyzt_units("mm" if grid.has_voxel_size else "unknown")
     else:
         for field in _PLACEMENT:
             header[field] = grid.header[field]

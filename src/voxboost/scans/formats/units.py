@@ -15,6 +15,7 @@ _MILLIMETRES = {
     **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-6),
     **dict.fromkeys(("å", "angstrom", "ångström"), 1e-7),
 }
+NO_LENGTHS = ("pixel", "pixels", "px", "voxel", "voxels")  # what programs write when they know no size
 _GRID_KINDS = ("domain", "space", "time", "none", "???")  # ITK takes an axis of any other kind for a voxel's values
 
 
