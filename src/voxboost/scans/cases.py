@@ -10,10 +10,11 @@ from typing import NamedTuple
 from voxboost.scans import records
 from voxboost.scans.formats import names
 from voxboost.scans.scan import Series, Source
-from voxboost.scans.search import Search, identity
+from voxboost.scans.search import Search, identity, is_picture
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's way to name a scan's channels
 _KINDS = "NIfTI, NRRD, MetaImage, MGH, Analyze, TIFF or DICOM"
+_PLAIN_IMAGES = (*names.TIFF, *names.PICTURES)
 COHORT = "voxboost-cohort"  # the name of a folder's own table and page
 OPTIONAL = ("probabilities", "npz", "pkl", "masks", "for_itk")  # outputs that not every result has
 
@@ -35,12 +36,20 @@ class Case(NamedTuple):
     def volumes(self) -> Path:
         return self.beside(".csv")
 
+    def _preview_ending(self) -> str:
+        """The usual one, unless labels or the scan have that name."""
+        usual = self.beside(names.PREVIEW)
+        pictures = [each for each in self.sources if isinstance(each, Path) and names.ending(each) in names.PICTURES]
+        is_scan = os.path.exists(usual) and any(os.path.exists(each) and usual.samefile(each) for each in pictures)
+        is_labels = names.ending(self.labels) == names.PREVIEW or os.path.exists(names.receipt_of(usual))
+        return names.OTHER_PREVIEW if is_scan or is_labels else names.PREVIEW
+
     @property
     def outputs(self) -> dict[str, Path]:
         """By their roles."""
         endings = {
             "volumes": ".csv",
-            "preview": ".png",
+            "preview": self._preview_ending(),
             "record": records.ENDING,
             "probabilities": names.PROBABILITIES,
         }
@@ -72,7 +81,10 @@ def plan(
     """`output` is a folder or, for one scan, a file. `channels` is the model's count, if it states one.
 
     In a folder, labels get `ending`, or else one like their scan's. `pattern` picks among an input folder's scans.
+    `trained_on` is the ending of the model's training files. If it is a picture's or TIFF's, pictures are scans too,
+    and they and stacks get labels with that ending.
     """
+    trained_on = trained_on.lower() if trained_on and trained_on.lower() in _PLAIN_IMAGES else None
     if is_one_file(output) and not names.is_writable(output):
         raise ValueError(f"cannot write {output}: labels can be {', '.join(names.WRITABLE)}, or go in a folder")
     if output.is_dir() and any(os.path.exists(path) and output.samefile(path) for path in inputs):
@@ -82,14 +94,16 @@ def plan(
     failures: list[str] = []
     for path in inputs:
         try:
-            found += _find(path, output, pattern, notes)
+            found += _find(path, output, pattern, trained_on, notes)
         except (OSError, ValueError) as error:
             failures.append(str(error))
     cases = _grouped(found, channels)
     if not is_one_file(output):
         if cases and output.suffix[1:].isalpha() and not os.path.exists(output):
             notes.append(f"{output} is taken as a new folder. For one file, end it in {', '.join(names.WRITABLE)}.")
-        cases = [case._replace(labels=output / (case.name + (ending or _output_ending(case)))) for case in cases]
+        cases = [
+            case._replace(labels=output / (case.name + (ending or _output_ending(case, trained_on)))) for case in cases
+        ]
     elif failures:  # it may have been a channel
         cases = []
     else:
@@ -98,26 +112,40 @@ def plan(
         if len(cases) > 1:
             raise ValueError(f"there are {len(cases)} scans, so {output} must be a folder")
         cases = [cases[0]._replace(labels=output)]
-    collisions = _collisions(cases, protected)
-    sound = [case for place, case in enumerate(cases) if place not in collisions]
-    return Plan(sound, notes, [*failures, *dict.fromkeys(collisions.values())])
+    refusals = _collisions(cases, protected) | _volumes_as_pictures(cases, trained_on)
+    sound = [case for place, case in enumerate(cases) if place not in refusals]
+    return Plan(sound, notes, [*failures, *dict.fromkeys(refusals.values())])
 
 
-def _output_ending(case: Case) -> str:
-    first = case.sources[0]
-    return names.WRITTEN_AS[names.ending(first) or ".nii"] if isinstance(first, Path) else ".nii.gz"
+def _volumes_as_pictures(cases: Sequence[Case], trained_on: str | None) -> dict[int, str]:
+    """Found before the work. A model that was trained on pictures will itself refuse a volume."""
+    return {
+        place: f"cannot write {case.labels}: it can hold only the labels of a picture, and {case.sources[0]} is none"
+        for place, case in enumerate(cases)
+        if names.ending(case.labels) in names.PICTURES
+        and trained_on not in names.PICTURES
+        and not is_picture(case.files[0])
+    }
 
 
-def _find(path: Path, output: Path, pattern: str | None, notes: list[str]) -> list[Case]:
+def _output_ending(case: Case, trained_on: str | None) -> str:
+    ending = names.ending(first) if isinstance(first := case.sources[0], Path) else None
+    return trained_on if trained_on and ending in _PLAIN_IMAGES else names.WRITTEN_AS[ending or ".nii"]
+
+
+def _find(path: Path, output: Path, pattern: str | None, trained_on: str | None, notes: list[str]) -> list[Case]:
     if path.is_dir():
-        search = Search(path, output, pattern)
+        search = Search(path, output, pattern, trained_on)
         notes += search.notes
         if search.found:
             return [Case(name, [source]) for name, source in search.found]
-        raise ValueError(f"{path} holds no {_KINDS} scan" + (f" that fits {pattern}" if pattern else ""))
+        kinds = f"{trained_on} file or other" if trained_on else _KINDS
+        raise ValueError(f"{path} holds no {kinds} scan" + (f" that fits {pattern}" if pattern else ""))
     if not path.is_file():
         raise ValueError(f"there is no file or folder {path}")
     path = names.analyze_header(path) or path
+    if not trained_on and is_picture(path):
+        raise ValueError(f"{path} is not a 3D scan but one picture, and the model was not trained on pictures")
     if names.ending(path):
         return [Case(names.stem(path), [path])]
     if names.is_dicom(path):

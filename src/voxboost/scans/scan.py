@@ -62,6 +62,7 @@ class Grid(NamedTuple):
     unit_names: Mapping[str, str] = {}  # by ITK's name for the file's format, unless the unit is the millimetre
     has_voxel_size: bool = True  # False if the file does not state all of it, so that `spacing` is a stand-in
     is_picture: bool = False  # the file has two axes, and not a third of length 1
+    stored_axes: Mapping[str, int] = {}  # the lengths of a TIFF file's axes, by tifffile's letters and in their order
     sidecar: Path | None = None  # where nnU-Net would look for the spacing of a TIFF file
     bare_spacing: tuple[float, ...] | None = None  # from there, along i, j and k, in a unit that nobody states
 

@@ -6,18 +6,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from voxboost.scans import records
 from voxboost.scans.formats import analyze_mgh, names, text_headers
 from voxboost.scans.scan import Source
 
 _MOST_NAMED = 8  # files in one note
-_USUALLY_CONVERTED = (*names.MGH, names.ANALYZE, *names.TIFF)
+_USUALLY_CONVERTED = (*names.MGH, names.ANALYZE, *names.TIFF, *names.PICTURES)
 
 
 class Search:
     """Takes the scan files and the DICOM series in a folder, and at any depth below it."""
 
-    def __init__(self, folder: Path, output: Path, pattern: str | None = None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, output: Path, pattern: str | None = None, trained_on: str | None = None) -> None:
+        """`trained_on` is the ending of the model's training files, if those were TIFF files or pictures."""
+        self._folder, self._trained_on = folder, trained_on
         self._output = output.resolve() if folder.resolve() in output.resolve().parents else None  # if it lies within
         self._left_out: dict[str, list[Path]] = defaultdict(list)
         self._data_files: set[Path] = set()  # which are read through their headers
@@ -34,15 +36,22 @@ class Search:
 
     def _drop_conversions(self) -> None:
         """People keep a scan beside the NIfTI or NRRD file that they made of it."""
-        is_older = [isinstance(source, Path) and names.ending(source) in _USUALLY_CONVERTED for _, source in self.found]
-        converted = {name for (name, _), older in zip(self.found, is_older, strict=True) if not older}
+        best: dict[str, int] = {}
+        for name, source in self.found:
+            best[name] = max(best.get(name, 0), self._preference(source))
         kept = []
-        for (name, source), older in zip(self.found, is_older, strict=True):
-            if isinstance(source, Path) and older and name in converted:
+        for name, source in self.found:
+            if isinstance(source, Path) and self._preference(source) < best[name]:
                 self._left_out["there in another format too"].append(source)
             else:
                 kept.append((name, source))
         self.found = kept
+
+    def _preference(self, source: Source) -> int:
+        ending = names.ending(source) if isinstance(source, Path) else None
+        if ending and ending == self._trained_on:
+            return 2
+        return 0 if ending in _USUALLY_CONVERTED else 1
 
     @property
     def notes(self) -> list[str]:
@@ -67,14 +76,15 @@ class Search:
         self._data_files.update(text_headers.data_files_among(paths))
         dicom, strays = [], []
         for path in paths:
-            if path in self._data_files or (parent != self._folder and names.ending(path) and _is_result(path)):
+            ending = names.ending(path) if self._trained_on or names.ending(path) not in names.PICTURES else None
+            if path in self._data_files or (parent != self._folder and ending and _is_result(path)):
                 continue
             if path.name.startswith("."):
                 if not path.name.startswith(("._", ".partial-")) and _may_be_scan(path):
                     self._left_out["hidden"].append(path)
-            elif names.ending(path) and (why := self._why_not(path)):
+            elif ending and (why := self._why_not(path)):
                 self._left_out[why].append(path)
-            elif names.ending(path):
+            elif ending:
                 self.found.append(((parent / names.stem(path)).relative_to(self._folder).as_posix(), path))
             elif not os.path.exists(path):
                 self._left_out["a link that leads nowhere"].append(path)
@@ -106,6 +116,12 @@ class Search:
             return "in the output folder"
         if "derivatives" in folders[:1] and (self._folder / "dataset_description.json").is_file():
             return "derived data of a BIDS dataset"
+        if names.ending(path) in (*names.TIFF, *names.PICTURES) and _is_result(path):
+            return "earlier results"
+        if names.ending(path) in names.PICTURES and self._trained_on in names.TIFF:
+            return "pictures, and the model was trained on TIFF"
+        if self._trained_on and names.ending(path) in names.TIFF:
+            return None
         return "not a volume" if _is_no_volume(path) else None
 
     def _take_dicom(self, parent: Path, paths: Sequence[Path]) -> None:
@@ -120,7 +136,9 @@ class Search:
 
 
 def _is_result(path: Path) -> bool:
-    """Whether it is labels with a receipt, or their probabilities, or one of their masks."""
+    """Whether it is labels with a receipt, or their preview, their probabilities or one of their masks."""
+    if _is_preview(path):
+        return True
     labels = [path]
     for owner, ending in ((path, names.PROBABILITIES), (path.parent, names.MASKS)):
         if owner.name.endswith(ending):
@@ -128,13 +146,31 @@ def _is_result(path: Path) -> bool:
     return any(os.path.exists(names.receipt_of(each)) for each in labels)
 
 
-def _is_no_volume(path: Path) -> bool:
-    """Pictures are TIFF files too, and other formats have .hdr files."""
+def _is_preview(path: Path) -> bool:
+    """A record is evidence too, since hidden receipts are often lost in a copy."""
+    for ending in filter(path.name.endswith, (names.OTHER_PREVIEW, names.PREVIEW)):
+        stem = path.parent / path.name.removesuffix(ending)
+        has_receipt = any(os.path.exists(names.receipt_of(Path(f"{stem}{each}"))) for each in names.WRITABLE)
+        if has_receipt and ending == names.PREVIEW and os.path.exists(f"{stem}{names.OTHER_PREVIEW}"):
+            return False  # the preview gave way to it
+        if has_receipt or os.path.exists(f"{stem}{records.ENDING}"):
+            return True
+    return False
+
+
+def is_picture(path: Path) -> bool:
     if names.ending(path) in names.TIFF:
         from voxboost.scans.formats import tiff
 
         return tiff.is_picture(path)
-    return names.ending(path) == names.ANALYZE and os.access(path, os.R_OK) and not analyze_mgh.pair_kind(path)
+    return names.ending(path) in names.PICTURES
+
+
+def _is_no_volume(path: Path) -> bool:
+    """Pictures are TIFF files too, and other formats have .hdr files."""
+    if names.ending(path) == names.ANALYZE:
+        return os.access(path, os.R_OK) and not analyze_mgh.pair_kind(path)
+    return is_picture(path)
 
 
 def _may_be_scan(path: Path) -> bool:

@@ -36,11 +36,12 @@ class Preprocessing:
         self._intensities = [properties[str(channel)] for channel in range(len(self._schemes))]
         self._order = plans["transpose_forward"]
         self._configuration, self._reader = configuration, reader
+        self._usual_spacing = plans.get("original_median_spacing_after_transp") or configuration["spacing"]
         self._of_labels = Resampling.of(configuration, "seg") if configuration.get("previous_stage") else None
         self._forward, self._back = (Resampling.of(configuration, kind) for kind in ("data", "probabilities"))
 
     def __call__(self, scan: Scan, orientation: str, most_voxels: int) -> recipes.Prepared:
-        grid = scan.grid._replace(spacing=self._reader.spacing(scan.grid))
+        grid = scan.grid._replace(spacing=self._reader.spacing(scan.grid, self._usual_spacing))
         turn, stored = grid.turning(orientation), grid.turned(orientation).spacing[::-1]
         spacing = [stored[axis] for axis in self._order]
         target = target_spacing(self._configuration, spacing)

@@ -28,6 +28,10 @@ def _format(source: Source) -> ModuleType:
         from voxboost.scans.formats import tiff
 
         return tiff
+    if ending in names.PICTURES:
+        from voxboost.scans.formats import pictures
+
+        return pictures
     from voxboost.scans.formats import itk
 
     return itk

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy
 
-from voxboost.scans.formats import nifti, voxel_sizes
-from voxboost.scans.scan import BadScan, Grid, Scan, is_invertible
+from voxboost.scans.formats import nifti, tiff_metadata, voxel_sizes
+from voxboost.scans.scan import BadScan, Grid, Scan, by, is_invertible
 
 # From a grid as its file states it, to the grid that a model's own tools would see, with notes for the user.
 # It may take a picture's channels as slices, or the reverse, and raises ValueError for a scan that they cannot take.
 Reading = Callable[[Grid], tuple[Grid, Sequence[str]]]
 
 _ROUNDING = 1e-3  # voxels by which float32 headers of one grid may differ
+_NOT_SLICES = {"T": "time points", "C": "channels", "S": "colours"}
 
 
 def as_stated(grid: Grid) -> tuple[Grid, Sequence[str]]:
@@ -23,6 +24,9 @@ def checked(source: object, scan: Scan, reading: Reading, voxel_size: Sequence[f
     grid, notes = scan.grid, list(scan.notes)
     if not is_invertible(grid.affine):
         grid = voxel_sizes.without_invalid(source, grid, is_given=voxel_size is not None)
+    if grid.header is not None and grid.has_voxel_size and not nifti.has_pixdim(grid.header):
+        notes.append(f"its pixdim lacks a voxel size, so its sform's is used: {by(grid.spacing)} mm")
+        grid = nifti.restated(grid)
     if voxel_size is not None:
         notes += voxel_sizes.conflicts(grid, voxel_size)
         grid = voxel_sizes.filled_in(grid, voxel_size)
@@ -30,11 +34,18 @@ def checked(source: object, scan: Scan, reading: Reading, voxel_size: Sequence[f
         grid, remarks = reading(grid)
     except ValueError as error:
         raise BadScan(source, str(error)) from None
-    notes += [*voxel_sizes.lacks(grid), *remarks]
+    notes += [*voxel_sizes.lacks(grid), *_relabelling(grid), *remarks]
     voxels = scan.voxels.reshape(-1, *grid.size[::-1])
     if count := _zero_what_is_no_number(source, voxels):
         notes.append(f"{count:,} voxels are NaN or infinite, and were read as 0")
     return Scan(voxels, grid, tuple(f"{source}: {note}" for note in notes))
+
+
+def _relabelling(grid: Grid) -> list[str]:
+    axis = next(iter(grid.stored_axes), "")
+    if grid.is_picture or axis not in _NOT_SLICES or set(grid.stored_axes) & set(tiff_metadata.DEPTHS):
+        return []
+    return [f"it calls its {grid.size[2]} images {_NOT_SLICES[axis]}, and they are taken as slices"]
 
 
 def _zero_what_is_no_number(source: object, voxels: numpy.ndarray) -> int:

@@ -13,14 +13,16 @@ from typing import Any
 import numpy
 import SimpleITK
 
-from voxboost.scans.formats import nifti, streams, text_headers, units
+from voxboost.scans.formats import bzip2, nifti, streams, text_headers, units
 from voxboost.scans.formats.text_headers import field
-from voxboost.scans.scan import LPS_TO_RAS, BadScan, Grid, Scan, by, check_length, check_size
+from voxboost.scans.scan import LPS_TO_RAS, BadScan, Grid, Scan, by, check_length, check_size, is_invertible
 
 sitk: Any = SimpleITK
 sitk.ProcessObject.SetGlobalWarningDisplay(False)
 
 _LOCALE_FOR_THIS_THREAD = 1
+_TEXT = ("ascii", "txt", "text")
+_ENCODINGS = ("raw", "gzip", "gz", "hex", *_TEXT, *bzip2.ENCODINGS)  # of NRRD
 _READERS = {
     **dict.fromkeys((".nrrd", ".nhdr"), "NrrdImageIO"),
     **dict.fromkeys((".mha", ".mhd"), "MetaImageIO"),
@@ -81,7 +83,10 @@ def _as_stated(path: Path, grid: Grid) -> Grid:
     is_oriented = not is_nrrd or space.startswith(("left", "right", "ras", "las", "lps"))
     spacing, affine = tuple(unit * each for each in grid.spacing), numpy.diag([unit] * 3 + [1]) @ grid.affine
     unit_names = {} if units.millimetres_in(name) == 1 else {_kind(path): name}
-    return Grid(grid.size, spacing, affine, is_oriented, unit=unit, unit_names=unit_names)
+    has_voxel_size = units.has_lengths(path) and name not in units.NO_LENGTHS
+    return Grid(
+        grid.size, spacing, affine, is_oriented, unit=unit, unit_names=unit_names, has_voxel_size=has_voxel_size
+    )
 
 
 def read_grid(path: Path) -> Grid:
@@ -90,6 +95,9 @@ def read_grid(path: Path) -> Grid:
 
 @_utf8_names()
 def read(path: Path, most_voxels: int) -> Scan:
+    encoding = field(text_headers.read(path), "encoding") if text_headers.is_nrrd(path) else ""
+    if encoding and encoding not in _ENCODINGS:
+        raise BadScan(path, f'its encoding "{encoding[:40]}" is none of raw, gzip, bzip2, ascii and hex')
     with open(path, "rb"):  # ITK would not say why it cannot
         reader = _information(path)
     components = reader.GetNumberOfComponents()
@@ -97,10 +105,18 @@ def read(path: Path, most_voxels: int) -> Scan:
     one_voxel = sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID(), components))
     if reader.GetDimension() < 3 or one_voxel.dtype.kind not in "iuf":
         raise BadScan(path, f"it is not a 3D scan of real numbers: it has {by(reader.GetSize())} voxels")
-    _check_voxels(path, math.prod(reader.GetSize()), one_voxel.nbytes)
-    grid, image = _as_stated(path, grid_of(reader)), reader.Execute()
+    grid, count = _as_stated(path, grid_of(reader)), math.prod(reader.GetSize())
+    if not is_invertible(grid.affine):
+        raise BadScan(path, "its header gives no valid voxel size")
+    if encoding in bzip2.ENCODINGS:
+        with bzip2.unpacked(path, count * one_voxel.nbytes) as copy:
+            image = _information(copy).Execute()
+    else:
+        _check_voxels(path, count, one_voxel.nbytes)
+        image = reader.Execute()
     unknown = [name for name in grid.unit_names.values() if not units.millimetres_in(name)]
-    notes = tuple(f'its unit "{name}" is unknown, so its lengths and volumes are taken as in mm' for name in unknown)
+    outcome = ", so its lengths and volumes are taken as in mm" if grid.has_voxel_size else " as a length"
+    notes = tuple(f'its unit "{name}" is unknown{outcome}' for name in unknown)
     voxels = sitk.GetArrayViewFromImage(image)
     voxels = numpy.moveaxis(voxels, -1, 0) if components > 1 else voxels
     with numpy.errstate(over="ignore"):
@@ -110,8 +126,8 @@ def read(path: Path, most_voxels: int) -> Scan:
 def _check_voxels(path: Path, count: int, bytes_each: int) -> None:
     """ITK takes the memory first, and reads a damaged compressed stream without complaint."""
     header, detached = text_headers.read(path), text_headers.data_files(path)
-    is_text = field(header, "encoding") in ("ascii", "txt", "text") or field(header, "BinaryData")[:1] in ("f", "0")
-    needed = count * (1 if is_text else bytes_each)
+    is_text = field(header, "encoding") in _TEXT or field(header, "BinaryData")[:1] in ("f", "0")
+    needed = count * (1 if is_text else 2 * bytes_each if field(header, "encoding") == "hex" else bytes_each)
     if not detached:
         check_length(path, needed, _held(path, header, len(header)))
     for each in detached:

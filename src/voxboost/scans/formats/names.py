@@ -9,6 +9,7 @@ from pathlib import Path
 NIFTI = (".nii.gz", ".nii")
 WITH_TEXT_HEADERS = (".nrrd", ".nhdr", ".mha", ".mhd")
 MGH, ANALYZE, TIFF = (".mgz", ".mgh"), ".hdr", (".tif", ".tiff")
+PICTURES = (".png", ".bmp")  # which are scans only for a model that was trained on such
 WRITTEN_AS = {
     ".nii.gz": ".nii.gz",
     ".nii": ".nii.gz",
@@ -20,8 +21,9 @@ WRITTEN_AS = {
 }
 MASKS = "_masks"  # ends the name of a result's folder of them
 PROBABILITIES = "_probabilities.nii"
+PREVIEW, OTHER_PREVIEW = ".png", ".preview.png"  # the second if labels or a scan have the first name
 DICOM_SEG, SLICER = ".dcm", ".seg.nrrd"
-WRITABLE = (*NIFTI, ".nrrd", ".mha", DICOM_SEG)
+WRITABLE = (*NIFTI, ".nrrd", ".mha", *TIFF, *PICTURES, DICOM_SEG)
 # Volumes, and archives of them, that we neither read nor write.
 OTHER_SCANS = (
     *(".img", ".mnc", ".gipl", ".vtk", ".vti", ".par", ".rec", ".head", ".brik", ".mif"),
@@ -43,7 +45,7 @@ _FIRST_DICOM_TYPES = (b"UL", b"OB", b"CS", b"DA", b"UI")  # of those elements
 
 
 def ending(path: Path) -> str | None:
-    return next((each for each in WRITTEN_AS if path.name.lower().endswith(each)), None)
+    return next((each for each in (*WRITTEN_AS, *PICTURES) if path.name.lower().endswith(each)), None)
 
 
 def is_writable(path: Path) -> bool:

@@ -1,21 +1,29 @@
-"""A TIFF stack in one file, with the voxel size that OME or ImageJ stated."""
+"""A TIFF stack or picture in one file."""
 
 import contextlib
 import logging
 import math
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
-from xml.etree import ElementTree
+from typing import Any, NamedTuple
 
 import numpy
 import tifffile
 
-from voxboost.scans.formats import units
-from voxboost.scans.scan import LPS_TO_RAS, BadScan, Grid, Scan, by, check_size
+from voxboost.scans.formats import sidecars, tiff_metadata, voxel_sizes
+from voxboost.scans.formats.tiff_metadata import DEPTHS
+from voxboost.scans.scan import BadScan, Grid, Scan, by, check_size
 
-_DEPTHS = "ZQI"  # tifffile's letters for slices, and for pages of which nothing is said
-_Length = tuple[float | None, str]
+_UNITS = {"mm": 1.0, "micron": 1e-3, "nm": 1e-6}  # by ImageJ's names
+_FINEST_IN_MILLIMETRES = 0.1
+
+
+class _Array(NamedTuple):
+    axes: str  # by tifffile's letters
+    shape: tuple[int, ...]
+    page: Any  # one that is like all others
+    load: Callable[[], numpy.ndarray]
 
 
 class _Complaints(logging.Handler):
@@ -24,9 +32,10 @@ class _Complaints(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.messages: list[str] = []
+        self._thread = threading.get_ident()  # another may be reading another file
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.ERROR or "missing" in record.getMessage():
+        if record.thread == self._thread and (record.levelno >= logging.ERROR or "missing" in record.getMessage()):
             self.messages.append(record.getMessage().rpartition("> ")[2])
 
 
@@ -34,6 +43,9 @@ class _Complaints(logging.Handler):
 def _opened(path: Path) -> Iterator[Any]:
     tifffile.logger().addHandler(complaints := _Complaints())
     try:
+        with open(path, "rb") as raw:
+            if (start := raw.read(2)) not in (b"II", b"MM", b"EP"):
+                raise BadScan(path, "it is not a TIFF file" if start else "it is empty")
         with tifffile.TiffFile(path) as file:
             yield file
     except BadScan:
@@ -45,69 +57,108 @@ def _opened(path: Path) -> Iterator[Any]:
         raise BadScan(path, f"it is cut short or damaged ({complaints.messages[0]})")
 
 
+def _array(path: Path, file: Any) -> _Array:
+    """The file's one image, without thumbnails."""
+    found = [each for each in file.series if not each.keyframe.is_reduced] or file.series
+    if len(found) == 1:
+        return _Array(found[0].axes, found[0].shape, found[0].keyframe, found[0].asarray)
+    # A stack that was written page by page has a series for each page, or for each way that pages are stored.
+    is_by_page = all(each.kind == "generic" or (each.kind == "shaped" and _is_one_page(each)) for each in found)
+    if not is_by_page or len({(each.keyframe.shape, each.keyframe.axes, each.dtype) for each in found}) != 1:
+        shapes = ", ".join(list(dict.fromkeys(by(each.shape) for each in found))[:3])
+        raise BadScan(path, f"it holds {len(found)} separate images ({shapes}), and not one stack")
+    pages, first = sorted((page for each in found for page in each.pages), key=lambda page: page.index), found[0]
+    page = first.keyframe
+    return _Array(f"I{page.axes}", (len(pages), *page.shape), page, lambda: numpy.stack([p.asarray() for p in pages]))
+
+
+def _is_one_page(series: Any) -> bool:
+    return bool(math.prod(series.shape) == math.prod(series.keyframe.shape))
+
+
+def _sizes(path: Path, file: Any, array: _Array) -> dict[str, int]:
+    """Of the axes that count, in their stored order."""
+    pairs = list(zip(array.axes, array.shape, strict=True))
+    found = math.prod(size for axis, size in pairs if axis not in "YXS")
+    if found < (stated := (file.imagej_metadata or {}).get("images", 1)):
+        raise BadScan(path, f"it is cut short: it has {found} of its {stated} images")
+    is_one_slice = len(pairs) == 3 and pairs[0][0] in DEPTHS
+    pairs = [(axis, size) for axis, size in pairs if size > 1 or axis in "YX" or is_one_slice]
+    if len(sizes := dict(pairs)) < len(pairs):
+        raise BadScan(
+            path,
+            f"its size is {by(array.shape)}, and it does not say which axis is the slices and which the channels: "
+            "save it with its axes, such as ZCYX, or as one file for each channel",
+        )
+    return sizes
+
+
+def _layout(path: Path, file: Any) -> tuple[_Array, Grid, list[int]]:
+    """With the order of `Grid.stored_axes` that gives [channels, k, j, i]."""
+    array = _array(path, file)
+    sizes = _sizes(path, file, array)
+    depth = tiff_metadata.depth_axis(file, sizes)
+    channels = [axis for axis in sizes if axis not in ("Y", "X", depth)]
+    if channels not in ([], ["C"], ["S"]) or not {"Y", "X"} <= sizes.keys():
+        advice = ": save each time point on its own, or relabel the frames as slices" * ("T" in sizes)
+        raise BadScan(path, f"it is not a 3D scan: its axes are {array.axes}, of {by(array.shape)}{advice}")
+    size = sizes["X"], sizes["Y"], sizes[depth] if depth else 1
+    grid = voxel_sizes.unplaced(size, tiff_metadata.voxel_size(file))
+    grid = grid._replace(is_picture=not depth, stored_axes=sizes, sidecar=sidecars.place_of(path))
+    return array, grid, [list(sizes).index(axis) for axis in (*channels, depth, "Y", "X") if axis]
+
+
 def is_picture(path: Path) -> bool:
     """Whether it certainly is no stack."""
-    with contextlib.suppress(Exception), _opened(path) as file:
-        found = len(file.pages) == 1 and set(file.series[0].axes) <= set("YXSC")
-        return bool(found and not (file.imagej_metadata or {}).get("slices"))
+    with contextlib.suppress(Exception):
+        return read_grid(path).is_picture
     return False
-
-
-def _lengths(file: Any) -> list[_Length]:
-    """Along x, y and z."""
-    if file.is_ome:
-        pixels = ElementTree.fromstring(file.ome_metadata).findall(".//{*}Pixels")[0]
-        return [
-            (float(pixels.get(f"PhysicalSize{axis}", 0)), pixels.get(f"PhysicalSize{axis}Unit", "um")) for axis in "XYZ"
-        ]
-    described, page = file.imagej_metadata or {}, file.pages.first
-    # Without ImageJ's unit, a resolution is usually a printer's.
-    if (unit := described.get("unit", "pixel")) in ("pixel", "pixels"):
-        return [(None, "mm")] * 3
-    across, down = (1 / each if each else None for each in page.resolution)
-    return [
-        (across, unit),
-        (down, described.get("yunit", unit)),
-        (described.get("spacing", 1), described.get("zunit", unit)),
-    ]
-
-
-def _grid(path: Path, file: Any) -> tuple[Grid, list[str]]:
-    if len(file.series) != 1:
-        raise BadScan(path, f"it holds {len(file.series)} separate images, and not one stack")
-    sizes = dict(zip(file.series[0].axes, file.series[0].shape, strict=True))
-    stated = (file.imagej_metadata or {}).get("images", 1)
-    if (found := math.prod(size for axis, size in sizes.items() if axis not in "YXS")) < stated:
-        raise BadScan(path, f"it is cut short: it has {found} of its {stated} images")
-    depths, channels = ([axis for axis in sizes if axis in letters] for letters in (_DEPTHS, "CS"))
-    if len(depths) != 1 or len(channels) > 1 or len(file.series[0].axes) != 3 + len(channels):
-        raise BadScan(path, f"it is not a 3D scan: its axes are {file.series[0].axes}, of {by(file.series[0].shape)}")
-    spacing, missing = [], []
-    for axis, (length, unit) in zip("xyz", _lengths(file), strict=True):
-        scale = units.millimetres_in(units.normalised(str(unit).replace("\\u00B5", "u")))
-        spacing.append(abs(float(length)) * scale if length and scale else 1.0)
-        missing += [] if length and scale else [axis]
-    notes = (
-        [f"it gives no voxel size in a known unit along {', '.join(missing)}, so that is taken as 1 mm"]
-        if missing
-        else []
-    )
-    size = sizes["X"], sizes["Y"], sizes[depths[0]]
-    return Grid(size, tuple(spacing), LPS_TO_RAS @ numpy.diag([*spacing, 1]), is_oriented=False), notes
 
 
 def read_grid(path: Path) -> Grid:
     with _opened(path) as file:
-        return _grid(path, file)[0]
+        return _layout(path, file)[1]
 
 
 def read(path: Path, most_voxels: int) -> Scan:
     with _opened(path) as file:
-        (grid, notes), series = _grid(path, file), file.series[0]
-        check_size(path, series.shape, most_voxels)
-        if series.dtype.kind not in "biuf":
-            raise BadScan(path, f"its voxels are {series.dtype}, not real numbers")
-        order = sorted(range(series.ndim), key=lambda axis: f"CS{_DEPTHS}YX".index(series.axes[axis]))
+        array, grid, order = _layout(path, file)
+        check_size(path, array.shape, most_voxels)
+        if array.page.dtype is None or array.page.dtype.kind not in "biuf":
+            raise BadScan(path, f"its voxels are {array.page.dtype or 'of an unknown type'}, not real numbers")
+        if (compression := array.page.compression) not in tifffile.TIFF.DECOMPRESSORS:
+            name = getattr(compression, "name", compression)
+            raise BadScan(path, f"tifffile and imagecodecs cannot unpack its compression, {name}")
         with numpy.errstate(over="ignore"):
-            voxels = series.asarray().transpose(order).astype(numpy.float32, order="C")
-    return Scan(voxels.reshape(-1, *grid.size[::-1]), grid, tuple(notes))
+            stored = array.load().reshape(list(grid.stored_axes.values()))
+            voxels = stored.transpose(order).astype(numpy.float32, order="C")
+    return Scan(voxels.reshape(-1, *grid.size[::-1]), grid)
+
+
+def _lengths(grid: Grid) -> tuple[tuple[float, ...] | None, str | None]:
+    """The voxel size to write, and its unit. A sidecar's numbers are kept unless the scan states others."""
+    if not grid.has_voxel_size:
+        return grid.bare_spacing, None
+    for name, unit in _UNITS.items():
+        if grid.bare_spacing and numpy.allclose(numpy.multiply(grid.bare_spacing, unit), grid.spacing, 1e-3, 0):
+            return grid.bare_spacing, name
+    name = "mm" if min(grid.spacing) >= _FINEST_IN_MILLIMETRES else "micron"
+    return tuple(float(f"{each / _UNITS[name]:.12g}") for each in grid.spacing), name
+
+
+def write(path: Path, labels: numpy.ndarray, grid: Grid) -> None:
+    """As ImageJ does where it can, with the voxel size but no orientation."""
+    values, (lengths, unit) = labels.astype(numpy.min_scalar_type(int(labels.max())), copy=False), _lengths(grid)
+    described = {"axes": "YX" if grid.is_picture else "ZYX", "spacing": lengths and lengths[2], "unit": unit}
+    tifffile.imwrite(
+        path,
+        values[0] if grid.is_picture else values,
+        # ImageJ's format has no wider integers, and loses the first or last axis of a stack if its length is 1.
+        imagej=values.itemsize <= 2 and values.shape[2] > 1 and (grid.is_picture or len(values) > 1),
+        ome=False,
+        photometric="minisblack",
+        compression="zlib",
+        resolution=lengths and (1 / lengths[0], 1 / lengths[1]),
+        resolutionunit="none",
+        metadata={name: value for name, value in described.items() if value},
+    )

@@ -1,5 +1,6 @@
-"""The unit of length in a NRRD or MetaImage header, which ITK neither reads nor writes."""
+"""Whether a NRRD or MetaImage header states lengths, and in which unit. ITK neither reads nor writes that."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def millimetres_in(name: str) -> float | None:
 
 
 def normalised(name: str) -> str:
-    return re.sub("[µμ\ufffd]", "u", name.strip("? ").lower())  # Latin-1's µ is not UTF-8
+    return re.sub("â?µ|[μ\ufffd]", "u", name.strip("? ").lower())  # µ is often decoded by the wrong code page
 
 
 def stated(path: Path) -> str:
@@ -35,6 +36,21 @@ def stated(path: Path) -> str:
     if len({millimetres_in(each) or each for each in found}) > 1:
         raise BadScan(path, f"its axes have different units ({', '.join(found)}): save it with one unit for all three")
     return found[0] if found else "mm"
+
+
+def has_lengths(path: Path) -> bool:
+    """Whether it states the voxel size along all three axes. ITK fills in 1."""
+    header = text_headers.read(path)
+    if not text_headers.is_nrrd(path):
+        return any(text_headers.field(header, name) for name in ("ElementSpacing", "ElementSize"))
+    directions = re.findall(r"\([^)]*\)|none", text_headers.field(header, "space ?directions"))
+    spacings, kinds = (text_headers.field(header, name).split() for name in ("spacings", "kinds"))
+    is_stated = [
+        any("nan" not in each and each != "none" for each in (direction, spacing))
+        for direction, spacing, kind in itertools.zip_longest(directions, spacings, kinds, fillvalue="none")
+        if kind in _GRID_KINDS
+    ]
+    return is_stated[:3] == [True] * 3
 
 
 def _of_nrrd_axes(header: bytes) -> list[str]:
