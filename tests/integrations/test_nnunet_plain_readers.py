@@ -115,8 +115,8 @@ def test_pictures(segment, tmp_path):
     assert all(cause in said for cause in ("the scan has 4", "cut.png: it is cut short", "it has 13 slices"))
     for name in scans:
         assert_as_nnunet(stock, f"in/{name}", f"in/out/{name[0]}.png")
-    labels, masks = numpy.asarray(Image.open("in/out/a.png")), list(Path("in/out/a_masks").glob("*.png"))
-    assert (sum(numpy.asarray(Image.open(each)) for each in masks) == (labels > 0)).all()
+    labels, masks = numpy.asarray(Image.open("in/out/a.png")), list(Path("in/out/a_masks").iterdir())
+    assert (sum(formats.read([each], 10**6).voxels for each in masks) == (labels > 0)).all()
     assert Image.open("in/out/a.preview.png").mode == "RGB"
 
     assert segment("in/a_0000.png", "-o", "in/labels.png")[0] == segment("in/d_0000.png", "-o", "in/other.tif")[0] == 0

@@ -39,9 +39,11 @@ class Case(NamedTuple):
     def _preview_ending(self) -> str:
         """The usual one, unless labels or the scan have that name."""
         usual = self.beside(names.PREVIEW)
-        pictures = [each for each in self.sources if isinstance(each, Path) and names.ending(each) in names.PICTURES]
+        pictures = [
+            each for each in self.sources if isinstance(each, Path) and names.any_ending(each) in names.PICTURES
+        ]
         is_scan = os.path.exists(usual) and any(os.path.exists(each) and usual.samefile(each) for each in pictures)
-        is_labels = names.ending(self.labels) == names.PREVIEW or os.path.exists(names.receipt_of(usual))
+        is_labels = names.any_ending(self.labels) == names.PREVIEW or os.path.exists(names.receipt_of(usual))
         return names.OTHER_PREVIEW if is_scan or is_labels else names.PREVIEW
 
     @property
@@ -86,7 +88,7 @@ def plan(
     """
     trained_on = trained_on.lower() if trained_on and trained_on.lower() in _PLAIN_IMAGES else None
     if is_one_file(output) and not names.is_writable(output):
-        raise ValueError(f"cannot write {output}: labels can be {', '.join(names.WRITABLE)}, or go in a folder")
+        raise ValueError(f"cannot write {output}: labels can be {', '.join(names.LABELS)}, or go in a folder")
     if output.is_dir() and any(os.path.exists(path) and output.samefile(path) for path in inputs):
         raise ValueError(f"{output} holds the inputs: choose another folder for the labels")
     found: list[Case] = []
@@ -100,7 +102,7 @@ def plan(
     cases = _grouped(found, channels)
     if not is_one_file(output):
         if cases and output.suffix[1:].isalpha() and not os.path.exists(output):
-            notes.append(f"{output} is taken as a new folder. For one file, end it in {', '.join(names.WRITABLE)}.")
+            notes.append(f"{output} is taken as a new folder. For one file, end it in {', '.join(names.LABELS)}.")
         cases = [
             case._replace(labels=output / (case.name + (ending or _output_ending(case, trained_on)))) for case in cases
         ]
@@ -122,14 +124,14 @@ def _volumes_as_pictures(cases: Sequence[Case], trained_on: str | None) -> dict[
     return {
         place: f"cannot write {case.labels}: it can hold only the labels of a picture, and {case.sources[0]} is none"
         for place, case in enumerate(cases)
-        if names.ending(case.labels) in names.PICTURES
+        if names.any_ending(case.labels) in names.PICTURES
         and trained_on not in names.PICTURES
         and not is_picture(case.files[0])
     }
 
 
 def _output_ending(case: Case, trained_on: str | None) -> str:
-    ending = names.ending(first) if isinstance(first := case.sources[0], Path) else None
+    ending = names.any_ending(first) if isinstance(first := case.sources[0], Path) else None
     return trained_on if trained_on and ending in _PLAIN_IMAGES else names.WRITTEN_AS[ending or ".nii"]
 
 
@@ -146,7 +148,7 @@ def _find(path: Path, output: Path, pattern: str | None, trained_on: str | None,
     path = names.analyze_header(path) or path
     if not trained_on and is_picture(path):
         raise ValueError(f"{path} is not a 3D scan but one picture, and the model was not trained on pictures")
-    if names.ending(path):
+    if names.any_ending(path):
         return [Case(names.stem(path), [path])]
     if names.is_dicom(path):
         return [Case(names.stem(path), [Series((path,))])]

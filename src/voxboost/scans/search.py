@@ -48,7 +48,7 @@ class Search:
         self.found = kept
 
     def _preference(self, source: Source) -> int:
-        ending = names.ending(source) if isinstance(source, Path) else None
+        ending = names.any_ending(source) if isinstance(source, Path) else None
         if ending and ending == self._trained_on:
             return 2
         return 0 if ending in _USUALLY_CONVERTED else 1
@@ -76,7 +76,7 @@ class Search:
         self._data_files.update(text_headers.data_files_among(paths))
         dicom, strays = [], []
         for path in paths:
-            ending = names.ending(path) if self._trained_on or names.ending(path) not in names.PICTURES else None
+            ending = names.any_ending(path) if self._trained_on else names.ending(path)
             if path in self._data_files or (parent != self._folder and ending and _is_result(path)):
                 continue
             if path.name.startswith("."):
@@ -116,11 +116,11 @@ class Search:
             return "in the output folder"
         if "derivatives" in folders[:1] and (self._folder / "dataset_description.json").is_file():
             return "derived data of a BIDS dataset"
-        if names.ending(path) in (*names.TIFF, *names.PICTURES) and _is_result(path):
+        if names.any_ending(path) in (*names.TIFF, *names.PICTURES) and _is_result(path):
             return "earlier results"
-        if names.ending(path) in names.PICTURES and self._trained_on in names.TIFF:
+        if names.any_ending(path) in names.PICTURES and self._trained_on in names.TIFF:
             return "pictures, and the model was trained on TIFF"
-        if self._trained_on and names.ending(path) in names.TIFF:
+        if self._trained_on and names.any_ending(path) in (*names.TIFF, *names.PICTURES):
             return None
         return "not a volume" if _is_no_volume(path) else None
 
@@ -142,7 +142,7 @@ def _is_result(path: Path) -> bool:
     labels = [path]
     for owner, ending in ((path, names.PROBABILITIES), (path.parent, names.MASKS)):
         if owner.name.endswith(ending):
-            labels += [owner.with_name(owner.name.removesuffix(ending) + each) for each in names.WRITABLE]
+            labels += [owner.with_name(owner.name.removesuffix(ending) + each) for each in names.LABELS]
     return any(os.path.exists(names.receipt_of(each)) for each in labels)
 
 
@@ -150,7 +150,7 @@ def _is_preview(path: Path) -> bool:
     """A record is evidence too, since hidden receipts are often lost in a copy."""
     for ending in filter(path.name.endswith, (names.OTHER_PREVIEW, names.PREVIEW)):
         stem = path.parent / path.name.removesuffix(ending)
-        has_receipt = any(os.path.exists(names.receipt_of(Path(f"{stem}{each}"))) for each in names.WRITABLE)
+        has_receipt = any(os.path.exists(names.receipt_of(Path(f"{stem}{each}"))) for each in names.LABELS)
         if has_receipt and ending == names.PREVIEW and os.path.exists(f"{stem}{names.OTHER_PREVIEW}"):
             return False  # the preview gave way to it
         if has_receipt or os.path.exists(f"{stem}{records.ENDING}"):
@@ -159,11 +159,11 @@ def _is_preview(path: Path) -> bool:
 
 
 def is_picture(path: Path) -> bool:
-    if names.ending(path) in names.TIFF:
+    if names.any_ending(path) in names.TIFF:
         from voxboost.scans.formats import tiff
 
         return tiff.is_picture(path)
-    return names.ending(path) in names.PICTURES
+    return names.any_ending(path) in names.PICTURES
 
 
 def _is_no_volume(path: Path) -> bool:

@@ -20,7 +20,7 @@ def _format(source: Source) -> ModuleType:
         from voxboost.scans.formats import dicom
 
         return dicom
-    if (ending := names.ending(source)) in names.NIFTI:
+    if (ending := names.any_ending(source)) in names.NIFTI:
         return nifti
     if ending in (names.ANALYZE, *names.MGH):
         return analyze_mgh

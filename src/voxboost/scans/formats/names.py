@@ -23,7 +23,8 @@ MASKS = "_masks"  # ends the name of a result's folder of them
 PROBABILITIES = "_probabilities.nii"
 PREVIEW, OTHER_PREVIEW = ".png", ".preview.png"  # the second if labels or a scan have the first name
 DICOM_SEG, SLICER = ".dcm", ".seg.nrrd"
-WRITABLE = (*NIFTI, ".nrrd", ".mha", *TIFF, *PICTURES, DICOM_SEG)
+WRITABLE = (*NIFTI, ".nrrd", ".mha", *TIFF, ".bmp", DICOM_SEG)  # of a result's files, only its labels have these
+LABELS = (*WRITABLE, ".png")  # all that they can have
 # Volumes, and archives of them, that we neither read nor write.
 OTHER_SCANS = (
     *(".img", ".mnc", ".gipl", ".vtk", ".vti", ".par", ".rec", ".head", ".brik", ".mif"),
@@ -45,11 +46,17 @@ _FIRST_DICOM_TYPES = (b"UL", b"OB", b"CS", b"DA", b"UI")  # of those elements
 
 
 def ending(path: Path) -> str | None:
-    return next((each for each in (*WRITTEN_AS, *PICTURES) if path.name.lower().endswith(each)), None)
+    """That of a format for volumes."""
+    return next((each for each in WRITTEN_AS if path.name.lower().endswith(each)), None)
+
+
+def any_ending(path: Path) -> str | None:
+    """That of a format for volumes or for pictures."""
+    return ending(path) or next((each for each in PICTURES if path.name.lower().endswith(each)), None)
 
 
 def is_writable(path: Path) -> bool:
-    return path.name.lower().endswith(WRITABLE)
+    return path.name.lower().endswith(LABELS)
 
 
 def analyze_voxels(header: Path) -> Path | None:
