@@ -127,11 +127,11 @@ ENCODINGS = {
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_nrrd_encodings(encoding):
     pack = ENCODINGS[encoding]
-    Path("whole").write_bytes(b"a line\n" + pack(RAW))
+    Path("list.data").write_bytes(b"a line\n" + pack(RAW))
     for k, plane in enumerate(VOXELS):
         Path(f"s{k}").write_bytes(pack(plane.tobytes()))
     listed = "data file: LIST\n" + "\n".join(f"s{k}" for k in range(5))
-    for fields, voxels in (("", pack(RAW)), ("data file: whole\nline skip: 1\n", b""), (listed, b"")):
+    for fields, voxels in (("", pack(RAW)), ("data file: list.data\nline skip: 1\n", b""), (listed, b"")):
         scan = read(nrrd(f"spacings: 1 2 3\n{fields}", voxels, encoding))
         assert (scan.voxels == VOXELS).all() and scan.grid.spacing == (1, 2, 3) and not scan.notes
     for short in (pack(RAW)[:-20], pack(RAW[:-20])):

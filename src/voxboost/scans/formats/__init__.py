@@ -1,6 +1,7 @@
 """Reads scans, and writes labels on their grids. A library does each format."""
 
 import contextlib
+import errno
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -68,6 +69,8 @@ def _blaming(source: Source) -> Iterator[None]:
     except (PermissionError, FileNotFoundError) as error:
         raise BadScan(source, f"cannot open {error.filename}: {error.strerror}") from None
     except Exception as error:  # each library has its own ways to say this
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            raise BadScan(source, "the temporary folder has no room to unpack it") from None
         detail = str(error).strip().splitlines() or [type(error).__name__]
         raise BadScan(source, f"it is cut short or damaged ({detail[-1].strip()[-160:]})") from None
 

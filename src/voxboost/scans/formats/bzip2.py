@@ -14,7 +14,7 @@ from voxboost.scans.scan import BadScan, check_length
 
 ENCODINGS = ("bzip2", "bz2")
 _CHUNK = 1 << 20
-_STORAGE = re.compile(rb"(?im)^data ?file: *LIST[\s\S]*|^(?:encoding|data ?file|line ?skip|byte ?skip):(?!=).*\n?")
+_STORAGE = re.compile(rb"(?im)^data ?file: *LIST\s[\s\S]*|^(?:encoding|data ?file|line ?skip|byte ?skip):(?!=).*\n?")
 
 
 @contextlib.contextmanager
