@@ -3,6 +3,7 @@
 import csv
 import os
 import shutil
+import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from scipy.spatial.transform import Rotation
 from support import REAL_DATA
 
 from voxboost.scans import cases, formats
-from voxboost.scans.formats.dicom import listing
+from voxboost.scans.formats.dicom import listing, segmentation
+from voxboost.scans.structures import Structure
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -336,6 +338,74 @@ def test_dicom_seg_of_a_carelessly_anonymised_series(segment):
     seg = pydicom.dcmread("seg.dcm")
     assert seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices == 2
     assert seg.pixel_array.sum() == (PHANTOM > 500).sum() and not seg.PatientSex
+
+
+def nuclear(slices):
+    """It has no functional groups, and places only its first frame."""
+    save("scan/all.dcm", slices, SOPClassUID=uid.NuclearMedicineImageStorage)
+    dataset, first = pydicom.dcmread("scan/all.dcm"), groups_of(slices[0])
+    del dataset.SharedFunctionalGroupsSequence, dataset.PerFrameFunctionalGroupsSequence
+    dataset.DetectorInformationSequence = [item(**first["PlanePositionSequence"], **first["PlaneOrientationSequence"])]
+    dataset.update({**first["PixelMeasuresSequence"], "SpacingBetweenSlices": 2, "SliceThickness": 5})
+    dataset.save_as("scan/all.dcm")
+
+
+def unshared(slices):
+    """Each frame has its own rounding, and a localiser lies across them."""
+    slices = [replace(one, spacing=(0.8, 0.6 + k * 1e-6)) for k, one in enumerate(slices)]
+    save("scan/all.dcm", [*stack(Rotation.from_euler("x", 90, degrees=True))[3:4], *slices])
+
+
+@pytest.mark.parametrize(
+    ("write", "tilt"),
+    [
+        (classic, 0.31),
+        (lambda slices: classic(slices, SliceThickness=2.094, SpacingBetweenSlices=2.094), 0.31),
+        (lambda slices: classic(slices, SliceThickness=5), 0),
+        (lambda slices: classic(slices, SliceThickness=1), 0),
+        (lambda slices: save("scan/all.dcm", slices[::-1]), -0.31),
+        (unshared, 0.31),
+        (nuclear, 0),
+    ],
+    ids=["tilted", "with the table's step", "overlapping", "gapped", "enhanced", "unshared", "nuclear"],
+)
+def test_dicom_seg_has_the_volume_of_the_table(write, tilt, segment):
+    slices = stack(Rotation.from_rotvec([0.3, -0.2, 0.5]), tilt=tilt)
+    write(slices)
+    status, said = segment("scan", "-o", "seg.dcm")
+    assert status == 0, said
+    seg = pydicom.dcmread("seg.dcm")
+    (measures,) = seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence
+    with open("seg.csv") as file:
+        (row,) = csv.DictReader(file)
+    for depth in (measures.SliceThickness, measures.SpacingBetweenSlices):
+        millilitres = seg.pixel_array.sum() * numpy.prod(measures.PixelSpacing) * depth / 1000
+        assert millilitres == pytest.approx(float(row["millilitres"]), 1e-3) and depth == pytest.approx(2, 1e-3)
+    for frame, pixels in zip(seg.PerFrameFunctionalGroupsSequence, seg.pixel_array, strict=True):
+        place = frame.PlanePositionSequence[0].ImagePositionPatient
+        (source,) = (one for one in slices if numpy.allclose(one.position, place, atol=0.01))
+        assert (pixels == (source.values > 500)).all()
+
+
+def test_dicom_seg_carries_codes(tmp_path):
+    names = ["Left Kidney", "kidney_cyst_right", "liver", "rest of kidney"]
+    (case,) = cases.plan([classic(stack(), tmp_path / "scan")], tmp_path / "out", 1).cases
+    labels = numpy.arange(PHANTOM.size, dtype="u1").reshape(PHANTOM.shape) % 5
+    structures = [Structure(label, name, 1, 1.0) for label, name in enumerate(names, 1)]
+    segmentation.write(tmp_path / "seg.dcm", labels, case.sources[0], structures, "1")
+    found = [
+        [each.value for each in one.iterall() if each.keyword == "CodeValue" and each.value != "123110"]
+        for one in pydicom.dcmread(tmp_path / "seg.dcm").SegmentSequence
+    ]
+    assert found == [
+        ["91723000", "64033007", "7771000"],
+        ["64033007", "24028007", "49755003", "367643001"],
+        ["91723000", "10200004"],
+        ["85756007", "85756007"],
+    ]
+    if shutil.which("dciodvfy"):
+        said = subprocess.run(["dciodvfy", tmp_path / "seg.dcm"], capture_output=True, text=True).stderr
+        assert "Segmentation" in said and not [line for line in said.splitlines() if line.startswith("Error")], said
 
 
 def test_a_series_in_a_hidden_folder_is_left_out(segment):

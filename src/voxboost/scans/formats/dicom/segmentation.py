@@ -7,11 +7,12 @@ from typing import Any
 
 import highdicom
 import numpy
+from pydicom import Dataset
 from pydicom.sr.coding import Code
 from pydicom.uid import generate_uid
 from pydicom.valuerep import DA, TM
 
-from voxboost.scans.formats.dicom import headers, stacked
+from voxboost.scans.formats.dicom import headers, stacked, terminology
 from voxboost.scans.formats.dicom.headers import Frame
 from voxboost.scans.scan import BadScan, Grid, Series, Source
 from voxboost.scans.structures import Structure
@@ -25,7 +26,6 @@ _MAY_BE_EMPTY = (
 _SHARED_IDENTIFIERS = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
 _LONGEST_LABEL = 64  # bytes, for readers that count those
 _SERIES_NUMBER = 1000
-_TISSUE = Code("85756007", "SCT", "Tissue")  # a model's names have no codes
 _METHOD = Code("123110", "DCM", "Artificial Intelligence")
 
 
@@ -41,14 +41,16 @@ def write(path: Path, labels: numpy.ndarray, source: Any, structures: Sequence[S
     """Segments are numbered from 1, so each has its label in its description. Gives notes for the user."""
     frames, grid, _ = stacked(source)
     images = [headers.load(file) for file in dict.fromkeys(frame.file for frame in frames)]
-    filled = _fill_in(images, source, grid)
-    _even_out(images)
+    filled = _fill_in(images, source)
+    _even_out(images, frames, grid)
     present = [each for each in structures if each.voxels] or [*structures[:1]] or [Structure(1, "", 0, 0.0)]
+    names = [each.name for each in (*structures, *present)]
+    codings = dict(zip(names, terminology.codings(names), strict=True))
     segmentation = highdicom.seg.Segmentation(
         images,
         _as_the_source_has_them(_numbered(labels, present), frames, images),
         "BINARY",
-        [_description(number, each, version) for number, each in enumerate(present, 1)],
+        [_description(number, each, codings[each.name], version) for number, each in enumerate(present, 1)],
         series_instance_uid=generate_uid(),
         series_number=_SERIES_NUMBER,
         sop_instance_uid=generate_uid(),
@@ -86,7 +88,7 @@ def _as_the_source_has_them(slices: numpy.ndarray, frames: Sequence[Frame], imag
     return ordered
 
 
-def _fill_in(images: Sequence[Any], source: Series, grid: Grid) -> list[str]:
+def _fill_in(images: Sequence[Any], source: Series) -> list[str]:
     """What anonymising removes. Identifiers that are made up are the same for each run on these files."""
     filled: dict[str, None] = {}
     seed = [str(source.files[0].resolve()), str(images[0].get("ImagePositionPatient"))]
@@ -99,8 +101,6 @@ def _fill_in(images: Sequence[Any], source: Series, grid: Grid) -> list[str]:
             "SOPClassUID": headers.class_of(image),
         }
         needed |= {"Modality": "OT", **dict.fromkeys(_MAY_BE_EMPTY, "")}
-        if "PerFrameFunctionalGroupsSequence" not in image:
-            needed["SliceThickness"] = f"{grid.spacing[2]:.6g}"
         for name, value in needed.items():
             is_astray = name in shared and image.get(name) != value
             if name not in image or (value and not image.get(name)) or is_astray or not _is_valid(image[name]):
@@ -120,24 +120,53 @@ def _is_valid(element: Any) -> bool:
     return True
 
 
-def _even_out(images: Sequence[Any]) -> None:
-    """Reading has checked the geometry. But highdicom allows no rounding, and would copy a wrong step."""
-    for image in images:
-        image.pop("SpacingBetweenSlices", None)
-        for groups in image.get("SharedFunctionalGroupsSequence", ()):
-            for measures in groups.get("PixelMeasuresSequence", ()):
-                measures.pop("SpacingBetweenSlices", None)
-        for name in ("ImageOrientationPatient", "PixelSpacing"):
-            if name in images[0]:
-                image[name] = images[0][name]
+def _even_out(images: Sequence[Any], frames: Sequence[Frame], grid: Grid) -> None:
+    """Gives the images the geometry that reading has checked, since highdicom copies theirs and allows no rounding.
+
+    Readers take a frame's depth from its thickness or from its spacing, so both are the distance between the planes.
+    With a gantry tilt that is less than the table's step, and the source's slices may be thicker or thinner.
+    """
+    first = frames[0]
+    assert first.cosines is not None and first.pixel_spacing is not None
+    (depth,) = _decimals([abs(numpy.linalg.det(grid.affine[:3, :3])) / (grid.spacing[0] * grid.spacing[1])])
+    measures = {"PixelSpacing": _decimals(first.pixel_spacing), "SliceThickness": depth, "SpacingBetweenSlices": depth}
+    orientation = {"ImageOrientationPatient": _decimals(first.cosines)}
+    if len(images) > 1:
+        for image in images:
+            image.update({**measures, **orientation})
+        return
+    (image,) = images
+    places = [_item(ImagePositionPatient=_decimals(each.position)) for each in headers.frames_of(first.file, image)]
+    image.PerFrameFunctionalGroupsSequence = [_item(PlanePositionSequence=[each]) for each in places]
+    image.SharedFunctionalGroupsSequence = [
+        _item(PixelMeasuresSequence=[_item(**measures)], PlaneOrientationSequence=[_item(**orientation)])
+    ]
 
 
-def _description(number: int, structure: Structure, version: str) -> Any:
+def _decimals(numbers: Any) -> list[str]:
+    """DICOM allows 16 characters for each."""
+    return [f"{number:.9g}" for number in numbers]
+
+
+def _item(**fields: Any) -> Dataset:
+    item = Dataset()
+    item.update(fields)  # type: ignore[arg-type]
+    return item
+
+
+def _description(number: int, structure: Structure, coding: terminology.Coding, version: str) -> Any:
     name = structure.title.replace("\\", "/").encode()[:_LONGEST_LABEL].decode(errors="ignore")
     description = highdicom.seg.SegmentDescription(
-        *(number, name, _TISSUE, _TISSUE, "AUTOMATIC"),
+        *(number, name, coding.category, coding.type, "AUTOMATIC"),
         highdicom.AlgorithmIdentificationSequence("voxboost", _METHOD, version),
+        anatomic_regions=[coding.region] if coding.region else None,
         display_color=highdicom.color.CIELabColor.from_rgb(*structure.colour),
     )
     description.SegmentDescription = f"label {structure.label}"
+    if coding.side:
+        side = [highdicom.sr.CodedConcept.from_code(coding.side)]
+        if coding.region:
+            description.AnatomicRegionSequence[0].AnatomicRegionModifierSequence = side
+        else:
+            description.SegmentedPropertyTypeCodeSequence[0].SegmentedPropertyTypeModifierCodeSequence = side
     return description
