@@ -224,11 +224,12 @@ def test_checkpoints_that_hold_numpy_arrays(editable):
         ("nnUNetTrainer_SomethingNew", False),
     ],
 )
-def test_trainers_whose_weights_fit_are_accepted(trainer, is_known, editable, capsys):
+def test_only_familiar_trainers_are_taken_on_trust(trainer, is_known, editable, capsys):
     folder, segment = editable
     edit_checkpoint(folder, trainer_name=trainer)
-    assert segment() is not None
+    assert (segment() is not None) == is_known
     assert (trainer in capsys.readouterr().err) != is_known
+    assert is_known or segment("--any-trainer") is not None
 
 
 def test_a_forbidden_mirror_is_not_ignored_in_silence(editable, capsys):

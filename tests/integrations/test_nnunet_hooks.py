@@ -5,6 +5,7 @@ import inspect
 import numpy
 import pytest
 import torch
+from nnunet_cases import initialise
 from nnunetv2.inference import predict_from_raw_data as prediction
 from nnunetv2.postprocessing import remove_connected_components as postprocessing
 from support import REAL_DATA, on_kernels
@@ -115,10 +116,66 @@ def test_a_changed_label_manager_is_followed_and_side_effects_are_nnunets(ct, im
     assert numpy.abs(results[0] - results[1]).mean() < 1e-4
 
 
-def test_a_failed_write_is_raised(ct, image, tmp_path):
-    ours = voxboost.accelerate(folders.predictor(ct, False))
+def test_a_failed_write_is_raised_after_the_other_scans(ct, image, tmp_path):
+    ours, small = voxboost.accelerate(folders.predictor(ct, False)), image[:, :9, :9, :9]
+    properties = {
+        **PROPERTIES,
+        "sitk_stuff": {"spacing": (1, 1, 1), "origin": (0, 0, 0), "direction": numpy.eye(3).ravel()},
+    }
+    outputs = [str(tmp_path / name) for name in ("absent/case", "b", "c")]
     with pytest.raises(FileNotFoundError):
-        ours.predict_from_list_of_npy_arrays(image, None, PROPERTIES, str(tmp_path / "absent" / "case"))
+        ours.predict_from_list_of_npy_arrays([small] * 3, None, [properties] * 3, outputs)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["b.nii.gz", "c.nii.gz"]
+
+
+def spoiled(image, fault):
+    image = image[:, :12, :12, :12].copy()
+    image[numpy.s_[:, 3, 3, 3] if fault in ("nan", "inf") else ...] = float(fault)
+    return image
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"), [("nan", "NaN or infinite voxels"), ("inf", "NaN or infinite"), ("0", "alike"), ("7", "alike")]
+)
+def test_a_bad_scan_gets_nnunets_result_and_a_warning(image, fault, said):
+    stock, ours = (prediction.nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False) for _ in range(2))
+    for predictor in (stock, voxboost.accelerate(ours)):
+        initialise(predictor, folds=2)
+        predictor.use_mirroring = False
+    scans = [spoiled(image, fault), image[:, :12, :12, :12]]
+    labels, probabilities = stock.predict_single_npy_array(scans[0], dict(PROPERTIES), None, None, True)
+    with pytest.warns(RuntimeWarning) as caught:
+        bad, sound = ours.predict_from_list_of_npy_arrays(scans, None, [PROPERTIES] * 2, None, 1, True)
+        alone = ours.predict_single_npy_array(scans[0], dict(PROPERTIES))
+    assert len({str(each.message) for each in caught if said in str(each.message)}) == 2
+    assert (alone == bad[0]).all() and (sound[0] == ours.predict_single_npy_array(scans[1], dict(PROPERTIES))).all()
+    if fault in ("nan", "inf"):
+        numpy.testing.assert_equal(bad, (labels, probabilities))
+    else:  # nnU-Net's float16 weights underflow in the corners
+        numpy.testing.assert_allclose(*(each[:, 2:-2, 2:-2, 2:-2] for each in (bad[1], probabilities)), atol=1e-3)
+
+
+def test_a_nan_scan_does_not_end_a_batch_of_files(ct, image, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, voxels in zip("abc", (spoiled(image, "inf"), spoiled(image, "nan"), image[:, :9]), strict=True):
+        folders.save(tmp_path / "in" / f"{name}_0000.nii.gz", voxels[0], (2, 2, 2))
+    ours = voxboost.accelerate(folders.predictor(ct, False))
+    ours.plans_manager.plans["image_reader_writer"] = "NibabelIO"  # SimpleITK reads them as 0
+    with pytest.warns(RuntimeWarning, match="meaningless") as caught:
+        ours.predict_from_files(str(tmp_path / "in"), str(tmp_path / "out"), save_probabilities=True)
+    (warning,) = (str(each.message) for each in caught if "voxboost" in str(each.message))  # CT clips an infinity
+    assert str(tmp_path / "out" / "b") in warning
+    assert [len(list((tmp_path / "out").glob(f"?.{ending}"))) for ending in ("nii.gz", "npz", "pkl")] == [3, 3, 3]
+
+
+def test_nan_logits_are_never_silent():
+    ours = voxboost.accelerate(prediction.nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False))
+    initialise(ours)
+    with pytest.warns(RuntimeWarning, match="NaN or infinite voxels"):
+        assert ours.predict_logits_from_preprocessed_data(torch.full((1, 8, 8, 8), torch.nan)).isnan().all()
+    ours.list_of_parameters[0]["2.bias"][0] = torch.nan
+    with pytest.warns(RuntimeWarning, match="the network gave NaN"):
+        ours.predict_single_npy_array(numpy.arange(512.0).reshape(1, 8, 8, 8), {"spacing": [1, 1, 1]})
 
 
 @pytest.mark.skipif(not REAL_DATA.is_dir(), reason="needs the trained model")

@@ -1,19 +1,21 @@
 """Reads a results folder into a recipe. nnU-Net itself need not be installed."""
 
 import contextlib
-import json
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from voxboost.core.messages import cause
-from voxboost.integrations import checkpoints
-from voxboost.integrations.nnunet import networks, postprocessing
-from voxboost.integrations.nnunet.plans import Labels, Unsupported, check_supported, configuration_of
+from torch import nn
+
+from voxboost.core.messages import counted
+from voxboost.integrations.nnunet import networks, postprocessing, trainers, validation
+from voxboost.integrations.nnunet.labels import Labels
+from voxboost.integrations.nnunet.plans import Unsupported, check_supported, configuration_of
 from voxboost.integrations.nnunet.preprocessing import Preprocessing
 from voxboost.integrations.nnunet.readers import Reader
+from voxboost.integrations.nnunet.validation import Checkpoint, blaming
 from voxboost.scans import formats
 from voxboost.scans.formats import names
 from voxboost.scans.recipes import NnunetExport, Recipe
@@ -34,50 +36,48 @@ def load(folder: Path, choices: Choices) -> Recipe:
     folder = Path(os.path.abspath(folder)) if folder.name in ("", "..") else folder
     if not (folder / "plans.json").is_file():
         raise ValueError(f"{folder} has no plans.json")
-    try:
-        return _load(folder, choices)
-    except Unsupported as error:
-        raise Unsupported(f"{folder}: {error}") from None
-    except KeyError as error:
-        raise ValueError(f"{folder} is not a whole nnU-Net v2 results folder: {error} is missing") from None
-    except (TypeError, AttributeError, IndexError, AssertionError, RuntimeError) as error:
-        detail = " ".join(str(error).split())[:300] or cause(error)
-        raise ValueError(f"{folder}: the plans, dataset.json and the weights do not fit together: {detail}") from None
-
-
-def _load(folder: Path, choices: Choices) -> Recipe:
     choices.unpack(folder)
-    plans, dataset = _json(folder / "plans.json"), _json(folder / "dataset.json")
+    plans, dataset = validation.read_json(folder / "plans.json"), validation.read_json(folder / "dataset.json")
+    with blaming(folder / "dataset.json"):
+        labels, channels = Labels.of(dataset), validation.channels_of(dataset)
     folds = list(choices.folds) or _folds(folder, choices.checkpoint)
     paths = [folder / f"fold_{fold}" / choices.checkpoint for fold in folds]
-    saved = list(map(checkpoints.read, paths))
-    trainer = saved[0]["trainer_name"]
-    configuration = configuration_of(plans, name := saved[0]["init_args"]["configuration"])
-    check_supported(plans, configuration)
-    notes = [] if choices.any_trainer else networks.check_trainer(trainer)
+    saved = list(map(validation.read_checkpoint, paths))
+    name, mirror = saved[0].configuration, saved[0].mirror
+    with blaming(folder / "plans.json"):
+        if name not in plans["configurations"]:
+            raise ValueError(f"it has no configuration {name!r}, for which {paths[0]} was trained")
+        validation.check_plans(plans, name, channels)
+        configuration = configuration_of(plans, name)
+        check_supported(plans, configuration)
+        reader = Reader.named(plans["image_reader_writer"])
+        prepare = Preprocessing(plans, configuration, reader)
+    notes = []
+    if labels.unwritten:
+        notes.append(
+            f"the labels in {folder / 'dataset.json'} are not consecutive. As in nnU-Net, only 0 to "
+            f"{labels.classes - 1} are written, so never those of {', '.join(labels.unwritten)}."
+        )
     lacking = sorted(each.name for each in folder.glob("fold_[0-9]*") if not (each / choices.checkpoint).is_file())
     if lacking and not choices.folds:
         notes.append(f"left out {', '.join(lacking)} of {folder.name}, without {choices.checkpoint}.")
-    reader = Reader.named(plans["image_reader_writer"])
     previous = _previous_stage(folder, name, configuration.get("previous_stage"), choices)
     known = (
         choices.orientation
         or (previous and previous.orientation)
         or _training_orientation(folder, plans, reader, notes)
     )
-    prepare = Preprocessing(plans, configuration, reader)
-    labels, channels = Labels.of(dataset), len(dataset.get("channel_names") or dataset["modality"])
-    states = [checkpoints.without_wrapper_names(checkpoint["network_weights"]) for checkpoint in saved]
     earlier_labels = labels.foreground if previous else []
+    sizes = channels + len(earlier_labels), labels.classes
+    models = _networks(dict(zip(paths, saved, strict=True)), plans, dataset, sizes, choices.any_trainer)
+    if max(mirror, default=0) >= len(configuration["patch_size"]):
+        raise ValueError(f"{paths[0]}: its mirroring axes {mirror} do not fit a 2D configuration")
     recipe = Recipe(
-        [
-            networks.build(configuration, trainer, channels + len(earlier_labels), labels.classes, state)
-            for state in states
-        ],
+        [models[path] for path in paths],
         configuration["patch_size"],
         prepare,
         channels,
-        [int(axis) for axis in saved[0].get("inference_allowed_mirroring_axes") or ()],
+        mirror,
         labels.regions,
         labels.names,
         reading=reader.reading,
@@ -102,12 +102,46 @@ def _load(folder: Path, choices: Choices) -> Recipe:
     return recipe
 
 
+def _networks(
+    saved: Mapping[Path, Checkpoint],
+    plans: Mapping[str, Any],
+    dataset: Mapping[str, Any],
+    sizes: tuple[int, int],
+    any_trainer: bool,
+) -> dict[Path, nn.Module]:
+    """For each checkpoint, with these numbers of channels and classes. As in nnU-Net, the first names the trainer."""
+    path, first = next(iter(saved.items()))
+    is_planned = any_trainer or first.trainer in trainers.FAMILIAR
+    with blaming(path.parents[1] / "plans.json"):
+        configuration = configuration_of(plans, first.configuration)
+        configuration.pop("inherits_from", None)
+        configuration["architecture"] = networks.architecture_of(configuration)
+        if is_planned:
+            built = [networks.build(configuration, first.trainer, *sizes, each.state) for each in saved.values()]
+    if not is_planned:
+        checked = {**plans, "configurations": {first.configuration: configuration}}
+        with blaming(path):
+            built = trainers.build(first.trainer, checked, dataset, *sizes, len(saved))
+    for network, (path, checkpoint) in zip(built, saved.items(), strict=True):
+        try:
+            network.load_state_dict(checkpoint.state, assign=is_planned)
+        except (RuntimeError, AttributeError) as error:
+            given = f"{counted(sizes[0], 'input channel')} and {counted(sizes[1], 'class')}"
+            detail = " ".join(str(error).split())[:300]
+            raise ValueError(f"{path}, plans.json and dataset.json ({given}) do not fit together: {detail}") from None
+        with blaming(path):
+            validation.check_weights(network.float().eval())
+        for values in (*network.parameters(), *network.buffers()) if is_planned else ():
+            values.data = values.data.clone()  # they are mapped from the file, which training may overwrite
+    return dict(zip(saved, built, strict=True))
+
+
 def _previous_stage(folder: Path, name: str, stage: str | None, choices: Choices) -> Recipe | None:
     if not stage:
         return None
     earlier = folder.with_name(folder.name.removesuffix(name) + stage)
     if earlier == folder or not folder.name.endswith(name) or not earlier.is_dir():
-        raise Unsupported(f"this cascade needs its {stage} stage in a folder beside it, named alike")
+        raise Unsupported(f"{folder}: this cascade needs its {stage} stage in a folder beside it, named alike")
     return load(earlier, choices._replace(postprocess=False))
 
 
@@ -140,13 +174,6 @@ def _make_alike(first: Recipe, others: Sequence[Recipe]) -> None:
         raise ValueError("the models were trained in different orientations: pass --orientation")
     for each in recipes if known else ():
         each.orientation, each.is_orientation_unknown = next(iter(known)), False
-
-
-def _json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
 
 
 def _folds(folder: Path, checkpoint: str) -> list[str]:

@@ -6,7 +6,7 @@ import functools
 import pickle
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,9 @@ import torch
 from torch import nn
 
 from voxboost.core import devices, files, ledger, torch_graphs
-from voxboost.integrations.nnunet import interface, plans
+from voxboost.core.messages import cause
+from voxboost.integrations.nnunet import fallback, interface, plans
+from voxboost.integrations.nnunet.labels import Labels
 from voxboost.windows import blending, kept_replays, labelling
 from voxboost.windows.ensemble import Ensemble
 from voxboost.windows.folds import Folds
@@ -37,6 +39,10 @@ def logits(predictor: Any, volume: torch.Tensor) -> torch.Tensor:
     with _sweeping(predictor, [_network(predictor)], None, volume) as sweep:
         result = blending.all_logits(sweep, volume, torch.float16, device)
     ledger.note(ledger.ACCELERATED, "nnU-Net's sliding window")
+    if not fallback.is_finite(volume):
+        fallback.warn(None, volume.shape, "the scan has NaN or infinite voxels")
+    elif not fallback.is_finite(result):
+        fallback.warn(None, volume.shape, "the network gave NaN or infinite logits")
     return result
 
 
@@ -63,9 +69,32 @@ class Exporter:
             return [network], Folds(getattr(network, "_orig_mod", network), states)
         return self._twins, None
 
+    def predict(
+        self, volume: torch.Tensor, properties: dict[str, Any], output: str | None, is_compact: bool
+    ) -> Callable[[], Any]:
+        """Gives the step that writes or returns the result, which another thread may run.
+
+        A cascade's volume `is_compact` if its last channel is the earlier stage's labels.
+        """
+        try:
+            if not fallback.is_finite(volume):
+                raise ValueError("it has NaN or infinite voxels")
+            labelled = self._label(volume, properties, output, is_compact)
+        except ValueError as error:
+            reason = cause(error)
+        else:
+            if fallback.is_blank(volume[:-1] if is_compact else volume):
+                fallback.warn(output, volume.shape, "all voxels of the scan are alike")
+            return functools.partial(self._finish, labelled, properties, output)
+        if is_compact:
+            volume = blending.one_hot(volume, Labels.of(self._predictor.dataset_json).foreground)
+        result = fallback.by_nnunet(self._predictor, volume, properties, output, self._with_probabilities, reason)
+        return lambda: result
+
     @torch.inference_mode()
-    def label(self, volume: torch.Tensor, properties: dict[str, Any], output: str | None, is_compact: bool) -> Labelled:
-        """A cascade's volume `is_compact` if its last channel is the earlier stage's labels."""
+    def _label(
+        self, volume: torch.Tensor, properties: dict[str, Any], output: str | None, is_compact: bool
+    ) -> Labelled:
         predictor, configuration = self._predictor, self._predictor.configuration_manager
         order = predictor.plans_manager.transpose_forward
         spacing = [properties["spacing"][axis] for axis in order]
@@ -76,7 +105,7 @@ class Exporter:
                 plans.target_spacing(configuration.configuration, spacing), spacing
             ),
         )
-        known = plans.Labels.of(predictor.dataset_json)
+        known = Labels.of(predictor.dataset_json)
         probabilities = Probabilities() if self._with_probabilities else None
         with contextlib.ExitStack() as scratch, _sweeping(predictor, *self._members(), volume) as sweep:
             if probabilities and output is not None:
@@ -87,7 +116,7 @@ class Exporter:
             labels = labels if labels.dtype == numpy.uint8 else labels.astype(numpy.uint16)
             return Labelled(labels, probabilities, scratch.pop_all())
 
-    def finish(self, labelled: Labelled, properties: dict[str, Any], output: str | None) -> Any:
+    def _finish(self, labelled: Labelled, properties: dict[str, Any], output: str | None) -> Any:
         labels, probabilities, scratch = labelled
         if output is None:
             return (labels, probabilities.array) if probabilities else labels

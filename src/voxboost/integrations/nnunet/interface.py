@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from voxboost.integrations.nnunet import plans, versions
+from voxboost.integrations.nnunet.labels import Labels
 from voxboost.integrations.nnunet.plans import Unsupported
 
 PREDICTION = "nnunetv2.inference.predict_from_raw_data"
@@ -56,7 +57,7 @@ def _check_labels(predictor: Any) -> None:
         raise Unsupported("its label manager is not the one in its plans")
     check_code(own, "convert_logits_to_segmentation convert_probabilities_to_segmentation")
     check_code(own, "apply_inference_nonlin revert_cropping_on_probabilities")
-    if plans.Labels.of(predictor.dataset_json).regions is None:
+    if Labels.of(predictor.dataset_json).regions is None:
         check_code(own, "inference_nonlin")
     elif own.inference_nonlin is not torch.sigmoid:
         raise Unsupported("its regions are not sigmoids")

@@ -1,8 +1,8 @@
 """Builds the network that the plans describe. Plans may name only torch's layers and nnU-Net's architectures."""
 
 import importlib
-import re
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,45 +11,54 @@ from torch import nn
 from voxboost.integrations.nnunet.plans import Unsupported
 
 _ARCHITECTURES = ("PlainConvUNet", "ResidualEncoderUNet", "ResidualUNet")
-# Words in the names of nnU-Net's trainers and of published ones, which vary only how the planned network is trained.
-_VARIATIONS = re.compile(
-    r"nnUNetTrainer(_|\d|k(?![a-z])|ep(ochs?)?|en(?=\d)|NoMirroring|onlyMirror|NoDA|noDummy2DDA|DA(Ext)?|Seg|Ord|warmup"
-    r"|CosAnneal|Vanilla|Ada[mn]|Dice|CE|TopK|Loss|LS|noSmooth|NoDeepSupervision|(probabilistic|unbalanced)Oversampling"
-    r"|BN|SkeletonRecall|MOSAIC|(Half|Quarter)LR)*",
-    re.IGNORECASE,
-)
-# These would change a network and leave its weights fitting.
-_OTHER_LAYERS = re.compile(r"(?i:relu|gelu|silu|mish|swish|groupnorm|layernorm|sigmoid|tanh|regress)|ELU|GN(?![A-Z])")
+_MODULE = "dynamic_network_architectures.architectures.unet"
 
 
-def check_trainer(name: str) -> list[str]:
-    """Gives notes for the user. Whether the weights fit shows when they are loaded."""
-    if _VARIATIONS.fullmatch(name):
-        return []
-    advice = "may have changed the network in a way that its weights do not show. If it has not, pass --any-trainer"
-    if "nnUNetTrainer" not in name or _OTHER_LAYERS.search(name):
-        raise Unsupported(f"the trainer {name} {advice}")
-    return [f"the weights fit the planned network, which is used. But the trainer {name} is not known, and {advice}."]
+def architecture_of(configuration: Mapping[str, Any]) -> dict[str, Any]:
+    """With every name checked and respelled, since nnU-Net imports and calls whatever the plans name."""
+    architecture = configuration.get("architecture") or _from_old_plans(configuration)
+    package, _, name = architecture["network_class_name"].rpartition(".")
+    if name not in _ARCHITECTURES or not package.startswith("dynamic_network_architectures."):
+        raise Unsupported(f"the architecture {architecture['network_class_name']} is not supported")
+    arguments, imported = dict(architecture["arch_kwargs"]), list(architecture["_kw_requires_import"])
+    for key in {*imported, *(key for key, value in arguments.items() if isinstance(value, str))}:
+        kind = arguments[key] and _layer(arguments[key])
+        arguments[key] = kind and f"{kind.__module__}.{kind.__name__}"
+    return {"network_class_name": f"{_MODULE}.{name}", "arch_kwargs": arguments, "_kw_requires_import": imported}
 
 
 def build(
     configuration: Mapping[str, Any], trainer: str, channels: int, classes: int, state: Mapping[str, Any]
 ) -> nn.Module:
-    architecture = configuration.get("architecture") or _from_old_plans(configuration)
-    package, _, name = architecture["network_class_name"].rpartition(".")
-    if name not in _ARCHITECTURES or not package.startswith("dynamic_network_architectures."):
-        raise Unsupported(f"the architecture {architecture['network_class_name']} is not supported")
+    """On the meta device, so that no time goes on random weights. The `state` shows only which norms it has."""
+    architecture = architecture_of(configuration)
     arguments = {**architecture["arch_kwargs"], "deep_supervision": False}
     for key in architecture["_kw_requires_import"]:
         arguments[key] = arguments[key] and _layer(arguments[key])
-    if "BN" in trainer and any(key.endswith("running_mean") for key in state):
+    if "BN" in trainer and any(str(key).endswith("running_mean") for key in state):
         norm = nn.BatchNorm2d if arguments["conv_op"] is nn.Conv2d else nn.BatchNorm3d
         arguments.update(norm_op=norm, norm_op_kwargs={"eps": 1e-5, "affine": True})
-    kind = getattr(importlib.import_module("dynamic_network_architectures.architectures.unet"), name)
-    with torch.device("meta"):  # so that no time goes on random weights
-        network = kind(input_channels=channels, num_classes=classes, **arguments)
-    network.load_state_dict(state, assign=True)
-    return network.float().eval()
+    _check_patch(configuration["patch_size"], arguments)
+    kind = getattr(importlib.import_module(_MODULE), architecture["network_class_name"].rpartition(".")[2])
+    with torch.device("meta"):
+        network: nn.Module = kind(input_channels=channels, num_classes=classes, **arguments)
+    return network
+
+
+def _check_patch(patch: Sequence[int], arguments: Mapping[str, Any]) -> None:
+    """The decoder could not join its skip connections otherwise."""
+    if arguments["conv_op"] is not getattr(nn, f"Conv{len(patch)}d"):
+        raise ValueError(f"patch_size {patch} does not fit a network of {arguments['conv_op'].__name__}")
+    strides = arguments["strides"]
+    given = [strides] * arguments["n_stages"] if isinstance(strides, int) else strides
+    stages = [[each] * len(patch) if isinstance(each, int) else each for each in given]
+    if not all(len(each) == len(patch) and all(type(step) is int and step > 0 for step in each) for each in stages):
+        raise ValueError(f"strides must be {len(patch)} whole numbers above 0 for each stage, not {strides}")
+    total = [math.prod(steps) for steps in zip(*stages, strict=True)]
+    if any(side % step for side, step in zip(patch, total, strict=True)):
+        raise ValueError(f"patch_size {patch} must be a multiple of {total}, for the network's strides")
+    if list(patch) == total and arguments.get("norm_op") in (nn.InstanceNorm2d, nn.InstanceNorm3d):
+        raise ValueError(f"patch_size {patch} leaves the deepest stage one voxel, which cannot be normalised")
 
 
 def _layer(path: str) -> type:
@@ -81,7 +90,7 @@ def _from_old_plans(configuration: Mapping[str, Any]) -> dict[str, Any]:
         "nonlin_kwargs": {"inplace": True},
     }
     return {
-        "network_class_name": f"dynamic_network_architectures.architectures.unet.{name}",
+        "network_class_name": f"{_MODULE}.{name}",
         "arch_kwargs": {**arguments, **layers},
         "_kw_requires_import": list(layers),
     }

@@ -19,7 +19,7 @@ def configuration_of(plans: Mapping[str, Any], name: str) -> dict[str, Any]:
     seen: list[str] = []
     while name:
         if name in seen or name not in plans["configurations"]:
-            raise ValueError(f"the plans have no configuration {name!r}, or it inherits from itself")
+            raise ValueError(f"it has no configuration {name!r}, or that inherits from itself")
         seen.append(name)
         merged = {**plans["configurations"][name], **merged}
         name = plans["configurations"][name].get("inherits_from")
@@ -62,7 +62,10 @@ class Resampling(NamedTuple):
             raise Unsupported(f"the resampling {function} of {kind} is not supported")
         if bool(given.get("is_seg")) != (kind == "seg") or not set(orders) <= ({0, 1, 3} if kind == "data" else {0, 1}):
             raise Unsupported(f"resampling {kind} with {given} is not supported")
-        return cls(*orders, force, given.get("separate_z_anisotropy_threshold", ANISOTROPY))
+        threshold = given.get("separate_z_anisotropy_threshold", ANISOTROPY)
+        if force not in (None, True, False) or not (isinstance(threshold, (int, float)) and threshold >= 0):
+            raise Unsupported(f"resampling {kind} with {given} is not supported")
+        return cls(*orders, force, threshold)
 
     def separate_axis(self, old: Sequence[float], new: Sequence[float]) -> int | None:
         """Given the two spacings."""
@@ -76,27 +79,3 @@ class Resampling(NamedTuple):
     def nearest_axes(self, old: Sequence[float], new: Sequence[float]) -> list[int]:
         separate = self.separate_axis(old, new)
         return [axis for axis in range(3) if (self.separate_order if axis == separate else self.order) == 0]
-
-
-class Labels(NamedTuple):
-    classes: int
-    regions: list[int] | None
-    names: dict[int, str]
-    foreground: list[int]  # every label but the background
-
-    @classmethod
-    def of(cls, dataset: Mapping[str, Any]) -> "Labels":
-        listed = {
-            str(name): [int(each) for each in (value if isinstance(value, (list, tuple)) else [value])]
-            for name, value in dataset["labels"].items()
-            if name != "ignore"
-        }
-        names = {values[0]: name for name, values in listed.items() if len(values) == 1}
-        foreground = sorted({label for values in listed.values() for label in values} - {0})
-        if all(len(values) == 1 for values in listed.values()):
-            return cls(len(names), None, names, foreground)
-        regions = [int(each) for each in dataset["regions_class_order"]]
-        for label in set(regions) - set(names):  # it is what its region keeps after the later ones are painted
-            owner = [name for name, values in listed.items() if any(values)][regions.index(label)]
-            names[label] = f"rest of {owner}"
-        return cls(len(regions), regions, names, foreground)

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy
 
+from voxboost.integrations.nnunet import validation
 from voxboost.integrations.nnunet.components import largest_components
+from voxboost.integrations.nnunet.labels import number
 from voxboost.integrations.nnunet.plans import Unsupported
 
 _STEP = "remove_all_but_largest_component_from_segmentation"
@@ -23,7 +25,7 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == ("numpy", "dtype"):
             return numpy.dtype
         if module.startswith("numpy.") and name == "scalar":
-            return lambda dtype, data: int(numpy.frombuffer(data, dtype)[0])
+            return lambda dtype, data: numpy.frombuffer(data, dtype)[0].item()
         raise Unsupported(f"the post-processing {name} is not supported; --no-postprocessing leaves it out")
 
 
@@ -32,7 +34,7 @@ def find(folder: Path, folds: Sequence[str]) -> Path | None:
     others = sorted(folder.glob("crossval_results_folds_*/postprocessing.pkl"))
     if (found := next((path for path in own if path.is_file()), None)) or len(others) < 2:
         return found or next(iter(others), None)
-    raise ValueError("there are several postprocessing.pkl files: copy one to the top, or pass --no-postprocessing")
+    raise ValueError(f"{folder} has several postprocessing.pkl files: copy one to the top, or pass --no-postprocessing")
 
 
 def find_for_ensemble(folders: Sequence[Path]) -> Path | None:
@@ -43,22 +45,29 @@ def find_for_ensemble(folders: Sequence[Path]) -> Path | None:
 
 
 def load(path: Path) -> Callable[[numpy.ndarray], numpy.ndarray]:
-    try:
-        with open(path, "rb") as file:
-            _, settings = _Unpickler(file).load()
+    with open(path, "rb") as file, validation.blaming(path):
+        try:
+            steps, settings = _Unpickler(file).load()
+            is_whole = list(steps) == [_STEP] * len(settings)
+        except Unsupported:
+            raise
+        except Exception:
+            is_whole = False
+        if not is_whole:
+            raise ValueError("it is cut short or damaged; --no-postprocessing leaves it out")
         return functools.partial(_apply, [(_flat(each["labels_or_regions"]), _background(each)) for each in settings])
-    except Unsupported:
-        raise
-    except Exception:
-        raise ValueError(f"{path} is cut short or damaged") from None
 
 
 def _background(settings: Mapping[str, Any]) -> int:
-    return int(settings.get("background_label", 0))
+    if (label := number("background_label", settings.get("background_label", 0))) > 255:
+        raise Unsupported(f"a background_label of {label} is not supported; --no-postprocessing leaves it out")
+    return label
 
 
 def _flat(labels: Any) -> list[int]:
-    return [each for item in labels for each in _flat(item)] if isinstance(labels, (list, tuple)) else [int(labels)]
+    if isinstance(labels, (list, tuple)):
+        return [each for item in labels for each in _flat(item)]
+    return [number("a label", labels)]
 
 
 def _apply(steps: Sequence[tuple[list[int], int]], labels: numpy.ndarray) -> numpy.ndarray:

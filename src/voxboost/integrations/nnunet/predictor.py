@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -138,11 +138,8 @@ def _from_iterator(
             volume, properties, output = _volume_of(item), item["data_properties"], item["ofile"]
             name = f"image of shape {volume.shape}" if output is None else os.path.basename(output)
             print(f"\nPredicting {name}:")  # as nnU-Net does, since programs follow its progress by these lines
-            labelled = exporter.label(volume, properties, output, is_compact="compact" in item)
-            results.append(writer.submit(exporter.finish, labelled, properties, output))
-            del labelled
-            for earlier in results[-2:-1]:
-                earlier.result()
+            results.append(writer.submit(exporter.predict(volume, properties, output, is_compact="compact" in item)))
+            wait(results[-2:-1])  # as in nnU-Net, a failed write is raised only after the other scans
             print(f"done with {name}")
     getattr(data_iterator, "_finish", lambda: None)()
     return [each.result() for each in results]
@@ -158,8 +155,7 @@ def _from_array(
 ) -> Any:
     exporter = inference.Exporter(predictor, save_or_return_probabilities)
     item = preparation.of_array(predictor, input_image, segmentation_previous_stage, image_properties)
-    properties, output = item["data_properties"], output_file_truncated
-    return exporter.finish(exporter.label(_volume_of(item), properties, output, "compact" in item), properties, output)
+    return exporter.predict(_volume_of(item), item["data_properties"], output_file_truncated, "compact" in item)()
 
 
 def _in_sequence(

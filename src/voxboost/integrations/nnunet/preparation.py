@@ -81,7 +81,8 @@ class _QuickConfiguration:
 
     def resampling_fn_data(self, data: Any, size: Sequence[int], old: Sequence[float], new: Sequence[float]) -> Any:
         how = self._splines()
-        if how is None or data.shape[1:] == tuple(size):
+        # SciPy spreads a NaN in its own way.
+        if how is None or data.shape[1:] == tuple(size) or not numpy.isfinite([data.min(), data.max()]).all():
             return self._own.resampling_fn_data(data, size, old, new)
         orders = how.order, how.separate_axis(old, new), how.separate_order
         channels = torch.from_numpy(numpy.ascontiguousarray(data, numpy.float32))
