@@ -17,8 +17,13 @@ _LIGHTNING = "pytorch-lightning_version"
 
 
 def load_into(network: torch.nn.Module, path: Path, title: str, key: str | None = None) -> None:
+    fit(network, state_dict(path, network.state_dict().keys(), key), path, title)
+
+
+def fit(network: torch.nn.Module, state: dict[str, Any], path: Path, title: str, is_strict: bool = True) -> None:
+    """Loads a state that was read from `path`."""
     try:
-        network.load_state_dict(state_dict(path, network.state_dict().keys(), key))
+        network.load_state_dict(state, is_strict)
     except RuntimeError as error:
         raise ValueError(f"{path} does not fit {title}: {' '.join(str(error).split())[:400]}") from None
 
@@ -102,10 +107,22 @@ def read(path: Path) -> Any:
 class _Array(list[Any]):
     """Stands in for a NumPy array, as nested lists. NumPy's own class could be made to follow pointers in the file."""
 
+    dtype: Any = None
+
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, shape, dtype, is_fortran, content = state
         if dtype.kind in "biuf" and shape:  # no other kind is needed to predict
             self[:] = numpy.frombuffer(content, dtype).reshape(shape, order="F" if is_fortran else "C").tolist()
+            self.dtype = dtype
+
+
+def with_arrays(content: Any) -> Any:
+    """What `read` gave, with its numeric arrays as NumPy's again."""
+    if isinstance(content, _Array):
+        return numpy.array(content, content.dtype)
+    if isinstance(content, dict):
+        content.update({key: with_arrays(value) for key, value in content.items()})  # a state_dict has attributes
+    return type(content)(map(with_arrays, content)) if type(content) in (list, tuple) else content
 
 
 def _new_array(*_: object) -> _Array:
