@@ -195,6 +195,19 @@ def test_labels_come_back_without_an_inversion(tmp_path):
     assert_agree(Bundle(tmp_path / "a", after=[ARGMAX]).ours(), Bundle(tmp_path / "b").theirs())
 
 
+def test_itks_affine_decides_where_the_bundle_names_its_reader(tmp_path):
+    import SimpleITK
+
+    bundle = Bundle(tmp_path)
+    bundle.store(OBLIQUE)
+    bundle.content["preprocessing"]["transforms"][0]["reader"] = "ITKReader"
+    bundle.change()
+    scan, image = formats.read([bundle.scan], 10**7), SimpleITK.ReadImage(bundle.scan)
+    data, _ = bundle.load().prepare.__self__.preprocessing(scan, scan.grid.orientation, 10**7)
+    axes = numpy.diag([-1, -1, 1]) @ numpy.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
+    assert (data["image"].meta["original_affine"][:3, :3] == axes).all() and (axes != scan.grid.affine[:3, :3]).any()
+
+
 def test_lazy_steps(tmp_path):
     bundle = Bundle(tmp_path)
     bundle.change(preprocessing=bundle.content["preprocessing"] | {"lazy": True})
@@ -216,7 +229,7 @@ def test_probabilities_get_no_second_sigmoid(after, tmp_path):
     bundle.save({f"0.{name}": each for name, each in weights(classes=1).items()})
     recipe, kept = bundle.load(), Probabilities()
     assert_agree(labels := bundle.ours(recipe, probabilities=kept), bundle.theirs())
-    assert recipe.names == {1: "liver"} and ((kept.array[0] >= 0.5) == labels).all()
+    assert recipe.names == {1: "liver"} and ((kept.array[0] > 0.5) == labels).all()
 
 
 @pytest.mark.parametrize("after", [[SOFTMAX, ARGMAX, NEAREST], [SOFTMAX, LINEAR, ARGMAX]])
@@ -278,6 +291,14 @@ def test_no_weights_are_left_random_in_silence(tmp_path):
         bundle.load()
     bundle.change(handlers=[])
     assert bundle.load().models[0].weight.equal(weights()["weight"])
+
+
+def test_set_up_may_fail_only_where_it_does_not_touch_the_model(tmp_path):
+    bundle = Bundle(tmp_path, initialize=["$open(@bundle_root + '/datalist.json')"])
+    assert "datalist.json" in bundle.load().notes[0]
+    bundle.change(initialize=["$@network.no_such_method()"])
+    with pytest.raises(ValueError, match=r"inference\.json: its initialize::0 failed"):
+        bundle.load()
 
 
 def test_an_ensemble(tmp_path):

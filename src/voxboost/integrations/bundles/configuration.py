@@ -39,6 +39,7 @@ class Configuration:
         self.parser.update({"bundle_root": str(self.root), "device": "$torch.device('cpu')"})
         self.parser.resolve_macro_and_relative_ids()
         self.parser.set(_on_cpu(self.parser.get()))
+        self.reads_with_itk = any(reading.names_itk(settings) for _, settings in self.components("LoadImaged"))
         for _, settings in self.components("LoadImaged"):
             reading.drop_plain_reader(settings)
         for _, settings in self.components("SwinUNETR"):

@@ -12,12 +12,12 @@ from monai import transforms
 from monai.data import ImageWriter, MetaTensor
 from monai.utils import get_equivalent_dtype
 
-from voxboost.integrations.bundles import sampling
+from voxboost.integrations.bundles import sampling, tracing
 from voxboost.integrations.bundles.errors import blaming
 from voxboost.integrations.bundles.numbering import Numbering
 from voxboost.integrations.bundles.postprocessing import PREDICTION, Ending, is_inversion
 from voxboost.integrations.bundles.preprocessing import Preprocessing
-from voxboost.integrations.bundles.steps import steps_of, stock_name
+from voxboost.integrations.bundles.steps import stock_name
 from voxboost.scans.scan import Scan
 from voxboost.windows.probabilities import Probabilities
 
@@ -67,9 +67,11 @@ class Finishing:
         return self._returned(result, is_inverted).as_subclass(torch.Tensor)
 
     def _apply(self, step: Any, data: dict[str, Any]) -> dict[str, Any]:
-        earlier = list(steps_of(self._preprocessing.transform))
-        others = [each for each in earlier if isinstance(each, transforms.InvertibleTransform) and not stock_name(each)]
-        is_plain = stock_name(step) == "Invertd" and self._preprocessing.has("Spacingd") and not others
+        undone = self._preprocessing.invertible_steps
+        inverts_ours = stock_name(step) == "Invertd" and step.transform is self._preprocessing.transform
+        if inverts_ours and not undone and not any(step.post_func):
+            return data  # MONAI would only warn
+        is_plain = inverts_ours and all(stock_name(each) in tracing.KNOWN_STEPS for each in undone)
         with (
             self._preprocessing.lock,
             blaming(self._path, f"its post-processing {type(step).__name__} failed"),
@@ -123,14 +125,14 @@ class Finishing:
     def _chosen(self, result: torch.Tensor, numbering: Numbering) -> numpy.ndarray:
         ending = self._ending
         if ending.gives_masks and (numbering.regions or len(result) > 1):
-            return numbering.painted((result >= 0.5).numpy())
+            return numbering.painted((result > 0.5).numpy())
         if len(result) > 1:
             if not ending.pick and not result.frac().any() and result.max() == 1 and (result.sum(0) > 1).any():
                 raise ValueError(f"{self._path}: it gives masks that overlap, which one volume of labels cannot hold")
             return result.float().max(0).indices.numpy()
         if ending.pick or not result.is_floating_point() or not result.frac().any():
             return result[0].numpy()
-        return (result[0] >= (0.5 if are_probabilities(result) else 0)).numpy()
+        return (result[0] > (0.5 if are_probabilities(result) else 0)).numpy()
 
     def keep(self, probabilities: Probabilities, classes: int, channel: Callable[[int], Any], is_sigmoid: bool) -> None:
         """Takes each `channel` from the network's grid to the scan's, as the bundle takes its own result."""

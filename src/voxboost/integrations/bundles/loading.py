@@ -51,7 +51,7 @@ def _load(path: Path, choices: Choices) -> Recipe:
         weights.Weights(again, None)
         return weights.networks_of(again)
 
-    preprocessing = Preprocessing(configuration.part("pre-processing"), path)
+    preprocessing = Preprocessing(configuration.part("pre-processing"), path, configuration.reads_with_itk)
     if choices.orientation and preprocessing.has("Orientationd"):
         raise ValueError("--orientation has no effect, since its Orientationd turns each scan")
     networks = loading.load(rebuild)

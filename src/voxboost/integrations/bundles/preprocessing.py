@@ -19,9 +19,9 @@ from voxboost.scans.scan import Scan
 
 
 class Preprocessing:
-    def __init__(self, transform: Any, path: Path) -> None:
+    def __init__(self, transform: Any, path: Path, reads_with_itk: bool) -> None:
         """`path` is the config's."""
-        self._read, self._path = Reading(list(steps_of(transform))), path
+        self._read, self._path = Reading(list(steps_of(transform)), reads_with_itk), path
         self.transform = transform if type(transform) is transforms.Compose else transforms.Compose([transform])
         self.keys = self._read.keys
         self.lock = threading.Lock()  # transforms keep state while they run, and while they are inverted
@@ -33,6 +33,10 @@ class Preprocessing:
 
     def has(self, name: str) -> bool:
         return any(stock_name(step) == name for step in steps_of(self.transform))
+
+    @property
+    def invertible_steps(self) -> list[Any]:
+        return [step for step in steps_of(self.transform) if isinstance(step, transforms.InvertibleTransform)]
 
     def image_key(self, data: dict[str, Any]) -> str:
         """That of the network's input."""

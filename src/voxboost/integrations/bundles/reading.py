@@ -1,6 +1,9 @@
 """voxboost reads a bundle's scans itself, and hands them over as MONAI's `LoadImaged` would."""
 
+import contextlib
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy
@@ -10,8 +13,10 @@ from monai.utils import get_equivalent_dtype
 
 from voxboost.integrations.bundles.steps import TRUTH, stock_name
 from voxboost.scans import recipes
-from voxboost.scans.scan import Scan
+from voxboost.scans.formats import nifti
+from voxboost.scans.scan import Grid, Scan
 
+_ROUNDING = 5e-3  # voxels
 _PLAIN_OPTIONS = {
     "as_closest_canonical": False,
     "reverse_indexing": False,
@@ -23,20 +28,25 @@ _SCAN_READERS = (data.NibabelReader, data.ITKReader, data.PydicomReader, data.Nr
 _NOT_FOR_READERS = {"_target_", "keys", "reader", "dtype", "image_only", "ensure_channel_first", "allow_missing_keys"}
 
 
+def names_itk(settings: dict[str, Any]) -> bool:
+    """Of a `LoadImaged` in the configuration."""
+    return "itkreader" in str(settings.get("reader")).lower()
+
+
 def drop_plain_reader(settings: dict[str, Any]) -> None:
-    """Of a `LoadImaged` in the configuration. Merely to make an ITKReader would need ITK."""
+    """Merely to make an ITKReader would need ITK."""
     if str(settings.get("reader")).lower() == "itkreader" and settings.keys() <= _NOT_FOR_READERS:
         del settings["reader"]
 
 
 class Reading:
-    def __init__(self, steps: Sequence[Any]) -> None:
+    def __init__(self, steps: Sequence[Any], uses_itk: bool) -> None:
         """From all the steps of the pre-processing."""
         loads = [step for step in steps if stock_name(step) == "LoadImaged"]
         self._loaders = {key: step._loader for step in loads for key in step.keys if key != TRUTH}
         if not self._loaders or steps[0] is not loads[0]:
             raise ValueError("its pre-processing must begin with LoadImaged")
-        self.keys = list(self._loaders)
+        self.keys, self._uses_itk = list(self._loaders), uses_itk
         self._channel_steps = [step for step in steps if stock_name(step) == "EnsureChannelFirstd"]
         for loader in self._loaders.values():
             _check(loader)
@@ -45,7 +55,8 @@ class Reading:
 
     def __call__(self, scan: Scan, orientation: str) -> dict[str, Any]:
         """Several keys take a channel each."""
-        grid, voxels = scan.grid.turned(orientation), scan.grid.turning(orientation)(scan.voxels).swapaxes(-1, -3)
+        grid = (_as_itk_rounds(scan.grid) if self._uses_itk else scan.grid).turned(orientation)
+        voxels = scan.grid.turning(orientation)(scan.voxels).swapaxes(-1, -3)
         if len(self.keys) not in (1, len(voxels)):
             raise ValueError(f"the bundle takes the channels {', '.join(self.keys)}, but the scan has {len(voxels)}")
         loaded: dict[str, Any] = {}
@@ -69,6 +80,24 @@ class Reading:
         if len(channels) == 1 and (stated is not None or not self._loaders[key].ensure_channel_first):
             return channels[0], numpy.nan
         return channels, 0
+
+
+def _as_itk_rounds(grid: Grid) -> Grid:
+    """ITK's affine for a NIfTI header differs from nibabel's in its last digits, which decide ties and sizes."""
+    if grid.header is None:
+        return grid
+    import SimpleITK
+
+    from voxboost.scans.formats import itk
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(RuntimeError):
+        path, reader = Path(folder, "header.nii"), SimpleITK.ImageFileReader()
+        path.write_bytes(nifti.header_for(grid, grid.size[::-1], numpy.uint8))
+        reader.SetFileName(str(path))
+        reader.ReadImageInformation()
+        theirs = grid._replace(affine=itk.grid_of(reader).affine)
+        return theirs if theirs.orientation == grid.orientation and grid.offset_of(theirs) < _ROUNDING else grid
+    return grid
 
 
 def _check(loader: Any) -> None:

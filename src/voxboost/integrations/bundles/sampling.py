@@ -23,7 +23,7 @@ class InSlabs(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is F.affine_grid and len(args) == 2 and _is_large_volume(args[1]):
             self._grid = torch.empty(1, *args[1][2:], 3, dtype=args[0].dtype, device="meta")
-            self._sample = functools.partial(_sample, *args, kwargs["align_corners"])
+            self._sample = functools.partial(_sample, args[0], args[1], kwargs["align_corners"])
             return self._grid
         if function is F.grid_sample and args[1] is self._grid:
             return self._sample(args[0], kwargs)

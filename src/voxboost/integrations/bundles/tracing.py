@@ -13,6 +13,7 @@ _MOVE_WHOLE_VOXELS = (
     *("Orientationd", "Flipd", "CropForegroundd", "CenterSpatialCropd", "SpatialCropd"),
     *("SpatialPadd", "DivisiblePadd", "BorderPadd", "ResizeWithPadOrCropd"),
 )
+KNOWN_STEPS = ("NormalizeIntensityd", "Spacingd", *_MOVE_WHOLE_VOXELS)  # among those that have an inverse
 _ASKEW = 1e-3  # voxels by which a resampling may stray from the axes
 _ROUNDING = 1e-6  # voxels, and far more than MONAI's float64 can be off
 
@@ -38,8 +39,7 @@ class Move(NamedTuple):
         before, after = self.before, self.after
         if not before or not after or before.size != after.size or (before.affine != after.affine).any():
             return False
-        is_known = stock_name(self.step) in ("NormalizeIntensityd", "Spacingd", *_MOVE_WHOLE_VOXELS)
-        return is_known or not isinstance(self.step, transforms.InvertibleTransform)
+        return stock_name(self.step) in KNOWN_STEPS or not isinstance(self.step, transforms.InvertibleTransform)
 
 
 class Track(NamedTuple):

@@ -59,10 +59,7 @@ class Weights:
                 raise ValueError(f"--weights is one file, but it has {len(networks)} networks")
             self._load_into(networks[0], self._given, self._key())
         for place in (*self._set_up(), *self._handlers):
-            with blaming(configuration.path, f"its {place.replace('::', ' ')} failed"):
-                result = configuration.parser.get_parsed_content(place)
-                if place in self._handlers and result:
-                    result()
+            self._evaluate(place)
         untouched = {
             name: each
             for name, each in _parameters(networks)
@@ -78,6 +75,21 @@ class Weights:
         unknown = sorted(filter(Path.is_file, configuration.root.glob("models/*")))  # its own code read them
         self.files = list(dict.fromkeys(self.files or built_from or unknown))
         return [network.eval() for network in networks]
+
+    def _evaluate(self, place: str) -> None:
+        configuration = self._configuration
+        try:
+            with blaming(configuration.path, f"its {place} failed"):
+                result = configuration.parser.get_parsed_content(place)
+                if place in self._handlers and result:
+                    result()
+        except BadBundle as error:
+            parts = configuration.needs(configuration.place_of("network") or "") | {*self._loaders}
+            models = {each for each, _ in configuration.components() if each in parts}
+            models |= {"evaluator", "network", "inferer", "preprocessing", "postprocessing"}
+            if not configuration.needs(place).isdisjoint(models):
+                raise
+            self.notes.append(f"went on, though {error}")  # it may have looked for the bundle's own data
 
     def _set_up(self) -> Iterator[str]:
         """The expressions that MONAI evaluates before the evaluator starts."""

@@ -13,6 +13,8 @@ from monai.utils import ensure_tuple_rep, fall_back_tuple
 from voxboost.integrations import monai_tiling
 from voxboost.windows.tiling import Tiling
 
+_STREAMED = inferers.SimpleInferer, inferers.SlidingWindowInferer, inferers.SlidingWindowInfererAdapt
+
 
 class Windows(NamedTuple):
     """The settings of a bundle's inferer, under MONAI's names."""
@@ -29,12 +31,14 @@ class Windows(NamedTuple):
         """For an inferer that cannot be streamed, they serve only to count its progress."""
         if not isinstance(inferer, inferers.SlidingWindowInferer):
             return cls()
-        own = cls(*(getattr(inferer, name) for name in cls._fields))
-        if isinstance(inferer, inferers.SliceInferer):
+        own = cls(**{name: getattr(inferer, name) for name in cls._fields if hasattr(inferer, name)})
+        if type(inferer) is inferers.SliceInferer:
             return cls(numpy.insert(inferer.orig_roi_size, inferer.spatial_dim, 1).tolist(), own.overlap)
-        if numpy.size(own.roi_size) not in (1, 3):
+        if numpy.size(own.roi_size) in (1, 3):
+            return own
+        if type(inferer) in _STREAMED:
             raise ValueError(f"it takes 2D pictures: its windows are {own.roi_size}")
-        return own
+        return cls()
 
     @property
     def patch(self) -> list[int]:
@@ -55,8 +59,7 @@ class Windows(NamedTuple):
 
 
 def can_stream(inferer: Any) -> bool:
-    kinds = inferers.SimpleInferer, inferers.SlidingWindowInferer, inferers.SlidingWindowInfererAdapt
-    if type(inferer) not in kinds or getattr(inferer, "with_coord", False):
+    if type(inferer) not in _STREAMED or getattr(inferer, "with_coord", False):
         return False
     return not monai_tiling.mismatch(inspect.unwrap(inferers.sliding_window_inference))
 
