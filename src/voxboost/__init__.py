@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from voxboost.accelerate import accelerate, restore
     from voxboost.explain import explain
     from voxboost.launch.switch import disable, enable
+    from voxboost.segmenter.api import Segmenter as Segmenter
     from voxboost.windows.segment import segment
 
 __all__ = ["accelerate", "disable", "enable", "explain", "functional", "restore", "segment"]
@@ -24,6 +25,7 @@ _HOMES = {
     "enable": "launch.switch",
     "disable": "launch.switch",
     "segment": "windows.segment",
+    "Segmenter": "segmenter.api",
     "SlidingWindowInferer": "integrations.monai_inferer",
 }
 

@@ -1,17 +1,20 @@
 """Runs all the networks of a recipe on one scan: a cascade's stages in turn, and an ensemble's members together."""
 
+import math
+import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy
+import torch
 
 from voxboost.core.settings import Settings
 from voxboost.scans.recipes import Inference, Prepared, Recipe
 from voxboost.scans.scan import Scan
-from voxboost.windows import labelling
+from voxboost.windows import blending, labelling
 from voxboost.windows.blending import Progress, Sweep
 from voxboost.windows.confidence import Confidence
-from voxboost.windows.crew import Crew
+from voxboost.windows.crew import ALONE, Crew
 from voxboost.windows.ensemble import Ensemble
 from voxboost.windows.probabilities import Probabilities
 from voxboost.windows.tiling import Tiling
@@ -24,19 +27,6 @@ class Stage(NamedTuple):
     previous: "Stage | None"
 
 
-def prepare(recipe: Recipe, scan: Scan, overlap: float, most_voxels: int) -> list[Stage]:
-    """The last stage of each member."""
-
-    def stage(own: Recipe) -> Stage:
-        if own.needs_voxel_size and not scan.grid.has_voxel_size:
-            raise ValueError("it does not state its voxel size, which the model needs: pass --voxel-size")
-        prepared = own.prepare(scan, recipe.orientation_for(scan.grid), most_voxels)
-        tiling = prepared.tiling or Tiling.even(prepared.volume.shape[1:], own.patch, overlap)
-        return Stage(own, prepared, tiling, stage(own.previous) if own.previous else None)
-
-    return list(map(stage, (recipe, *recipe.partners)))
-
-
 def all_stages(members: Sequence[Stage]) -> Iterator[Stage]:
     for member in members:
         yield from all_stages([member.previous] if member.previous else [])
@@ -44,13 +34,32 @@ def all_stages(members: Sequence[Stage]) -> Iterator[Stage]:
 
 
 class Predictor:
-    """Ranks can share a scan only if it has one stage."""
+    """Threads may share it. They prepare their scans side by side, and take turns in the networks."""
 
-    def __init__(self, settings: Settings, crew: Crew) -> None:
-        self._settings, self._crew = settings, crew
-        self._ensembles: dict[tuple[int, int], Ensemble] = {}  # by the recipe and the count of channels
+    def __init__(self, recipe: Recipe, settings: Settings, overlap: float, most_voxels: int) -> None:
+        self.recipe, self.most_voxels = recipe, most_voxels
+        self._settings, self._overlap = settings, overlap
+        self._ensembles: dict[tuple[int, int, int], Ensemble] = {}  # by the recipe, its folds used and the channels
+        self._turn = threading.RLock()
 
-    def label(self, members: Sequence[Stage], progress: Progress, probabilities: Probabilities | None) -> numpy.ndarray:
+    def check(self, scan: Scan) -> None:
+        if not scan.grid.has_voxel_size and any(stage.needs_voxel_size for stage in self.recipe.stages()):
+            raise ValueError("it does not state its voxel size, which the model needs: pass --voxel-size")
+
+    def prepare(self, scan: Scan, orientation: str) -> list[Stage]:
+        """The last stage of each member."""
+
+        def stage(own: Recipe) -> Stage:
+            prepared = own.prepare(scan, orientation, self.most_voxels)
+            tiling = prepared.tiling or Tiling.even(prepared.volume.shape[1:], own.patch, self._overlap)
+            return Stage(own, prepared, tiling, stage(own.previous) if own.previous else None)
+
+        return list(map(stage, (self.recipe, *self.recipe.partners)))
+
+    def label(
+        self, members: Sequence[Stage], progress: Progress, probabilities: Probabilities | None, crew: Crew = ALONE
+    ) -> tuple[numpy.ndarray, float | None]:
+        """The labels before any post-processing, and their confidence. Ranks can share a scan of one stage only."""
         done, total = 0, sum(stage.tiling.windows for stage in all_stages(members))
 
         def advance(*_: int) -> None:
@@ -58,20 +67,43 @@ class Predictor:
             done += 1
             progress(done, total)
 
-        progress(0, total)
-        ready, regions = [self._member(stage, advance) for stage in members], members[0].recipe.regions
-        if infer := members[0].prepared.infer:
-            return infer(Inference(ready[0].sweep, self._settings, Confidence(), probabilities))
-        if len(ready) > 1:
-            return labelling.label_by_mean(ready, regions, probabilities)
-        return labelling.label(*ready[0], regions, probabilities)
+        with self._turn:
+            progress(0, total)
+            ready, confidence = [self._member(stage, advance, crew) for stage in members], Confidence()
+            if infer := members[0].prepared.infer:
+                labels = infer(Inference(ready[0].sweep, self._settings, confidence, probabilities))
+            elif len(ready) > 1:
+                labels = labelling.label_by_mean(ready, self.recipe.regions, probabilities, confidence)
+            else:
+                labels = labelling.label(*ready[0], self.recipe.regions, probabilities, confidence)
+            return labels, confidence.figure
 
-    def _member(self, stage: Stage, progress: Progress) -> labelling.Member:
+    def confidence_in(self, window: torch.Tensor) -> Confidence:
+        """Of the first stage's first fold, from one pass over a volume that fits in its patch."""
+        recipe, confidence = self.recipe.stages()[0], Confidence()
+        with self._turn:
+            sweep = Sweep(self._ensemble(recipe, 1, len(window)), Tiling.even(window.shape[1:], recipe.patch, 0))
+            logits = torch.cat(list(blending.finished_planes(sweep, window, 0)))
+            if not math.isfinite(logits.sum()):
+                return confidence
+            labelling.weigh(sweep, logits, recipe.regions, 0, confidence)
+        return confidence
+
+    def _member(self, stage: Stage, progress: Progress, crew: Crew) -> labelling.Member:
         recipe, prepared, tiling, previous = stage
         volume = prepared.volume
         if previous and prepared.after:
-            volume = prepared.after(labelling.label(*self._member(previous, progress), previous.recipe.regions))
-        if (key := (id(recipe), len(volume))) not in self._ensembles:
-            self._ensembles[key] = Ensemble(recipe.models, (len(volume), *recipe.patch), self._settings)
-        sweep = Sweep(self._ensembles[key], tiling, recipe.mirror, progress, self._crew, recipe.earlier_labels)
+            volume = prepared.after(labelling.label(*self._member(previous, progress, crew), previous.recipe.regions))
+        ensemble = self._ensemble(recipe, len(recipe.models), len(volume))
+        sweep = Sweep(ensemble, tiling, recipe.mirror, progress, crew, recipe.earlier_labels)
         return labelling.Member(sweep, volume, prepared.placement)
+
+    def _ensemble(self, recipe: Recipe, folds: int, channels: int) -> Ensemble:
+        if (key := (id(recipe), folds, channels)) not in self._ensembles:
+            self._ensembles[key] = Ensemble(
+                recipe.models[:folds],
+                (channels, *recipe.patch),
+                self._settings,
+                may_give_probabilities=recipe.may_give_probabilities,
+            )
+        return self._ensembles[key]

@@ -73,6 +73,8 @@ class Recipe:
     partners: Sequence["Recipe"] = ()  # whose probabilities are averaged with its own
     for_nnunet: NnunetExport | None = None
     needs_voxel_size: bool = False
+    may_give_probabilities: bool = False  # nothing says whether its network ends in an activation
+    seeks_orientation: bool = False  # by evidence, in place of `orientation_for`
     trained_on: str | None = None  # the ending of its training files
 
     def stages(self) -> list["Recipe"]:

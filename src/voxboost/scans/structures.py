@@ -19,7 +19,7 @@ class Structure(NamedTuple):
     label: int
     name: str
     voxels: int
-    millilitres: float
+    millilitres: float | None  # unless the scan has no voxel size
     means: Sequence[float] = ()  # of each channel of the scan, if it has voxels
 
     @property
@@ -53,7 +53,8 @@ def measure(labels: numpy.ndarray, scan: Scan, names: Mapping[int, str]) -> list
     def structure(label: int) -> Structure:
         count, *sums = totals[:, label].tolist()
         means = [each / count for each in sums] if count else []
-        return Structure(label, names.get(label, ""), int(count), count * scan.grid.voxel_millilitres, means)
+        millilitres = count * scan.grid.voxel_millilitres if scan.grid.has_voxel_size else None
+        return Structure(label, names.get(label, ""), int(count), millilitres, means)
 
     return list(map(structure, sorted({*names, *totals[0].nonzero()[0].tolist()} - {0})))
 

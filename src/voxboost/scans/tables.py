@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,8 +16,12 @@ def as_text(name: str) -> str:
     return f"'{name}" if name.lstrip()[:1] in ("=", "+", "-", "@") else name
 
 
+def as_number(value: float | None) -> str:
+    return "" if value is None else f"{value:.6g}"
+
+
 def row_of(structure: Structure) -> list[object]:
-    return [structure.label, as_text(structure.name), structure.voxels, f"{structure.millilitres:.6g}"]
+    return [structure.label, as_text(structure.name), structure.voxels, as_number(structure.millilitres)]
 
 
 def write_volumes(path: Path, structures: Sequence[Structure]) -> None:
@@ -31,7 +36,12 @@ def read_volumes(path: Path) -> list[Structure] | None:
     try:
         with open(path, encoding="utf-8-sig", errors="replace", newline="") as file:
             return [
-                Structure(int(row["label"]), row["name"], int(row["voxels"]), float(row["millilitres"]))
+                Structure(
+                    int(row["label"]),
+                    re.sub(r"^'(?=\s*[-=+@])", "", row["name"]),
+                    int(row["voxels"]),
+                    float(row["millilitres"]) if row["millilitres"] else None,
+                )
                 for row in csv.DictReader(file)
             ]
     except (OSError, ValueError, TypeError, KeyError, csv.Error):

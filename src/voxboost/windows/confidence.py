@@ -29,10 +29,18 @@ class Confidence:
         entropy = -values.clamp_min(torch.finfo().tiny).log_().mul_(values).sum(0)
         self._parts.append(torch.stack([(entropy * is_foreground).sum(), is_foreground.sum()]))
 
+    def _totals(self) -> list[float]:
+        return sum((each.cpu().double() for each in self._parts), torch.zeros(2, dtype=torch.float64)).tolist()
+
+    @property
+    def voxels(self) -> int:
+        """Of the foreground, among those that were looked at."""
+        return round(self._totals()[1])
+
     @property
     def entropy(self) -> float | None:
         """The mean, in nats. None if no foreground was seen."""
-        total, count = sum((each.cpu().double() for each in self._parts), torch.zeros(2, dtype=torch.float64)).tolist()
+        total, count = self._totals()
         return max(total / count, 0) if count else None
 
     @property

@@ -22,6 +22,9 @@ from voxboost.pending.values import Convolve, Head, Value
 from voxboost.windows import replay
 from voxboost.windows.folds import Folds
 
+_LOUD = 1000  # far beyond a normalised scan's values, and within float16's
+_ROUNDING = 1e-3  # by which a blend of probabilities may pass 1
+
 
 class NotSegmentation(ValueError):
     """The model's result is not a value for each voxel."""
@@ -63,12 +66,16 @@ class Ensemble:
         *,
         folds: Folds | None = None,
         replays: replay.Replays | None = None,
+        may_give_probabilities: bool = False,
     ) -> None:
         """The models are in evaluation mode. With `strict_dtype` they get just that, and may give only logits.
 
         `shape` is their input's, without the batch. If it is an image's, a patch is a batch of slices. With `folds`
         there is one model, and the members are those weights. `replays` may be an earlier ensemble's of these models.
+        With `may_give_probabilities`, nothing says whether they end in an activation, so their first results decide.
         """
+        self._may_give_probabilities = may_give_probabilities
+        self._gives_probabilities: dict[int, bool] = {}  # by member
         self._only_logits, self._takes_slices = strict_dtype is not None, len(shape) == 3
         readied = [ready(model, settings) for model in models]
         self._models = [(model, settings_of(model, settings)) for model in readied]
@@ -103,6 +110,30 @@ class Ensemble:
 
     def features(self, patch: torch.Tensor, one: Pass) -> tuple[int, torch.Tensor]:
         """The number of its first feature, and [D, H, W, features], which last until the next call."""
+        if self._may_give_probabilities and one.member not in self._gives_probabilities:
+            return self._first_features(patch, one)
+        return self._features(patch, one)
+
+    @property
+    def gives_probabilities(self) -> bool:
+        """In place of logits. It is known once a patch has been run."""
+        return any(self._gives_probabilities.values())
+
+    def _first_features(self, patch: torch.Tensor, one: Pass) -> tuple[int, torch.Tensor]:
+        """Logits may lie between 0 and 1 by chance, but not also for loud noise."""
+        shape, device = patch.shape, patch.device
+        first, y = self._features(patch.clone(), one)
+        is_bounded = not self._head_width and is_within_unit(y)
+        if is_bounded:
+            noise = torch.randn(shape, generator=torch.Generator().manual_seed(0)).mul_(_LOUD).to(device)
+            is_bounded = is_within_unit(self._features(noise, one)[1].nan_to_num(0))
+            first, y = self._features(patch, one)
+        if any(other != is_bounded for other in self._gives_probabilities.values()):
+            raise ValueError("some of the models give probabilities and others logits, so they cannot be averaged")
+        self._gives_probabilities[one.member] = is_bounded
+        return first, y
+
+    def _features(self, patch: torch.Tensor, one: Pass) -> tuple[int, torch.Tensor]:
         axes = [axis + self._takes_slices for axis in one.axes]
         x = (patch.flip([axis + 1 for axis in axes]) if axes else patch).to(self._dtype)
         x = (x.transpose(0, 1) if self._takes_slices else x[None]).contiguous()
@@ -206,6 +237,10 @@ class Ensemble:
             else:  # where a convolution would round to TF32
                 logits = nn.functional.linear(features[..., :width], weight, bias)
         return logits.add_(features[..., width:]) if features.shape[-1] > width else logits
+
+
+def is_within_unit(values: torch.Tensor) -> bool:
+    return bool(values.amin() >= -_ROUNDING and values.amax() <= 1 + _ROUNDING)
 
 
 def ready(model: Any, settings: Settings | None = None) -> Any:

@@ -1,6 +1,7 @@
 """Turns each finished slab of logits into labels on the output's grid."""
 
 import functools
+import math
 import numbers
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from voxboost.core.geometry import Samples
 from voxboost.jit import buffers
 from voxboost.ops import labels as label_operators
 from voxboost.windows import blending, transfers
+from voxboost.windows.confidence import Confidence
+from voxboost.windows.ensemble import is_within_unit
 from voxboost.windows.probabilities import Probabilities
 
 View = Callable[[numpy.ndarray], numpy.ndarray]  # turns and crops an array's last three axes, without copying
@@ -44,27 +47,29 @@ def label(
     placement: Placement,
     regions: Sequence[int] | None = None,
     probabilities: Probabilities | None = None,
+    confidence: Confidence | None = None,
 ) -> numpy.ndarray:
     """With `regions`, each class is a sigmoid that paints its label over those before it."""
     member = Member(sweep, volume, placement)
     canvas = _Canvas(member, regions, probabilities, stores_classes=probabilities is not None)
-    for planes, scores, samples in canvas.scores(member, canvas.order[0]):
+    for planes, scores, samples in canvas.scores(member, canvas.order[0], confidence):
         is_sigmoid = canvas.prepare(scores.shape[-1])
-        canvas.paint(planes, scores, samples, threshold=0.5 if is_sigmoid and placement.mixes_probabilities else 0)
+        are_activated = placement.mixes_probabilities or sweep.ensemble.gives_probabilities
+        canvas.paint(planes, scores, samples, threshold=0.5 if is_sigmoid and are_activated else 0)
         if probabilities:
-            canvas.keep(planes, _probabilities(scores, samples, regions, placement.mixes_probabilities))
+            canvas.keep(planes, _probabilities(scores, samples, regions, are_activated))
     return canvas.finished()
 
 
 def label_by_mean(
-    members: Sequence[Member], regions: Sequence[int] | None, probabilities: Probabilities | None
+    members: Sequence[Member], regions: Sequence[int] | None, probabilities: Probabilities | None, confidence: Confidence
 ) -> numpy.ndarray:
     """Of their probabilities. They cover the same voxels, and advance together, so that each holds only its slab."""
     canvas = _Canvas(members[0], regions, probabilities, stores_classes=True)
-    wanted = [_stored_axes(members[0].placement)[axis] for axis in canvas.order]
+    wanted = [stored_axes(members[0].placement)[axis] for axis in canvas.order]
 
     def planes_of(member: Member) -> Iterator[torch.Tensor]:
-        first, second, third = map(_stored_axes(member.placement).index, wanted)
+        first, second, third = map(stored_axes(member.placement).index, wanted)
         for _, logits, samples in canvas.scores(member, first):
             values = _probabilities(logits, samples, regions, are_activated=False)
             yield from values if second < third else values.transpose(1, 2)
@@ -76,7 +81,16 @@ def label_by_mean(
         unchanged = [Samples.between(length, length) for length in mean.shape[:3]]
         canvas.paint(place, mean, unchanged, threshold=0.5 if is_sigmoid else 0)
         canvas.keep(place, mean)
+        confidence.add(mean, is_sigmoid, are_probabilities=True, voxels=math.prod(members[0].placement.shape))
     return canvas.finished()
+
+
+def weigh(
+    sweep: blending.Sweep, logits: torch.Tensor, regions: Sequence[int] | None, voxels: int, confidence: Confidence
+) -> None:
+    """Adds some planes of a volume of that many `voxels` to its confidence."""
+    is_sigmoid = bool(_checked_regions(regions, logits.shape[-1]))
+    confidence.add(logits, is_sigmoid, sweep.ensemble.gives_probabilities, voxels)
 
 
 def _probabilities(
@@ -89,7 +103,7 @@ def _probabilities(
     return transfers.or_on_host(resampled, scores)
 
 
-def _stored_axes(placement: Placement) -> list[int]:
+def stored_axes(placement: Placement) -> list[int]:
     """For each axis of the view, the array's own."""
     marked = numpy.lib.stride_tricks.as_strided(numpy.zeros(1, numpy.uint8), placement.shape, (1, 2, 3))
     return [abs(stride) - 1 for stride in placement.view(marked).strides]
@@ -106,7 +120,7 @@ class _Canvas:
         self._regions, self._probabilities, self._stores_classes = regions, probabilities, stores_classes
         self._labels: Any = numpy.zeros(self._placement.shape, numpy.uint8)
         # A file is best filled in its own order.
-        axis = _stored_axes(self._placement).index(0) if probabilities else sweep.tiling.longest_axis(volume.shape[1:])
+        axis = stored_axes(self._placement).index(0) if probabilities else sweep.tiling.longest_axis(volume.shape[1:])
         self.order, self._downloads = blending.axis_first(axis), transfers.Downloads()
 
     def prepare(self, classes: int) -> bool:
@@ -117,7 +131,9 @@ class _Canvas:
             self._labels = self._labels.astype(numpy.int16 if largest < 2**15 else numpy.int32)
         return bool(self._regions)
 
-    def scores(self, member: Member, axis: int) -> Iterator[tuple[slice, torch.Tensor, list[Samples]]]:
+    def scores(
+        self, member: Member, axis: int, confidence: Confidence | None = None
+    ) -> Iterator[tuple[slice, torch.Tensor, list[Samples]]]:
         """Output planes across this axis, with what they are to be resampled from."""
         sweep, volume, placement = member
         size = placement.view(numpy.broadcast_to(0, placement.shape)).shape
@@ -126,7 +142,9 @@ class _Canvas:
         ]
 
         def checked(logits: torch.Tensor) -> torch.Tensor:
-            self._downloads.add(torch.stack(logits.aminmax()), functools.partial(_check_finite, sweep))
+            self._downloads.add(torch.stack(logits.aminmax()), functools.partial(_check_range, sweep))
+            if confidence:
+                weigh(sweep, logits, self._regions, math.prod(volume.shape[1:]), confidence)
             if placement.mixes_probabilities:
                 return transfers.or_on_host(functools.partial(_activated, regions=self._regions), logits)
             return logits
@@ -164,10 +182,12 @@ def _activated(logits: torch.Tensor, regions: Sequence[int] | None) -> torch.Ten
     return logits.sigmoid_() if _checked_regions(regions, logits.shape[-1]) else logits.softmax(-1)
 
 
-def _check_finite(sweep: blending.Sweep, extremes: torch.Tensor) -> None:
+def _check_range(sweep: blending.Sweep, extremes: torch.Tensor) -> None:
     if not extremes.isfinite().all():
         advice = " in half precision: try float32" if sweep.ensemble.is_half else ""
         raise ValueError(f"the model gave NaN or infinite logits{advice}")
+    if sweep.ensemble.gives_probabilities and not is_within_unit(extremes):
+        raise ValueError("the model gave probabilities at first, and then values that are not between 0 and 1")
 
 
 def region_labels(regions: Any) -> list[int]:

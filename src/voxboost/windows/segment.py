@@ -38,7 +38,7 @@ def segment(
     """Labels [D, H, W] for a volume, from overlapping patches blended with a Gaussian.
 
     Args:
-        model: A network that gives logits, or a list of them to average. It runs on its own device.
+        model: A network that gives logits or probabilities, or a list of them to average. It runs on its own device.
         volume: A tensor or array, [channels, D, H, W] or [D, H, W], normalised as the model expects.
         overlap: The least share of a patch that its neighbour covers.
         mirror: Axes, from 0 to 2. Every combination of them is reflected and averaged.
@@ -65,7 +65,8 @@ def segment(
     tiling = Tiling.even(volume.shape[1:], patch, overlap)
     with contextlib.ExitStack() as stack:
         stack.enter_context(evaluating([graphs.leave(each) for each in models]))
-        sweep = Sweep(ensemble.Ensemble(models, (len(volume), *patch), settings), tiling, mirror, progress)
+        networks = ensemble.Ensemble(models, (len(volume), *patch), settings, may_give_probabilities=True)
+        sweep = Sweep(networks, tiling, mirror, progress)
         file = None if probabilities is None else OnDisk(stack.enter_context(files.replacing(Path(probabilities))))
         return torch.from_numpy(labelling.label(sweep, volume, placement, regions, file))
 
