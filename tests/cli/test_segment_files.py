@@ -305,7 +305,7 @@ def test_a_full_disk_leaves_the_old_result(arguments, run, capsys, monkeypatch, 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
     try:
-        status = run("a.nii", "-o", *arguments)
+        status = run("a.nii", "-o", *arguments, "--overwrite")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert status == 1 and "cannot write b" in capsys.readouterr().err
@@ -330,7 +330,10 @@ def test_a_changed_input_is_not_skipped(name, changed, run, capsys, monkeypatch,
     arguments = through_itk(name), "-o", "out"
     run = functools.partial(run, model="~/model.pt")
     assert run(*arguments) == run(*arguments) == 0 and capsys.readouterr().out.count("Wrote") == 1
-    os.utime(changed, (0, 0))
+    if changed == "model.pt":
+        torchscript.script(nn.Conv3d(1, 2, 1)).save(changed)
+    else:
+        (tmp_path / changed).write_bytes(bytes(os.path.getsize(changed)))
     assert run(*arguments) == 0 and "Wrote" in capsys.readouterr().out
 
 

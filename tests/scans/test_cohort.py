@@ -17,8 +17,8 @@ from PIL import Image
 from support import REAL_DATA
 
 import voxboost
-from voxboost.cli import segment_model
 from voxboost.scans.structures import colour_of
+from voxboost.segmenter import loading
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 NAME = '=<img src=x onerror="alert(1)">/Lébér\n肝'
@@ -27,14 +27,14 @@ NAME = '=<img src=x onerror="alert(1)">/Lébér\n肝'
 @pytest.fixture
 def named(monkeypatch):
     """The fixture's model gets this name for its label, and one for a label that it never gives."""
-    plain = segment_model.recipe_of
+    plain = loading.recipe_of
 
     def with_names(*arguments):
         recipe = plain(*arguments)
         recipe.names = {0: "background", 1: NAME, 2: "absent"}
         return recipe
 
-    monkeypatch.setattr(segment_model, "recipe_of", with_names)
+    monkeypatch.setattr(loading, "recipe_of", with_names)
 
 
 def save(name, depth=4, value=900):
@@ -124,13 +124,31 @@ def test_the_page_in_a_browser(cohort):
         page, requests = playwright.chromium.launch(executable_path=browser).new_page(), []
         page.on("request", lambda request: requests.append(request.url))
         page.goto(address)
-        assert page.locator("h1").inner_text() == "5 scans, 1 outlier, 1 failure"
+        assert page.locator("h1").inner_text() == "5 scans, 1 doubtful, 1 failure"
         assert page.locator("article h3").first.inner_text() == "sub-3/anat/@<b>x"
         assert "<i>cut.nii: it is empty" in page.locator("#failures").inner_text()
         assert "<img src=x" in page.locator("article p").first.inner_text()
         page.wait_for_function("document.images[0].naturalWidth > 1000")
         assert page.locator("img").count() == 5 and page.locator("script, b").count() == 0
         assert [each for each in requests if not each.startswith("data:")] == [address]
+
+
+def test_the_least_sure_scans_lead_the_page(segment):
+    for name, value in {"a": 504, "b": 505, "c": 501, "d": 504, "e": 0, "f": 505, "g": 504}.items():
+        save(f"in/{name}.nii", value=value)
+    segment("in", "-o", "out")
+    articles = re.findall(
+        r"<article( class=.doubtful.)?><h3>(\w)</h3><p[^>]*>(.*?)<", Path("out/voxboost-cohort.html").read_text()
+    )
+    assert "".join(name for _, name, _ in articles) == "ecadgbf" and [bool(each[0]) for each in articles] == [
+        1,
+        1,
+        *[0] * 5,
+    ]
+    assert "nothing was labelled" in articles[0][2] and "far less sure" in articles[1][2]
+    chance = 1 / (1 + numpy.exp([-1, 1]))
+    confidences = {row["case"]: row["confidence"] for row in table()}
+    assert float(confidences["c"]) == pytest.approx((chance**chance).prod(), abs=1e-3) and confidences["e"] == ""
 
 
 def errors_in(path):

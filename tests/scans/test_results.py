@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import os
 import shutil
 import sys
@@ -17,6 +18,7 @@ from voxboost.core import files
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 VOXELS = numpy.random.default_rng(0).integers(0, 1000, (9, 8, 7)).astype("i2")
+VERSION_1_FIELDS = ("case", "method", "structures", "sources", "orientation", "notes")  # of a record
 
 
 def save(name, voxels=VOXELS):
@@ -34,30 +36,45 @@ def is_corrected(name):
     return nibabel.load(name).get_fdata().max() == 7
 
 
+def digest(facts):
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+
+def describe(*paths):
+    return [(Path(path).name, os.stat(path).st_size, os.stat(path).st_mtime_ns) for path in paths]
+
+
+def as_version_2(labels, scan):
+    """Gives a result the receipt and the record that release 58bf6cf wrote for the fixture's command."""
+    stage = [str(Path("model.pt").resolve())], describe("model.pt"), ("model.pt", [], None, [24] * 3, [])
+    settings = [stage], [[], [], []], ("RAS", True, "none", 0.5), (True, "cpu", "float32")
+    path = Path(labels.replace(".nii.gz", ".voxboost.json"))
+    record = {name: value for name, value in json.loads(path.read_bytes()).items() if name in VERSION_1_FIELDS}
+    record["method"]["settings"], record["format"], _ = digest(settings), 1, record["orientation"].pop("basis")
+    path.write_bytes(content := json.dumps(record).encode())
+    receipt = Path(labels).with_name(f".{digest(Path(labels).name)[:16]}.receipt")
+    now = json.loads(receipt.read_bytes())
+    outputs = now["outputs"] | {"record": [f"{len(content)}:{hashlib.sha256(content).hexdigest()}"]}
+    state = digest((describe(scan), settings))
+    receipt.write_text(json.dumps({"version": 2, "scan": now["scan"], "state": state, "outputs": outputs}))
+
+
 def as_version_1(labels, scan, probabilities=False):
     """Gives a result the receipt that release 9652f37 wrote for the fixture's command."""
-
-    def digest(facts):
-        return hashlib.sha256(ascii(facts).encode()).hexdigest()
-
-    def describe(*paths):
-        return [(Path(path).name, os.stat(path).st_size, os.stat(path).st_mtime_ns) for path in paths]
-
     options = [None, None, False, False, (24,), None, None, None, None, "model.pt", None, 0.5, None, probabilities]
     state = describe(scan), (describe("model.pt", "model.pt"), options)
-    for later in Path(labels).parent.glob("*.voxboost.json"):
-        later.unlink()
+    os.remove(labels.replace(".nii.gz", ".voxboost.json"))
     os.utime(labels)  # that release wrote the labels after their table and preview
     receipt = Path(labels).with_name(f".{digest(Path(labels).name)[:16]}.receipt")
     receipt.write_text(f"{digest([Path(scan).resolve().with_suffix('')])} {digest(state)}\n")
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("output", ["out", "out/a.nii.gz"])
 def test_edited_labels_are_replaced_only_with_overwrite(version, output, segment):
     assert segment(save("a.nii"), "-o", "out")[0] == 0
-    if version == 1:
-        as_version_1("out/a.nii.gz", "a.nii")
+    if version < 3:
+        (as_version_1 if version == 1 else as_version_2)("out/a.nii.gz", "a.nii")
     correct_by_hand("out/a.nii.gz")
     status, said = segment("a.nii", "-o", output, "--overlap", "0")
     assert status == 1 and "was edited" in said and is_corrected("out/a.nii.gz")
@@ -100,7 +117,7 @@ def test_a_changed_factory_is_not_skipped(segment, tmp_path, monkeypatch, capsys
     Path("changing_factory.py").write_text("import torch\nbuild = lambda: torch.nn.Conv3d(1, 2, 1)\n")
     command = ["segment", save("a.nii"), "--model", "changing_factory:build", "--patch", "9", "-o", "out"]
     assert main(command) == main(command) == 0 and capsys.readouterr().out.count("Wrote") == 1
-    os.utime("changing_factory.py", (0, 0))
+    Path("changing_factory.py").write_text("import torch\nbuild = lambda: torch.nn.Conv3d(1, 3, 1)\n")
     assert main(command) == 0 and "Wrote" in capsys.readouterr().out
 
 
@@ -145,7 +162,7 @@ def test_a_copied_version_1_result_is_judged_by_its_table(is_edited, segment):
     assert segment("a.nii", "-o", "out", "--overlap", "0")[0] == is_edited == is_corrected("out/a.nii.gz")
 
 
-def test_a_result_is_finished_only_with_its_own_table_and_preview(segment):
+def test_a_lost_table_or_preview_is_made_again(segment):
     segment(save("a.nii"), "-o", "out")
     table = Path("out/a.csv")
     right = table.read_text()
@@ -155,7 +172,7 @@ def test_a_result_is_finished_only_with_its_own_table_and_preview(segment):
         lambda: segment("a.nii", "-o", "out/a.nrrd", "--normalise", "zscore"),
     ):
         lose()
-        assert "Wrote" in segment("a.nii", "-o", "out")[1] and table.read_text() == right
+        assert "is kept; made a." in segment("a.nii", "-o", "out")[1] and table.read_text() == right
     table.write_text("checked")
     assert "skipping 1" in segment("a.nii", "-o", "out")[1] and table.read_text() == "checked"
 

@@ -5,10 +5,6 @@ import os
 import re
 from typing import Any
 
-import torch
-
-from voxboost.core.messages import cause
-
 
 class KeepLast(argparse.Action):
     """As argparse's own, but lists in `overridden` each option that was given different values."""
@@ -55,12 +51,3 @@ def _parts(text: str) -> list[str]:
 def model_name(text: str) -> str:
     """A shell leaves the ~ in `--model=~/a.pt`, and every check must see the file that will be loaded."""
     return os.path.expanduser(text)
-
-
-def device(name: str) -> torch.device:
-    if name == "cuda" and "LOCAL_RANK" in os.environ:  # under `torchrun`, each rank has its own
-        name = f"cuda:{os.environ['LOCAL_RANK']}"
-    try:
-        return torch.empty(0, device=name).device
-    except Exception as error:
-        raise ValueError(f"cannot use the device {name}: {cause(error)[:200]}") from None

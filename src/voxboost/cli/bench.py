@@ -11,7 +11,7 @@ from voxboost.bench import limits, report, studies, targets, workloads
 from voxboost.bench.peers import PEERS
 from voxboost.bench.runner import Runner
 from voxboost.bench.studies.findings import Findings
-from voxboost.cli import arguments, bench_gpu, info
+from voxboost.cli import bench_gpu, info
 from voxboost.cli.arguments import positive
 from voxboost.core import devices, files
 
@@ -78,7 +78,7 @@ def _chosen(options: argparse.Namespace) -> dict[str, list[workloads.Workload]]:
 
 
 def run(options: argparse.Namespace) -> int:
-    device = arguments.device(options.device)
+    device = devices.named(options.device)
     torch.set_num_threads(options.threads)
     if devices.is_gpu(device):
         if given := [name for name, default in _CPU_ONLY.items() if getattr(options, name) != default]:

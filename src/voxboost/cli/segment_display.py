@@ -1,9 +1,9 @@
 """What `voxboost segment` prints."""
 
-import argparse
+import contextlib
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich import box, progress
 from rich.console import Console
@@ -15,16 +15,19 @@ from voxboost.core.messages import duration, printable
 from voxboost.scans.batch import Outcome
 from voxboost.scans.cases import Case
 from voxboost.scans.prediction import Stage
+from voxboost.scans.records import Record
+from voxboost.segmenter.method import Method
+from voxboost.segmenter.runs import Watcher
 
 _SPEED_MEMORY = 3600  # seconds; a window may take minutes
 _BETWEEN_LINES = 10  # seconds
 
 
-class Progress:
+class _Progress:
     """The plan, and then a bar on a terminal, or else a line now and then."""
 
-    def __init__(self, cases: Sequence[Case], options: argparse.Namespace, is_shown: bool) -> None:
-        self._places, self._options = {case.name: place for place, case in enumerate(cases)}, options
+    def __init__(self, cases: Sequence[Case], method: Method, is_shown: bool) -> None:
+        self._places, self._method = {case.name: place for place, case in enumerate(cases)}, method
         console = Console(stderr=True)
         self._has_plan, self._has_lines = not is_shown, is_shown and not console.is_terminal
         self._first: tuple[float, float] | None = None  # the time and the scans done, once kernels are compiled
@@ -42,7 +45,7 @@ class Progress:
         )
         self._task = self._bar.add_task("reading", total=len(cases))
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "_Progress":
         self._bar.start()
         return self
 
@@ -52,7 +55,7 @@ class Progress:
     def announce(self, case: Case, stages: Sequence[Stage]) -> None:
         if not self._has_plan:
             scans = len(self._places) - self._places[case.name]
-            for line in segment_plan.lines(case.name, stages, scans, self._options.device, self._options.precision):
+            for line in segment_plan.lines(case.name, stages, scans, self._method.device.type, self._method.precision):
                 tell(line)
         self._has_plan = True
 
@@ -69,14 +72,41 @@ class Progress:
             self._first, self._last_line = self._first or (now, scans), now
 
 
-def report(outcome: Outcome, with_table: bool) -> None:
-    if outcome.error:
-        return note(outcome.error)
-    for text in outcome.notes:
+class Display(Watcher):
+    def __init__(self, shows_progress: bool) -> None:
+        super().__init__(note)
+        self._shows_progress = shows_progress
+
+    def inform(self, text: str) -> None:
         note(text)
-    if with_table:
-        table = Table(Column("label", justify="right"), "name", Column("mL", justify="right"), box=box.SIMPLE_HEAD)
-        for each in (each for each in outcome.volumes if each.voxels):
-            table.add_row(str(each.label), printable(each.name), f"{each.millilitres:,.2f}")
-        Console(markup=False, highlight=False, emoji=False).print(table)
-    say(f"Wrote {outcome.case.labels}")
+
+    @contextlib.contextmanager
+    def working_on(self, own: Sequence[Case], method: Method) -> Iterator[None]:
+        with _Progress(own, method, self._shows_progress) as self._progress:
+            yield
+
+    def announce(self, case: Case, stages: Sequence[Stage]) -> None:
+        self._progress.announce(case, stages)
+
+    def advance(self, case: Case, done: int, total: int) -> None:
+        self._progress.advance(case, done, total)
+
+    def report(self, outcome: Outcome, is_only: bool) -> None:
+        super().report(outcome, is_only)
+        if outcome.record:
+            if is_only:
+                _print_table(outcome.record)
+            say(f"Wrote {outcome.case.labels}")
+
+
+def _print_table(record: Record) -> None:
+    has_size = all(each.millilitres is not None for each in record.structures)
+    size = Column("mL" if has_size else "voxels", justify="right")
+    table = Table(Column("label", justify="right"), "name", size, box=box.SIMPLE_HEAD)
+    for each in (each for each in record.structures if each.voxels):
+        table.add_row(
+            str(each.label), printable(each.name), f"{each.millilitres:,.2f}" if has_size else f"{each.voxels:,}"
+        )
+    Console(markup=False, highlight=False, emoji=False).print(table)
+    if record.confidence:
+        say(f"Confidence {record.confidence:.3f}")

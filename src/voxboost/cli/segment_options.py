@@ -22,9 +22,9 @@ _FOLDS = re.compile(r"(\d+|all)(,(\d+|all))*,?")
 
 def _orientation(text: str) -> str:
     axes = text.upper().translate(str.maketrans("LPI", "RAS"))
-    if text != "stored" and sorted(axes) != sorted("RAS"):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither 'stored' nor three directions such as RAS or LPS")
-    return text if text == "stored" else text.upper()
+    if text not in ("stored", "auto") and sorted(axes) != sorted("RAS"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not 'stored', 'auto' or three directions such as RAS or LPS")
+    return text
 
 
 def _overlap(text: str) -> float:
@@ -87,17 +87,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--orientation",
         type=_orientation,
-        help="that the model was trained in, such as RAS; or 'stored' to turn nothing",
+        help="that the model was trained in, such as RAS; 'stored' to turn nothing; or 'auto' to look for it",
     )
     add(
         "--no-postprocessing",
-        action="store_true",
+        dest="postprocessing",
+        action="store_false",
         help="ignore nnU-Net's postprocessing.pkl, or a bundle's own last steps",
     )
     add(
         "--max-voxels",
         type=positive,
-        default=2_000_000_000,
         metavar="N",
         help="refuse larger scans (default: 2000000000)",
     )
@@ -111,6 +111,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "tif", "png", "dcm"],
         help="of the labels in a folder; seg.nrrd is 3D Slicer's, and dcm is DICOM SEG (default: like the scan's)",
     )
+    add("--labels", type=Path, metavar="FILE", help="the labels' names: JSON, a table, or a number and a name a line")
     add("--masks", action="store_true", help="also one mask for each structure")
     add("--probabilities", action="store_true", help="also those, as 4D NIfTI")
     add("--npz", action="store_true", help="also probabilities as nnUNetv2_ensemble reads them")

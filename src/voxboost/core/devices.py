@@ -1,12 +1,15 @@
 """Which of our back ends a tensor belongs to, and what a GPU needs that the CPU does not."""
 
 import contextlib
+import os
 import re
 import threading
 import time
 from collections.abc import Callable, Iterator
 
 import torch
+
+from voxboost.core.messages import cause
 
 # Tests point "cpu" at another back end, to run its code without its device.
 BACK_ENDS = {"cpu": "cpu", "cuda": "cuda", "mps": "mps"}
@@ -104,3 +107,13 @@ def seconds(run: Callable[[], object], device: torch.device, calls: int) -> floa
         run()
     synchronize(device)
     return (time.perf_counter() - start) / calls
+
+
+def named(name: str) -> torch.device:
+    """As a user gave it."""
+    if name == "cuda" and "LOCAL_RANK" in os.environ:  # under `torchrun`, each rank has its own
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
+    try:
+        return torch.empty(0, device=name).device
+    except Exception as error:
+        raise ValueError(f"cannot use the device {name}: {cause(error)[:200]}") from None

@@ -1,50 +1,48 @@
 """Takes scans from file to file. One is read and another written while a third is computed."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy
 
-from voxboost.core import files
 from voxboost.core.messages import cause
-from voxboost.core.settings import Settings
-from voxboost.scans import formats, outputs, prediction, structures
+from voxboost.scans import outputs, prediction
 from voxboost.scans.cases import Case
-from voxboost.scans.formats import names, nifti
-from voxboost.scans.prediction import Predictor, Stage
-from voxboost.scans.recipes import Recipe
+from voxboost.scans.orientation.choice import Choice
+from voxboost.scans.orientation.witnesses import Witnesses
+from voxboost.scans.pipeline import Pipeline, as_given
+from voxboost.scans.prediction import Stage
 from voxboost.scans.records import Record
 from voxboost.scans.results import Request, Results
-from voxboost.scans.scan import BadScan, Scan
+from voxboost.scans.scan import Scan
 from voxboost.windows.crew import Crew, FailedElsewhere, RankLost
-from voxboost.windows.probabilities import OnDisk, Probabilities
+from voxboost.windows.probabilities import Probabilities
 
 
 class Outcome(NamedTuple):
     case: Case
-    volumes: Sequence[structures.Structure] = ()
+    record: Record | None = None
     error: str | None = None
     notes: Sequence[str] = ()
 
 
+class _Read(NamedTuple):
+    results: Results
+    scan: Scan
+    members: list[Stage] | None  # unless its orientation is still open
+
+
 @dataclass
 class Batch:
-    recipe: Recipe
+    pipeline: Pipeline
     request: Request
-    method: Mapping[str, Any]  # for each result's record
-    overlap: float
-    most_voxels: int
+    witnesses: Witnesses
     announce: Callable[[Case, Sequence[Stage]], None]  # before a scan's first window
     progress: Callable[[Case, int, int], None]
     crew: Crew  # whose ranks share each scan's windows
-    precision: str
-    voxel_size: Sequence[float] | None
-
-    def __post_init__(self) -> None:
-        self._predictor = Predictor(Settings(precision=self.precision), self.crew)
 
     def run(self, cases: Sequence[Case]) -> Iterator[Outcome]:
         """In order. A case that fails does not stop the rest."""
@@ -59,96 +57,68 @@ class Batch:
                 del finish
             yield from (_outcome(*pending) for pending in writing)
 
-    def _process(self, case: Case, reading: Future[tuple[Results, Scan, list[Stage]]]) -> Callable[[], Outcome]:
+    def _process(self, case: Case, reading: Future[_Read]) -> Callable[[], Outcome]:
         """Gives what is left for the writer's thread."""
         try:
             results, scan, members = reading.result()
-            if len(shapes := set(self.crew.meet(tuple(members[0].prepared.volume.shape)))) > 1:
-                raise FailedElsewhere(f"the ranks disagree on its shape: {sorted(shapes)}")
-            labels = self._compute(results, scan, members)
+            choice = self.witnesses.choice_for(case, scan)
+            members = members or self.pipeline.predictor.prepare(scan, choice.orientation)
+            if len(views := set(self.crew.meet((*members[0].prepared.volume.shape, choice.orientation)))) > 1:
+                raise FailedElsewhere(f"the ranks disagree on its shape or orientation: {sorted(views)}")
+            labels, confidence = self._compute(results, scan, members)
             self.crew.meet()
         except RankLost:
             raise
         except Exception as error:
-            outcome = _failure(case, error)
+            outcome = failure(case, error)
             if not isinstance(error, FailedElsewhere):
                 self.crew.meet(failure=outcome.error)
             return lambda: outcome
         if self.crew.rank != 0:
             return lambda: Outcome(case)
-        orientation = members[0].prepared.orientation or self.recipe.orientation_for(scan.grid)
-        return functools.partial(self._write, results, scan, labels, orientation)
+        return functools.partial(self._write, results, scan, as_given(choice, members), labels, confidence)
 
-    def _read(self, case: Case) -> tuple[Results, Scan, list[Stage]]:
-        recipe, results = self.recipe, Results(case, self.request)
+    def _read(self, case: Case) -> _Read:
+        results = Results(case, self.request)
         results.check_replaceable()
         outputs.check(case)
-        scan = formats.read(case.sources, self.most_voxels, recipe.reading, self.voxel_size)
-        if recipe.channels not in (None, len(scan.voxels)):
-            raise BadScan(case.sources[0], _wrong_channels(case, recipe.channels or 1, len(scan.voxels)))
-        return results, scan, prediction.prepare(recipe, scan, self.overlap, self.most_voxels)
+        scan = self.pipeline.read(case, self.request.voxel_size)
+        self.pipeline.check(case, scan)
+        choice = self.pipeline.chooser.known(scan.grid)
+        return _Read(results, scan, self.pipeline.predictor.prepare(scan, choice.orientation) if choice else None)
 
-    def _compute(self, results: Results, scan: Scan, members: Sequence[Stage]) -> numpy.ndarray:
-        case = results.case
+    def _compute(self, results: Results, scan: Scan, members: Sequence[Stage]) -> tuple[numpy.ndarray, float | None]:
+        case, predictor = results.case, self.pipeline.predictor
         self.announce(case, list(prediction.all_stages(members)))
         case.labels.parent.mkdir(parents=True, exist_ok=True)
-        label = functools.partial(self._predictor.label, members, functools.partial(self.progress, case))
+        label = functools.partial(predictor.label, members, functools.partial(self.progress, case), crew=self.crew)
         if not (results.wants("probabilities") or results.wants("npz")):
             return label(None)
         if self.crew.rank != 0:  # it gets no logits to write, but must sweep along the same axis as the first
             return label(Probabilities())
-        with (
-            results.writing("probabilities")
-            if results.wants("probabilities")
-            else files.scratch_beside(case.labels) as partial
-        ):
-            labels = label(file := OnDisk(partial, lambda shape: nifti.header_for(scan.grid, shape, numpy.float32)))
-            if results.wants("npz") and self.recipe.for_nnunet:
-                outputs.write_for_nnunet(results, scan.grid, file, self.recipe.for_nnunet)
-        return labels
+        with outputs.probabilities_file(results, scan.grid, predictor.recipe.for_nnunet) as file:
+            return label(file)
 
-    def _write(self, results: Results, scan: Scan, labels: numpy.ndarray, orientation: str) -> Outcome:
-        case, grid = results.case, scan.grid
-        labels = self.recipe.postprocess(labels) if self.recipe.postprocess else labels
-        found, notes = structures.measure(labels, scan, self.recipe.names), [*scan.notes, *self._notes(case, scan)]
-        turning = {"stored": grid.orientation, "given to the model": orientation}
-        sources = list(map(str, case.sources))
-        record = Record(
-            case.name, self.method, found, sources, turning if grid.is_oriented else dict.fromkeys(turning), notes
-        )
-        return Outcome(case, found, notes=[*notes, *outputs.write(results, scan, labels, record)])
-
-    def _notes(self, case: Case, scan: Scan) -> Iterator[str]:
-        grid, target = scan.grid, self.recipe.orientation_for(scan.grid)
-        if self.recipe.is_orientation_unknown and grid.is_oriented and grid.orientation != target:
-            advice = "If the model was trained otherwise, pass --orientation."
-            yield f"turned {case.name} from {grid.orientation} to {target}. {advice}"
-        if self.recipe.orientation and not self.recipe.is_orientation_unknown and not grid.is_oriented:
-            yield f"{case.sources[0]}: its header does not say which way it lies, so it was not turned to {target}"
-        if grid.tilt and grid.header is None and names.ending(case.labels) in names.NIFTI:
-            yield (
-                f"{case.sources[0]}: its slices are tilted by {grid.tilt:.2g}°, as by a gantry. NIfTI holds that only "
-                "in its sform, which nibabel reads and ITK refuses; for ITK or 3D Slicer, write .nrrd"
-            )
+    def _write(
+        self, results: Results, scan: Scan, choice: Choice, labels: numpy.ndarray, confidence: float | None
+    ) -> Outcome:
+        labelled = self.pipeline.finish(results.case, scan, choice, labels, confidence)
+        record = labelled.record._replace(method=self.pipeline.method())
+        notes = [text for text in record.notes if text != choice.note]  # which was said as it was decided
+        notes += [f"{results.case.name}: {doubt}" for doubt in record.doubts]
+        return Outcome(results.case, record, notes=[*notes, *outputs.write(results, labelled._replace(record=record))])
 
 
-def _wrong_channels(case: Case, expected: int, found: int) -> str:
-    if expected == 1:
-        return f"the model takes 1 channel, but the scan has {found}"
-    files = f"{case.name}_0000 to {case.name}_{expected - 1:04}"
-    return f"the model takes {expected} channels, but the scan has {found}; name their files {files}"
-
-
-def _failure(case: Case, error: Exception) -> Outcome:
+def failure(case: Case, error: Exception) -> Outcome:
     if isinstance(error, ModuleNotFoundError):
         raise error
     text = "it does not fit in memory" if isinstance(error, MemoryError) else cause(error)
     is_named = any(str(source) in text for source in case.sources)
-    return Outcome(case, error=text if is_named else f"{case.sources[0]}: {text}")
+    return Outcome(case, error=text if is_named else f"{next(iter(case.sources), case.name)}: {text}")
 
 
 def _outcome(case: Case, future: Future[Outcome]) -> Outcome:
     try:
         return future.result()
     except Exception as error:
-        return _failure(case, error)
+        return failure(case, error)

@@ -86,7 +86,7 @@ def plan(
     `trained_on` is the ending of the model's training files. If it is a picture's or TIFF's, pictures are scans too,
     and they and stacks get labels with that ending.
     """
-    trained_on = trained_on.lower() if trained_on and trained_on.lower() in _PLAIN_IMAGES else None
+    trained_on = _plain_ending(trained_on)
     if is_one_file(output) and not names.is_writable(output):
         raise ValueError(f"cannot write {output}: labels can be {', '.join(names.LABELS)}, or go in a folder")
     if output.is_dir() and any(os.path.exists(path) and output.samefile(path) for path in inputs):
@@ -109,14 +109,35 @@ def plan(
     elif failures:  # it may have been a channel
         cases = []
     else:
-        if len(cases) > 1 and len(cases) == channels and all(path.is_file() for path in inputs):
-            cases = [Case(cases[0].name, [case.sources[0] for case in found])]
+        cases = _as_channels(cases, found, inputs, channels)
         if len(cases) > 1:
             raise ValueError(f"there are {len(cases)} scans, so {output} must be a folder")
         cases = [cases[0]._replace(labels=output)]
-    refusals = _collisions(cases, protected) | _volumes_as_pictures(cases, trained_on)
+    refusals = collisions(cases, protected) | _volumes_as_pictures(cases, trained_on)
     sound = [case for place, case in enumerate(cases) if place not in refusals]
     return Plan(sound, notes, [*failures, *dict.fromkeys(refusals.values())])
+
+
+def only_case(inputs: Sequence[Path], channels: int | None, trained_on: str | None) -> Case:
+    """The one scan that these inputs hold. It has no outputs yet."""
+    found = [case for path in inputs for case in _find(path, path, None, _plain_ending(trained_on), [])]
+    first, *others = _as_channels(_grouped(found, channels), found, inputs, channels)
+    if others:
+        raise ValueError(
+            f"there are {1 + len(others)} scans in {', '.join(map(str, inputs))}: segment_files takes many"
+        )
+    return first
+
+
+def _plain_ending(trained_on: str | None) -> str | None:
+    return trained_on.lower() if trained_on and trained_on.lower() in _PLAIN_IMAGES else None
+
+
+def _as_channels(cases: list[Case], found: Sequence[Case], inputs: Sequence[Path], channels: int | None) -> list[Case]:
+    """Files that are named for one result are its channels, whatever they are called."""
+    if len(cases) > 1 and len(cases) == channels and all(path.is_file() for path in inputs):
+        return [Case(cases[0].name, [case.sources[0] for case in found])]
+    return cases
 
 
 def _volumes_as_pictures(cases: Sequence[Case], trained_on: str | None) -> dict[int, str]:
@@ -173,7 +194,7 @@ def _grouped(found: Sequence[Case], channels: int | None) -> list[Case]:
     return cases
 
 
-def _collisions(cases: Sequence[Case], protected: Sequence[Path]) -> dict[int, str]:
+def collisions(cases: Sequence[Case], protected: Sequence[Path]) -> dict[int, str]:
     """Why some cases, given by their places, cannot be written."""
     given = (*protected, *(file for case in cases for file in case.files))
     inputs = {identity(path) for path in given if os.path.exists(path)}

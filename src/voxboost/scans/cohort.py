@@ -1,110 +1,113 @@
-"""The files that describe all results in a folder: one table, one page and the labels' names."""
+"""All comparable results in a folder, and their table."""
 
 import csv
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy
 
-from voxboost.scans import receipts, records, tables
+from voxboost.scans import receipts, records, stored_labels, structures, tables
 from voxboost.scans.cases import Case
-from voxboost.scans.formats.names import WRITABLE
+from voxboost.scans.formats.names import LABELS, WRITABLE
 from voxboost.scans.records import Record
 from voxboost.scans.structures import Structure
 
-_LEAST_TO_COMPARE = 3  # scans
-_DEVIATIONS_PER_MEDIAN = 1.4826  # in a normal distribution
-_LEAST_SPREAD = 0.05  # of a structure's median volume, so that near-identical scans raise no alarm
-
 
 class Entry(NamedTuple):
-    name: str
-    stem: Path  # of its files
-
-    def file(self, ending: str) -> Path:
-        return self.stem.with_name(self.stem.name + ending)
+    case: Case
+    remeasured: Record | None = None  # if its own files no longer describe its labels
 
     def record(self) -> Record | None:
         """A result with a version 1 receipt has only its table."""
-        if record := records.read(self.file(records.ENDING)):
+        if record := self.remeasured or records.read(self.case.outputs["record"]):
             return record
-        found = tables.read_volumes(self.file(".csv"))
-        return None if found is None else Record(self.name, {}, found)
+        found = tables.read_volumes(self.case.volumes)
+        return None if found is None else Record(self.case.name, {}, found)
 
 
-class Surprise(NamedTuple):
-    """A scan's least usual structure."""
+class Summary(NamedTuple):
+    confidence: float | None
+    doubts: Sequence[str]
+    is_edited: bool
 
-    deviations: float
-    structure: Structure
-    millilitres: float
-    median: float
+    @classmethod
+    def of(cls, record: Record) -> "Summary":
+        """The network's confidence says nothing of labels that somebody has edited."""
+        return cls(None if record.edited else record.confidence, record.doubts, record.edited)
 
 
 class Cohort:
-    """It reads each record again when it is needed, and holds only the volumes."""
+    """It reads each record again when it is needed, and holds little more than the volumes."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         self.entries: list[Entry] = []
-        self.channels, known, volumes = 1, dict[int, Structure](), []
+        self.summaries: list[Summary] = []
+        self.channels, known, measured = 1, dict[int, Structure](), []
         for entry in entries:
             if record := entry.record():
                 self.entries.append(entry)
+                self.summaries.append(Summary.of(record))
                 known |= {each.label: each for each in record.structures}
-                volumes.append(
-                    numpy.array([(each.label, each.millilitres) for each in record.structures]).reshape(-1, 2)
-                )
+                rows = [(each.label, each.millilitres, each.voxels) for each in record.structures]
+                measured.append(numpy.array(rows, float).reshape(-1, 3))
                 self.channels = max([self.channels, *(len(each.means) for each in record.structures)])
         self.structures = [known[label] for label in sorted(known)]
-        self.volumes = numpy.zeros((len(volumes), len(known)))
-        for row, own in zip(self.volumes, volumes, strict=True):
-            row[numpy.searchsorted(sorted(known), own[:, 0])] = own[:, 1]
+        lacks_a_size = any(numpy.isnan(own).any() for own in measured)
+        self.unit, self.sizes = "voxels" if lacks_a_size else "mL", numpy.zeros((len(measured), len(known)))
+        for row, own in zip(self.sizes, measured, strict=True):
+            row[numpy.searchsorted(sorted(known), own[:, 0])] = own[:, 2 if lacks_a_size else 1]
 
     def records(self) -> Iterator[tuple[Entry, Record]]:
         return ((entry, record) for entry in self.entries if (record := entry.record()))
-
-    def surprises(self) -> Sequence[Surprise | None]:
-        """By the median and its deviation, which the outliers themselves do not move."""
-        if len(self.entries) < _LEAST_TO_COMPARE or not self.structures:
-            return [None] * len(self.entries)
-        medians = numpy.median(self.volumes, 0)
-        distances = numpy.abs(self.volumes - medians)
-        spreads = numpy.maximum(numpy.median(distances, 0) * _DEVIATIONS_PER_MEDIAN, medians * _LEAST_SPREAD)
-        # Where most scans lack a structure, only the mean says what is usual.
-        spreads = numpy.where(spreads > 0, spreads, distances.mean(0) + self.volumes.std(0))
-        scores = distances / numpy.where(spreads > 0, spreads, 1)
-        return [
-            Surprise(scores[row, column], self.structures[column], self.volumes[row, column], medians[column])
-            for row, column in enumerate(scores.argmax(1))
-        ]
 
     def write_table(self, path: Path) -> None:
         means = ["mean_intensity", *(f"mean_intensity_{channel}" for channel in range(1, self.channels))]
         with open(path, "w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
             writer = csv.writer(file)
-            writer.writerow(["case", *tables.HEADINGS, *means])
+            writer.writerow(["case", *tables.HEADINGS, *means, "confidence"])
             for entry, record in self.records():
                 own = {each.label: each for each in record.structures}
+                confidence = tables.as_number(Summary.of(record).confidence)
                 for known in self.structures:
                     each = own.get(known.label) or Structure(known.label, known.name, 0, 0.0)
-                    values = [f"{mean:.6g}" for mean in each.means] + [""] * (len(means) - len(each.means))
-                    writer.writerow([tables.as_text(entry.name), *tables.row_of(each), *values])
+                    values = [*map(tables.as_number, each.means), *[""] * (len(means) - len(each.means))]
+                    writer.writerow([tables.as_text(entry.case.name), *tables.row_of(each), *values, confidence])
 
 
-def entries_in(folder: Path, method: Mapping[str, Any], done: Sequence[Case], failed: Sequence[Case]) -> list[Entry]:
-    """These results, and those that earlier runs made there in the same way."""
-    found = {case.beside(""): Entry(case.name, case.beside("")) for case in done}
+def entries_in(
+    folder: Path, settings: Collection[str], done: Sequence[Case], failed: Sequence[Case]
+) -> tuple[list[Entry], list[str]]:
+    """These results, and those that earlier runs made there with such `settings`; and notes for the user."""
+    entries, notes = list(map(Entry, done)), []
     failed = [case for case in failed if not _is_anothers_place(case)]
-    excluded = {*found, *(case.beside("") for case in failed)}
-    names = {case.name for case in (*done, *failed)}
-    for path in folder.rglob(f"*{records.ENDING}"):
+    taken, names = {case.beside("") for case in (*done, *failed)}, {case.name for case in (*done, *failed)}
+    for path in sorted(folder.rglob(f"*{records.ENDING}")):
         stem = path.with_name(path.name.removesuffix(records.ENDING))
-        record = records.read(path) if stem not in excluded and _has_labels(stem) else None
-        if record and record.method.get("settings") == method["settings"] and record.case not in names:
-            found[stem] = Entry(record.case, stem)
+        labels = _labels_of(stem) if stem not in taken else None
+        record = records.read(path) if labels else None
+        if labels and record and record.method.get("settings") in settings and record.case not in names:
             names.add(record.case)
-    return sorted(found.values())
+            try:
+                entries.append(_as_it_now_is(Case(record.case, [], labels), record))
+            except ValueError as error:
+                notes.append(f"{error}. It is left out of the cohort's files.")
+    return sorted(entries, key=lambda entry: entry.case.name), notes
+
+
+def _as_it_now_is(case: Case, record: Record) -> Entry:
+    """Its scan is not among this run's, so edited labels get no mean intensities."""
+    receipt = receipts.read(case)
+    if receipt and receipts.are_labels_described(case, receipt):
+        return Entry(case)
+    stored, names = stored_labels.read(case.labels), {each.label: each.name for each in record.structures}
+    found = structures.measure(stored.voxels[0], stored._replace(voxels=stored.voxels[:0]), names)
+    if {each.label: each.voxels for each in found} == {each.label: each.voxels for each in record.structures}:
+        return Entry(case)
+    if sized := next((each for each in record.structures if each.voxels), None):  # as the model's reader took it
+        voxel = sized.millilitres and sized.millilitres / sized.voxels
+        found = [each._replace(millilitres=voxel and voxel * each.voxels) for each in found]
+    return Entry(case, record._replace(structures=found, edited=True, doubts=()))
 
 
 def _is_anothers_place(case: Case) -> bool:
@@ -113,6 +116,14 @@ def _is_anothers_place(case: Case) -> bool:
     return receipt is not None and receipt.scan != receipts.scan_of(case)
 
 
-def _has_labels(stem: Path) -> bool:
-    """A run that was killed may have left a record without them."""
-    return any(stem.with_name(stem.name + ending).is_file() for ending in WRITABLE)
+def _labels_of(stem: Path) -> Path | None:
+    """A run that was killed may have left a record without them. Of several formats, the latest counts."""
+    cases = [Case("", [], stem.with_name(stem.name + ending)) for ending in LABELS]
+    present = [case for case in cases if case.labels.is_file()]
+    vouched = [case for case in present if receipts.path_of(case).is_file()]
+    latest = max(vouched, key=lambda case: receipts.path_of(case).stat().st_mtime_ns, default=None)
+    return (
+        latest.labels
+        if latest
+        else next((case.labels for case in present if case.labels.name.endswith(WRITABLE)), None)
+    )

@@ -11,9 +11,14 @@ import numpy
 from PIL import Image
 
 from voxboost.core.messages import counted, printable
-from voxboost.scans.cohort import Cohort, Entry, Surprise
+from voxboost.scans import doubts
+from voxboost.scans.cohort import Cohort, Entry
 
-_OUTLIER = 3.5  # deviations
+_EXPLANATION = (
+    "Confidence runs from 0 to 1, and says how sure the model is of the voxels that it labelled. A scan is doubtful if "
+    f"that, or a structure's volume, is over {doubts.UNUSUAL} robust deviations from the cohort's median, if nothing "
+    "was labelled, or if left and right seem swapped."
+)
 _JPEG_QUALITY = 70
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif; }
@@ -26,7 +31,8 @@ i { display: inline-block; width: .8em; height: .8em; margin-right: .5em; }
 summary { cursor: pointer; font-weight: 600; margin: .5rem 0; }
 article { content-visibility: auto; contain-intrinsic-size: auto 24rem; margin: 1.2rem 0; }
 h3, article p { margin: .2rem 0; }
-.outlier h3, #failures li { border-left: 4px solid #d55e00; padding-left: .6rem; }
+.reason { font-weight: 600; }
+.doubtful h3, #failures li { border-left: 4px solid #d55e00; padding-left: .6rem; }
 #failures { list-style: none; padding: 0; }
 #failures li { margin: .3rem 0; }
 img { max-width: 100%; height: auto; }
@@ -43,26 +49,21 @@ def _text(value: object) -> str:
 
 
 def _parts(cohort: Cohort, method: Mapping[str, Any], failures: Sequence[str]) -> Iterator[str]:
-    ranked = sorted(zip(cohort.entries, cohort.surprises(), strict=True), key=lambda pair: -_deviations(pair[1]))
-    outliers, scans = sum(_deviations(surprise) > _OUTLIER for _, surprise in ranked), counted(len(ranked), "scan")
+    ranked = doubts.ranked(cohort)
+    doubtful, scans = sum(bool(each.reasons) for each in ranked), counted(len(ranked), "scan")
     yield f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,"><title>voxboost segment: {scans}</title><style>{_STYLE}</style></head>
-<body><h1>{scans}, {counted(outliers, "outlier")}, {counted(len(failures), "failure")}</h1>
+<body><h1>{scans}, {doubtful:,} doubtful, {counted(len(failures), "failure")}</h1>
 """
     if failures:
         yield "<h2>Failures in the latest run</h2>"
         yield f'<ul id="failures">{"".join(f"<li>{_text(each)}</li>" for each in failures)}</ul>\n'
     for name, rows in (("Method", _method_rows(method)), ("Structures", _structure_rows(cohort))):
         yield f'<details><summary>{name}</summary><table id="{name.lower()}">{"".join(rows)}</table></details>\n'
-    yield "<h2>Scans, the least usual first</h2>\n"
-    yield f"<p>An outlier has a structure whose volume is over {_OUTLIER} robust deviations from the median.</p>\n"
-    yield from (_article(*pair) for pair in ranked)
+    yield f"<h2>Scans, the least sure first</h2>\n<p>{_EXPLANATION}</p>\n"
+    yield from map(_article, ranked)
     yield "</body></html>\n"
-
-
-def _deviations(surprise: Surprise | None) -> float:
-    return surprise.deviations if surprise else 0
 
 
 def _method_rows(method: Mapping[str, Any]) -> Iterator[str]:
@@ -80,31 +81,31 @@ def _plain(value: Any) -> str:
 
 
 def _structure_rows(cohort: Cohort) -> Iterator[str]:
-    yield "<tr><th>name</th><th>label</th><th>scans with it</th><th>least mL</th><th>median</th><th>most</th></tr>"
-    for structure, volumes in zip(cohort.structures, cohort.volumes.T, strict=True):
-        figures = structure.label, numpy.count_nonzero(volumes), *map(_number, numpy.percentile(volumes, [0, 50, 100]))
+    headings = "name", "label", "scans with it", f"least {cohort.unit}", "median", "most"
+    yield f"<tr>{''.join(f'<th>{each}</th>' for each in headings)}</tr>"
+    for structure, sizes in zip(cohort.structures, cohort.sizes.T, strict=True):
+        spread = map(doubts.as_figure, numpy.percentile(sizes, [0, 50, 100]))
+        figures = structure.label, numpy.count_nonzero(sizes), *spread
         name = f'<i style="background:rgb{structure.colour}"></i>{_text(structure.title)}'
         yield f"<tr><td>{name}</td>{''.join(f'<td>{each}</td>' for each in figures)}</tr>"
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _article(entry: Entry, surprise: Surprise | None) -> str:
-    record = entry.record()
-    remarks = list(record.notes) if record else []
-    if surprise and surprise.deviations:
-        _, structure, own, median = surprise
-        remarks.insert(0, f"{structure.title}: {_number(own)} mL, where the median is {_number(median)} mL")
-    kind = ' class="outlier"' if _deviations(surprise) > _OUTLIER else ""
-    paragraphs = "".join(f"<p>{_text(each)}</p>" for each in remarks)
-    return f"<article{kind}><h3>{_text(entry.name)}</h3>{paragraphs}{_image(entry)}</article>\n"
+def _article(standing: doubts.Standing) -> str:
+    entry, record = standing.entry, standing.entry.record()
+    paragraphs = [f'<p class="reason">Doubtful: {_text(reason)}.</p>' for reason in standing.reasons]
+    confidence = [f"Confidence {standing.confidence:.3f}"] if standing.confidence else []
+    paragraphs += [
+        f"<p>{_text(each)}</p>" for each in (*confidence, *standing.remarks, *(record.notes if record else ()))
+    ]
+    kind = ' class="doubtful"' if standing.reasons else ""
+    return f"<article{kind}><h3>{_text(entry.case.name)}</h3>{''.join(paragraphs)}{_image(entry)}</article>\n"
 
 
 def _image(entry: Entry) -> str:
+    if entry.remeasured:
+        return "<p>Its preview is older than its labels. Run the command on its scan to renew it.</p>"
     try:
-        with Image.open(entry.file(".png")) as image:
+        with Image.open(entry.case.outputs["preview"]) as image:
             image.convert("RGB").save(packed := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY, subsampling=0)
     except OSError:
         return "<p>Its preview is missing or damaged.</p>"

@@ -93,7 +93,9 @@ def _of_table(rows: list[list[str]]) -> list[tuple[Any, Any]]:
         name = 1 - number
     else:
         headings, rows = [cell.lower().replace(" ", "_") for cell in rows[0]], rows[1:]
-        numeric = [all(row[place : place + 1] and row[place].isdecimal() for row in rows) for place in range(len(headings))]
+        numeric = [
+            all(row[place : place + 1] and row[place].isdecimal() for row in rows) for place in range(len(headings))
+        ]
         numbers = [headings.index(each) for each in _NUMBER_HEADINGS if each in headings]
         names = [headings.index(each) for each in _NAME_HEADINGS if each in headings]
         number = next((place for place in numbers if numeric[place]), next(iter(numbers), -1))

@@ -42,10 +42,6 @@ class Predictor:
         self._ensembles: dict[tuple[int, int, int], Ensemble] = {}  # by the recipe, its folds used and the channels
         self._turn = threading.RLock()
 
-    def check(self, scan: Scan) -> None:
-        if not scan.grid.has_voxel_size and any(stage.needs_voxel_size for stage in self.recipe.stages()):
-            raise ValueError("it does not state its voxel size, which the model needs: pass --voxel-size")
-
     def prepare(self, scan: Scan, orientation: str) -> list[Stage]:
         """The last stage of each member."""
 
@@ -89,6 +85,12 @@ class Predictor:
             labelling.weigh(sweep, logits, recipe.regions, 0, confidence)
         return confidence
 
+    def has_seen_sigmoids(self) -> bool:
+        """Whether a network that has run gives probabilities, each of which is a mask of its own."""
+        with self._turn:
+            found = [each for each in self._ensembles.values() if each.gives_probabilities]
+            return any(self.recipe.regions or each.feature_count == 1 for each in found)
+
     def _member(self, stage: Stage, progress: Progress, crew: Crew) -> labelling.Member:
         recipe, prepared, tiling, previous = stage
         volume = prepared.volume
@@ -105,5 +107,6 @@ class Predictor:
                 (channels, *recipe.patch),
                 self._settings,
                 may_give_probabilities=recipe.may_give_probabilities,
+                has_regions=bool(recipe.regions),
             )
         return self._ensembles[key]

@@ -24,6 +24,8 @@ def write(path: Path, name: str, scan: Scan, labels: numpy.ndarray, structures: 
     """Four axial slices, a coronal and a sagittal one, with the patient's left on the left."""
     turn, spacing = scan.grid.turning("RAS"), scan.grid.turned("RAS").spacing[::-1]
     voxels, labels = turn(scan.voxels[0]), turn(labels)
+    if scan.grid.is_picture:  # whose rows count downwards
+        voxels, labels = voxels[:, ::-1], labels[:, ::-1]
     step = max(round((labels.size / _SAMPLED) ** (1 / 3)), 1)
     low, high = numpy.percentile(voxels[::step, ::step, ::step], [0.5, 99.5])
     entries, font = [each for each in structures if each.voxels], ImageFont.load_default(_LINE - 5)
@@ -33,7 +35,7 @@ def write(path: Path, name: str, scan: Scan, labels: numpy.ndarray, structures: 
     remark = "" if scan.grid.is_oriented else "   (its file does not say which side is which)"
     pen.text((_MARGIN, _MARGIN), _drawable(printable(name)) + remark, "white", font)
     counts = [_counts(labels, axis, step) for axis in range(3)]
-    for number, (axis, share) in enumerate(_SLICES):
+    for number, (axis, share) in enumerate(_SLICES[:1] if scan.grid.is_picture else _SLICES):
         place = (slice(None),) * axis + (int(numpy.searchsorted(counts[axis], share * counts[axis][-1])),)
         grey = numpy.clip((voxels[place] - low) / ((high - low) or 1), 0, 1)
         panel = _panel(grey[::-1], labels[place][::-1], [spacing[other] for other in range(3) if other != axis])

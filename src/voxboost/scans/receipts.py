@@ -1,6 +1,6 @@
-"""A hidden file beside each result, which says what it was made from and what we wrote. It holds only digests.
+"""A hidden file beside each result, which says what it was made from and what we wrote. It holds no paths.
 
-Version 2 is JSON with the fields of `Receipt`.
+Version 3 is JSON with the fields of `Receipt`. Versions 1 and 2 had one digest in place of an origin.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,9 +18,10 @@ import numpy
 from voxboost.core import files
 from voxboost.scans import formats, tables
 from voxboost.scans.cases import Case
-from voxboost.scans.formats import names, text_headers
+from voxboost.scans.formats import names
+from voxboost.scans.origins import EarlierOrigin, Origin, digest
 
-_VERSION = 2
+_VERSION = 3
 _CHUNK = 1 << 20
 _SAMPLED_CHUNKS = 64
 _LARGE = ("probabilities", "npz")
@@ -30,25 +30,14 @@ _VERSION_1_ROLES = ("labels", "volumes", "preview", "probabilities")
 
 class Receipt(NamedTuple):
     scan: str  # which scan the outputs belong to
-    state: str  # of that scan and the settings, or empty until every output is in place
     outputs: dict[str, list[str]]  # for each output's role, the marks of the files that we put there
-
-
-def describe(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
-    """Enough to notice that one of these files has changed."""
-    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if os.path.isfile(path)]
-
-
-def digest(facts: object) -> str:
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()
+    origin: Origin | EarlierOrigin | None = None  # of the last labels that were finished
+    is_complete: bool = False  # every output is in place
+    edit: str | None = None  # the mark of edited labels, once the other outputs describe those
 
 
 def scan_of(case: Case) -> str:
     return digest(sorted({Path(os.path.realpath(file)).parent / case.name for file in case.files}))
-
-
-def state_of(case: Case, settings: object) -> str:
-    return digest((describe([*case.files, *text_headers.data_files_among(case.files)]), settings))
 
 
 def mark(role: str, path: Path) -> str:
@@ -74,7 +63,11 @@ def read(case: Case) -> Receipt | None:
         if not text.startswith("{"):
             return _from_version_1(case, *text.split())
         fields = json.loads(text)
-        return Receipt(fields["scan"], fields["state"], dict(fields["outputs"]))
+        scan, outputs = fields["scan"], dict(fields["outputs"])
+        if fields["version"] == 2:
+            return Receipt(scan, outputs, EarlierOrigin(2, fields["state"]), bool(fields["state"]))
+        origin = fields["origin"] and (EarlierOrigin if "state" in fields["origin"] else Origin)(**fields["origin"])
+        return Receipt(scan, outputs, origin, fields["is_complete"], fields["edit"])
     return None
 
 
@@ -96,7 +89,7 @@ def _from_version_1(case: Case, scan: str, state: str) -> Receipt:
         table = tables.read_volumes(case.volumes)
         if table is None or counts != {each.label: each.voxels for each in table if each.voxels}:
             del marks["labels"]
-    return Receipt(scan, state, marks)
+    return Receipt(scan, marks, EarlierOrigin(1, state), is_complete=True)
 
 
 @functools.lru_cache(maxsize=16)
@@ -113,4 +106,10 @@ def _voxel_counts(labels: Path, mark: str) -> Counter[float] | None:
 
 
 def write(case: Case, receipt: Receipt) -> None:
-    files.write_text(path_of(case), json.dumps({"version": _VERSION, **receipt._asdict()}) + "\n")
+    fields = {"version": _VERSION, **receipt._asdict(), "origin": receipt.origin and receipt.origin._asdict()}
+    files.write_text(path_of(case), json.dumps(fields) + "\n")
+
+
+def are_labels_described(case: Case, receipt: Receipt) -> bool:
+    """Whether the labels are still those that the table, the preview and the record were made from."""
+    return mark("labels", case.labels) in ([receipt.edit] if receipt.edit else receipt.outputs.get("labels", []))

@@ -72,6 +72,8 @@ class Recipe:
     earlier_labels: Sequence[int] = ()  # of that stage, each of which the network takes as a channel
     partners: Sequence["Recipe"] = ()  # whose probabilities are averaged with its own
     for_nnunet: NnunetExport | None = None
+    is_bundle: bool = False
+    has_own_trainer: bool = False  # whose class built its network, in place of the plans
     needs_voxel_size: bool = False
     may_give_probabilities: bool = False  # nothing says whether its network ends in an activation
     seeks_orientation: bool = False  # by evidence, in place of `orientation_for`

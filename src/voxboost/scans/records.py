@@ -1,4 +1,7 @@
-"""A readable record beside each result: how it was made, and what was measured. Version 1 is JSON."""
+"""A readable record beside each result: how it was made, and what was measured.
+
+Version 2 is JSON. Version 1 lacked the confidence, the doubts, the orientation's basis and the mark of an edit.
+"""
 
 import contextlib
 import json
@@ -9,7 +12,7 @@ from typing import Any, NamedTuple
 from voxboost.scans.structures import Structure
 
 ENDING = ".voxboost.json"
-_VERSION = 1
+_VERSION = 2
 
 
 class Record(NamedTuple):
@@ -19,6 +22,9 @@ class Record(NamedTuple):
     sources: Sequence[str] = ()
     orientation: Mapping[str, str | None] = {}
     notes: Sequence[str] = ()
+    confidence: float | None = None  # the network's, in the labels that it made
+    doubts: Sequence[str] = ()  # reasons to look at this result, whatever the others are like
+    edited: bool = False  # the labels, since they were made
 
 
 def write(path: Path, record: Record) -> None:
@@ -27,15 +33,33 @@ def write(path: Path, record: Record) -> None:
     path.write_text(text, "utf-8", errors="backslashreplace", newline="")
 
 
+def as_stored(value: Any) -> Any:
+    """As it comes back from a record."""
+    return json.loads(json.dumps(value))
+
+
 def read(path: Path) -> Record | None:
     """None if it is missing, or no longer such a record."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         fields = json.loads(path.read_bytes())
-        structures = [
-            Structure(
-                int(x["label"]), str(x["name"]), int(x["voxels"]), float(x["millilitres"]), list(map(float, x["means"]))
-            )
-            for x in fields["structures"]
-        ]
-        return Record(str(fields["case"]), dict(fields["method"]), structures, notes=list(map(str, fields["notes"])))
+        return Record(
+            str(fields["case"]),
+            dict(fields["method"]),
+            list(map(_structure, fields["structures"])),
+            list(map(str, fields["sources"])),
+            dict(fields["orientation"]),
+            list(map(str, fields["notes"])),
+            _number(fields.get("confidence")),
+            list(map(str, fields.get("doubts", ()))),
+            bool(fields.get("edited")),
+        )
     return None
+
+
+def _structure(fields: Mapping[str, Any]) -> Structure:
+    size = int(fields["voxels"]), _number(fields["millilitres"])
+    return Structure(int(fields["label"]), str(fields["name"]), *size, list(map(float, fields["means"])))
+
+
+def _number(value: Any) -> float | None:
+    return None if value is None else float(value)

@@ -3,59 +3,112 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import voxboost
 from voxboost.core import files
-from voxboost.scans import receipts
+from voxboost.scans import formats, origins, receipts, set_aside
 from voxboost.scans.cases import OPTIONAL, Case
 from voxboost.scans.formats import names
+from voxboost.scans.origins import EarlierOrigin, Inputs, Origin
 from voxboost.scans.receipts import Receipt
+
+FROM_THE_NETWORK = ("probabilities", "npz", "pkl")  # the rest can be made from the labels
+_SAME_FILE = {"labels": "for_itk", "for_itk": "labels"}  # as one run's labels may be another's second file
+
+
+class Maker(NamedTuple):
+    """All that shapes labels, apart from their scan."""
+
+    model: Inputs
+    options: str  # these three as in an `Origin`
+    settings: Mapping[str, Any]
+    names: str | None
+    # Whether an earlier release made this case from the same scan, model and options, with or without probabilities.
+    made_earlier: Callable[[Case, EarlierOrigin, bool], bool]
 
 
 class Request(NamedTuple):
     """What the user asked to have written."""
 
-    settings: object  # all that shapes a result, apart from its scan
+    maker: Maker
     extras: Collection[str] = ()  # among `OPTIONAL`
     overwrite: bool = False
     is_named: bool = False  # the labels' own file was given, rather than a folder
-    # The settings as a version 1 receipt lists them, if that release read this case as we do.
-    earlier_settings: Callable[[Case], object | None] = lambda case: None
+    voxel_size: Sequence[float] | None = None  # for scans that state none
+
+
+def inputs_of(case: Case, voxel_size: Sequence[float] | None) -> Inputs:
+    """A voxel size counts only for a scan that needs it, so that giving one for it redoes no other."""
+    with contextlib.suppress(ValueError):  # reading its voxels will say why
+        if voxel_size and all(formats.read_grid(source).has_voxel_size for source in case.sources):
+            voxel_size = None
+    return Inputs([*case.files, *formats.companions_of(case.files)], voxel_size)
 
 
 class Results:
-    """Make it before the scan is read, so that a scan that changes meanwhile does not pass as finished."""
-
-    def __init__(self, case: Case, request: Request) -> None:
-        self.case, self._request = case, request
-        self._paths = case.outputs
-        self._scan, self._state = receipts.scan_of(case), receipts.state_of(case, request.settings)
+    def __init__(self, case: Case, request: Request, scan: Inputs | None = None) -> None:
+        """Make it, or `scan`, before the scan is read, so that one that changes meanwhile does not pass as finished."""
+        self.case, self._request, self._maker = case, request, request.maker
+        self._paths, self._extras = case.outputs, set(request.extras)
+        self._scan, self._place = scan or inputs_of(case, request.voxel_size), receipts.scan_of(case)
+        holds_names = case.labels.name.lower().endswith((names.SLICER, names.DICOM_SEG))
+        self._names = self._maker.names if holds_names else None
         self._written: dict[str, list[str]] = {}
         self._replaceable: dict[str, object] = {}  # each output as it was when that was decided
         self._kept: set[str] = set()  # outputs that were not asked for, but will still belong to the labels
+        self._notes: list[str] = []
 
     def wants(self, role: str) -> bool:
-        return role not in OPTIONAL or role in self._request.extras
+        return role not in OPTIONAL or role in self._extras
+
+    def want_if_free(self, role: str) -> bool:
+        """For an output that nobody asked for, and that is not worth a failure."""
+        if role in self._paths and (not os.path.exists(self._paths[role]) or self.is_ours(role, by_role=True)):
+            self._extras.add(role)
+        return self.wants(role)
 
     def is_finished(self) -> bool:
+        """Whether its labels are there, and the user has changed neither their scan, nor the model, nor an option."""
         receipt = receipts.read(self.case)
-        if not receipt or receipt.scan != self._scan or not os.path.isfile(self.case.labels):
+        if not receipt or not os.path.isfile(self.case.labels) or not self._is_unchanged(receipt):
             return False
-        if not all(map(self._is_ours, self._request.extras)):
-            return False
-        if receipt.state == self._state:
-            roles = {"volumes", "preview"} | ({"record"} & receipt.outputs.keys())
-            return not any(self._is_lost(role, receipt) for role in roles)
-        earlier = self._request.earlier_settings(self.case)
-        return earlier is not None and receipt.state == receipts.state_of(self.case, earlier)
+        made = set(receipt.outputs)
+        if isinstance(origin := receipt.origin, EarlierOrigin) and self._maker.made_earlier(self.case, origin, True):
+            made |= {"probabilities"} if origin.version == 1 else set()
+        return all(role in made or self._belongs(role) for role in FROM_THE_NETWORK if self.wants(role))
 
-    def _is_lost(self, role: str, receipt: Receipt) -> bool:
+    def _is_unchanged(self, receipt: Receipt) -> bool:
+        origin, maker = receipt.origin, self._maker
+        if not receipt.is_complete or origin is None:
+            return False
+        if isinstance(origin, EarlierOrigin):
+            is_same = any(maker.made_earlier(self.case, origin, each) for each in (False, True))
+            return is_same and receipt.scan == self._place and self._names is None and self._scan.given is None
+        if origin.names != self._names or (origin.options != maker.options and origin.settings != maker.settings):
+            return False
+        return self._scan.have(origin.scan) and maker.model.have(origin.model)
+
+    def _belongs(self, role: str) -> bool:
+        """Whether an output that is there fits the labels that this run would make."""
+        return any(self._is_unchanged(each) and _is_todays(each) for each in self._vouching(role))
+
+    def note_copies(self) -> None:
+        """For a finished result. If its scan or model is a copy, the result becomes that copy's."""
+        receipt = receipts.read(self.case)
+        if receipt and isinstance(origin := receipt.origin, Origin):
+            scan, model = [self._scan.stamp, origin.scan[1]], [self._maker.model.stamp, origin.model[1]]
+            renewed = receipt._replace(scan=self._place, origin=origin._replace(scan=scan, model=model))
+            if renewed != receipt:
+                receipts.write(self.case, renewed)
+
+    def is_lost(self, role: str, receipt: Receipt) -> bool:
         """Whether an output is gone, or now describes labels in another format. One that was edited is neither."""
-        if not os.path.isfile(self._paths[role]):
+        if not os.path.exists(self._paths[role]):
             return True
-        others = [each for each in self._all_receipts(role) if each != receipt]
+        others = [each for each in self._all_receipts() if each != receipt]
         if not others or (mark := receipts.mark(role, self._paths[role])) in receipt.outputs.get(role, []):
             return False
         return any(mark in each.outputs.get(role, []) for each in others)
@@ -64,9 +117,9 @@ class Results:
         """For use before the work."""
         for role, path in self._paths.items():
             if self.wants(role):
-                self._replaceable[role] = receipts.describe([path])
-                self._check(role)
-            elif not self._request.overwrite and any(each.state == self._state for each in self._vouching(role)):
+                self._replaceable[role] = origins.describe([path])
+                self.check(role)
+            elif not self._request.overwrite and self._belongs(role):
                 self._kept.add(role)
 
     def check_untouched(self) -> None:
@@ -76,75 +129,105 @@ class Results:
             if (
                 not self._request.overwrite
                 and role not in self._written
-                and receipts.describe([path]) not in (before, [])
+                and origins.describe([path]) not in (before, [])
             ):
                 raise ValueError(f"{path} was edited while its scan was segmented: move it, or pass --overwrite")
 
-    def _check(self, role: str) -> None:
+    def check(self, role: str) -> None:
         """A file that we did not make from this scan may be somebody's ground truth, and an edited one is."""
         path = self._paths[role]
-        if role == "masks" and os.path.exists(path) and not _holds_only_masks(path):
+        if role == "masks" and os.path.exists(path) and not _holds_only_masks(path, self.case.labels):
             raise ValueError(f"{path} is in the way, and is more than a folder of masks: move it")
-        if self._request.overwrite or not os.path.exists(path) or self._is_ours(role):
+        if self._request.overwrite or not os.path.exists(path) or self.is_ours(role):
             return
-        if any(role in each.outputs or each.state for each in self._receipts(role)):
+        listing = [receipts.read(self.case)] if role == "labels" else self._all_receipts()
+        if any(each and self._may_vouch(each) and (role in each.outputs or each.is_complete) for each in listing):
             raise ValueError(f"{path} was edited, or not written by voxboost: move it, or pass --overwrite")
         if not (role == "labels" and self._request.is_named):
-            raise ValueError(
-                f"{path} exists, and was not made from {self.case.sources[0]}: move it, or pass --overwrite"
-            )
+            source = next(iter(self.case.sources), "this image")
+            raise ValueError(f"{path} exists, and was not made from {source}: move it, or pass --overwrite")
 
-    def _all_receipts(self, role: str) -> list[Receipt]:
-        """Those that may list an output. Labels in other formats share the rest with ours."""
-        case = self.case
-        holders = [case.labels, *([] if role == "labels" else map(case.beside, names.WRITABLE))]
-        found = (receipts.read(case._replace(labels=labels)) for labels in dict.fromkeys(holders))
-        return [each for each in found if each]
+    def _all_receipts(self) -> list[Receipt]:
+        """Labels in other formats share the rest of their outputs with ours."""
+        holders = dict.fromkeys([self.case.labels, *map(self.case.beside, names.LABELS)])
+        return list(filter(None, (receipts.read(self.case._replace(labels=labels)) for labels in holders)))
 
-    def _receipts(self, role: str) -> list[Receipt]:
-        """Those that may vouch for it."""
-        return [each for each in self._all_receipts(role) if each.scan == self._scan or self._request.is_named]
+    def _may_vouch(self, receipt: Receipt) -> bool:
+        return receipt.scan == self._place or self._request.is_named
 
-    def _vouching(self, role: str) -> list[Receipt]:
-        candidates = [each for each in self._receipts(role) if role in each.outputs]
-        if not candidates or not os.path.exists(self._paths[role]):
+    def _vouching(self, role: str, by_role: bool = False) -> list[Receipt]:
+        roles = {role, role if by_role else _SAME_FILE.get(role, role)}
+        if not os.path.exists(self._paths[role]):
             return []
-        mark = receipts.mark(role, self._paths[role])
-        return [each for each in candidates if mark in each.outputs[role]]
+        candidates = [each for each in self._all_receipts() if roles & each.outputs.keys() and self._may_vouch(each)]
+        mark = receipts.mark(role, self._paths[role]) if candidates else None
+        return [each for each in candidates if any(mark in each.outputs.get(name, []) for name in roles)]
 
-    def _is_ours(self, role: str) -> bool:
-        return bool(self._vouching(role))
+    def is_ours(self, role: str, by_role: bool = False) -> bool:
+        return bool(self._vouching(role, by_role))
 
     @contextlib.contextmanager
-    def writing(self, role: str) -> Iterator[Path]:
-        """A file to write to, which then takes its place. Wherever this stops, the receipt knows what is ours."""
+    def writing(self, role: str, is_renewal: bool = False) -> Iterator[Path]:
+        """A file to write to, which then takes its place. Wherever this stops, the receipt knows what is ours.
+
+        A renewal describes labels that stay, so their result remains finished.
+        """
         with (files.replacing_folder if role == "masks" else files.replacing)(self._paths[role]) as partial:
             yield partial
             self.check_untouched()
             self._written[role] = [receipts.mark(role, partial)]
-            before = receipts.read(self.case)
-            outputs = before.outputs if before else {}
-            outputs[role] = [*outputs.get(role, []), *self._written[role]]
-            receipts.write(self.case, Receipt(self._scan, "", outputs))
+            self._set_aside_if_unique(role)
+            before = receipts.read(self.case) or Receipt(self._place, {})
+            outputs = {**before.outputs, role: [*before.outputs.get(role, []), *self._written[role]]}
+            is_complete = before.is_complete and is_renewal
+            receipts.write(self.case, before._replace(scan=self._place, outputs=outputs, is_complete=is_complete))
+
+    def _set_aside_if_unique(self, role: str) -> None:
+        """Another release's labels, or a person's, could not be made again. Masks follow from their labels."""
+        path = self._paths[role]
+        if role not in ("labels", "masks") or not os.path.exists(path):
+            return
+        vouching = self._vouching(role)
+        if vouching and (role == "masks" or any(map(_is_todays, vouching))):
+            return
+        if receipts.mark(role, path) not in self._written[role]:
+            self._notes.append(f"{path} could not be made again, so what it held is kept as {set_aside.copy(path)}")
+
+    def finish_renewal(self, labels: str) -> None:
+        """`labels` is the mark of those that the outputs now describe."""
+        receipt = receipts.read(self.case)
+        if receipt:
+            edit = None if labels in receipt.outputs.get("labels", []) else labels
+            receipts.write(self.case, receipt._replace(outputs=receipt.outputs | self._written, edit=edit))
 
     def finish(self) -> list[str]:
         """Clears what was not asked for and no longer belongs to the labels. Gives notes for the user."""
-        notes = []
         for role, path in self._paths.items():
             if self.wants(role) or not os.path.exists(path):
                 continue
-            if not self._is_ours(role):
-                notes.append(f"{path} does not belong to the new labels, and was left as it is")
+            if not self.is_ours(role, by_role=True):
+                if role != "for_itk":  # which may well be another run's labels
+                    self._notes.append(f"{path} does not belong to the new labels, and was left as it is")
             elif role in self._kept:
                 self._written[role] = [receipts.mark(role, path)]
             else:
                 shutil.rmtree(path) if role == "masks" else path.unlink()
-                notes.append(f"removed {path}, which belonged to earlier labels")
-        receipts.write(self.case, Receipt(self._scan, self._state, self._written))
-        return notes
+                self._notes.append(f"removed {path}, which belonged to earlier labels")
+        maker = self._maker
+        fingerprints = self._scan.fingerprint(), maker.model.fingerprint()
+        origin = Origin(voxboost.__version__, *fingerprints, maker.options, maker.settings, self._names)
+        receipts.write(self.case, Receipt(self._place, self._written, origin, is_complete=True))
+        return self._notes
 
 
-def _holds_only_masks(folder: Path) -> bool:
+def _is_todays(receipt: Receipt) -> bool:
+    origin = receipt.origin
+    return origin is None or (isinstance(origin, Origin) and origin.release == voxboost.__version__)
+
+
+def _holds_only_masks(folder: Path, labels: Path) -> bool:
+    endings = (*names.NIFTI, ".nrrd", ".mha", labels.suffix.lower())
     return folder.is_dir() and all(
-        path.is_file() and (names.is_writable(path) or path.name.startswith(".")) for path in folder.iterdir()
+        path.is_file() and (path.name.lower().endswith(endings) or path.name.startswith("."))
+        for path in folder.iterdir()
     )

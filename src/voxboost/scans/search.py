@@ -143,6 +143,8 @@ def _is_result(path: Path) -> bool:
     for owner, ending in ((path, names.PROBABILITIES), (path.parent, names.MASKS)):
         if owner.name.endswith(ending):
             labels += [owner.with_name(owner.name.removesuffix(ending) + each) for each in names.LABELS]
+    if path.suffix == ".nrrd":  # a tilted scan's second file
+        labels += [path.with_name(path.stem + each) for each in names.NIFTI]
     return any(os.path.exists(names.receipt_of(each)) for each in labels)
 
 

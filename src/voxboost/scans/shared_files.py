@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ class Run(NamedTuple):
     output: Path
     is_one_file: bool
     method: Mapping[str, Any]
+    own_settings: Collection[str]  # what the records of comparable results may give as their settings
     documents: Mapping[str, Any]  # further JSON files, by their names
     overwrite: bool
 
@@ -31,13 +32,14 @@ class _Keep(Exception):
 
 def write(
     run: Run, done: Sequence[Case], failed: Sequence[Case], failures: Sequence[str]
-) -> Iterator[tuple[Path, bool]]:
-    """Gives each file, and whether it could be written."""
+) -> tuple[list[Path], list[str]]:
+    """Gives the cohort's files that are up to date, and notes for the user."""
     folder, writers = run.output.parent if run.is_one_file else run.output, dict[Path, Callable[[Path], object]]()
     if run.is_one_file:
-        found = cohort.Cohort([cohort.Entry(case.name, case.beside("")) for case in done])
+        entries, notes = list(map(cohort.Entry, done)), list[str]()
     else:
-        found = cohort.Cohort(cohort.entries_in(folder, run.method, done, failed))
+        entries, notes = cohort.entries_in(folder, run.own_settings, done, failed)
+    found = cohort.Cohort(entries)
     if found.entries:
         table = done[0].beside(f".{_LABEL_TABLE}") if run.is_one_file else folder / f"voxboost-{_LABEL_TABLE}"
         writers[table] = _writing(structures.itk_snap_table(found.structures))
@@ -46,7 +48,12 @@ def write(
     if not run.is_one_file and ((found.entries and len(found.entries) + len(failures) > 1) or page.exists()):
         writers[page.with_suffix(".csv")] = found.write_table
         writers[page] = functools.partial(cohort_page.write, cohort=found, method=run.method, failures=failures)
-    return ((path, _replace(path, writer, run.overwrite)) for path, writer in writers.items())
+    left = [path for path, writer in writers.items() if not _replace(path, writer, run.overwrite)]
+    notes += [
+        f"{path} was edited, or not written by voxboost, and is left as it is: move it to get a new one"
+        for path in left
+    ]
+    return [path for path in writers if path.stem == COHORT and path not in left], notes
 
 
 def _writing(text: str) -> Callable[[Path], object]:
@@ -63,5 +70,5 @@ def _replace(path: Path, writer: Callable[[Path], object], overwrite: bool) -> b
         is_free = overwrite or old in (None, new, *ours)
         if new == old or not is_free:
             raise _Keep
-        receipts.write(owner, Receipt("", "", {_ROLE: [*ours, new][-_REMEMBERED:]}))
+        receipts.write(owner, Receipt("", {_ROLE: [*ours, new][-_REMEMBERED:]}))
     return is_free

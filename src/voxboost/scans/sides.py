@@ -28,6 +28,8 @@ def are_swapped(labels: numpy.ndarray, grid: Grid, names: Mapping[int, str]) -> 
     length = max(names) + 1
     counts, sums = (numpy.bincount(found, weights, length) for weights in (None, rightwards))
     gaps = [
-        sums[left] / counts[left] - sums[right] / counts[right] for left, right in pairs if counts[left] and counts[right]
+        sums[left] / counts[left] - sums[right] / counts[right]
+        for left, right in pairs
+        if counts[left] and counts[right]
     ]
-    return sum(gap > _LEAST_APART for gap in gaps) > len(gaps) / 2
+    return bool(sum(gap > _LEAST_APART for gap in gaps) > len(gaps) / 2)

@@ -23,7 +23,7 @@ from voxboost.windows import replay
 from voxboost.windows.folds import Folds
 
 _LOUD = 1000  # far beyond a normalised scan's values, and within float16's
-_ROUNDING = 1e-3  # by which a blend of probabilities may pass 1
+_ROUNDING = 0.01  # by which probabilities in 16 bits, or their sum, may miss 1
 
 
 class NotSegmentation(ValueError):
@@ -67,14 +67,16 @@ class Ensemble:
         folds: Folds | None = None,
         replays: replay.Replays | None = None,
         may_give_probabilities: bool = False,
+        has_regions: bool = False,
     ) -> None:
         """The models are in evaluation mode. With `strict_dtype` they get just that, and may give only logits.
 
         `shape` is their input's, without the batch. If it is an image's, a patch is a batch of slices. With `folds`
         there is one model, and the members are those weights. `replays` may be an earlier ensemble's of these models.
         With `may_give_probabilities`, nothing says whether they end in an activation, so their first results decide.
+        Probabilities add up to 1, unless there is one class or each is a region.
         """
-        self._may_give_probabilities = may_give_probabilities
+        self._may_give_probabilities, self._has_regions = may_give_probabilities, has_regions
         self._gives_probabilities: dict[int, bool] = {}  # by member
         self._only_logits, self._takes_slices = strict_dtype is not None, len(shape) == 3
         readied = [ready(model, settings) for model in models]
@@ -123,7 +125,7 @@ class Ensemble:
         """Logits may lie between 0 and 1 by chance, but not also for loud noise."""
         shape, device = patch.shape, patch.device
         first, y = self._features(patch.clone(), one)
-        is_bounded = not self._head_width and is_within_unit(y)
+        is_bounded = not self._head_width and self._are_probabilities(y)
         if is_bounded:
             noise = torch.randn(shape, generator=torch.Generator().manual_seed(0)).mul_(_LOUD).to(device)
             is_bounded = is_within_unit(self._features(noise, one)[1].nan_to_num(0))
@@ -132,6 +134,11 @@ class Ensemble:
             raise ValueError("some of the models give probabilities and others logits, so they cannot be averaged")
         self._gives_probabilities[one.member] = is_bounded
         return first, y
+
+    def _are_probabilities(self, y: torch.Tensor) -> bool:
+        if not is_within_unit(y):
+            return False
+        return self._has_regions or y.shape[-1] == 1 or bool((y.float().sum(-1) - 1).abs().max() < _ROUNDING)
 
     def _features(self, patch: torch.Tensor, one: Pass) -> tuple[int, torch.Tensor]:
         axes = [axis + self._takes_slices for axis in one.axes]

@@ -62,7 +62,10 @@ def label(
 
 
 def label_by_mean(
-    members: Sequence[Member], regions: Sequence[int] | None, probabilities: Probabilities | None, confidence: Confidence
+    members: Sequence[Member],
+    regions: Sequence[int] | None,
+    probabilities: Probabilities | None,
+    confidence: Confidence,
 ) -> numpy.ndarray:
     """Of their probabilities. They cover the same voxels, and advance together, so that each holds only its slab."""
     canvas = _Canvas(members[0], regions, probabilities, stores_classes=True)

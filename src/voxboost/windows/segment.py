@@ -65,7 +65,9 @@ def segment(
     tiling = Tiling.even(volume.shape[1:], patch, overlap)
     with contextlib.ExitStack() as stack:
         stack.enter_context(evaluating([graphs.leave(each) for each in models]))
-        networks = ensemble.Ensemble(models, (len(volume), *patch), settings, may_give_probabilities=True)
+        networks = ensemble.Ensemble(
+            models, (len(volume), *patch), settings, may_give_probabilities=True, has_regions=bool(regions)
+        )
         sweep = Sweep(networks, tiling, mirror, progress)
         file = None if probabilities is None else OnDisk(stack.enter_context(files.replacing(Path(probabilities))))
         return torch.from_numpy(labelling.label(sweep, volume, placement, regions, file))

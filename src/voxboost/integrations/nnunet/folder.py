@@ -93,7 +93,8 @@ def load(folder: Path, choices: Choices) -> Recipe:
         earlier_labels=earlier_labels,
         for_nnunet=NnunetExport(reader.properties, {"plans.json": plans, "dataset.json": dataset}),
         needs_voxel_size=reader.needs_voxel_size,
-        trained_on=dataset.get("file_ending"),
+        trained_on=reader.trained_on(dataset.get("file_ending")),
+        has_own_trainer=not choices.any_trainer and saved[0].trainer not in trainers.FAMILIAR,
     )
     if previous:
         _make_alike(recipe, [previous])

@@ -1,1 +1,1 @@
-"""Chooses the orientation to give a model its scans in. One that records none is sure of itself only in the right one."""
+"""Finds the orientation that a model was trained in, by how sure it is in each."""

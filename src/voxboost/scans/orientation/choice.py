@@ -19,15 +19,15 @@ _MOST_SEARCHES = 3  # through every orientation, for one way of storing
 class Choice(NamedTuple):
     orientation: str
     basis: str  # "option", "model", "evidence" or "default"
-    note: str | None = None  # for the user, and for the record of each scan that it applies to
+    note: str | None = None  # if the choice is in doubt
 
 
 class Chooser:
     """Threads may share it."""
 
-    def __init__(self, predictor: Predictor, is_given: bool, tell: Callable[[str], None]) -> None:
-        """`is_given` says that the user named the orientation. `tell` gets what is decided by evidence."""
-        self._predictor, self._is_given, self._tell = predictor, is_given, tell
+    def __init__(self, predictor: Predictor, is_given: bool) -> None:
+        """`is_given` says that the user named the orientation."""
+        self._predictor, self._is_given = predictor, is_given
         self._decided: dict[tuple[str, str], Choice] = {}  # by the stored and the usual orientation
         self._searches: Counter[tuple[str, str]] = Counter()
         self._trained_in: str | None = None  # as found for scans that are stored otherwise
@@ -47,33 +47,36 @@ class Chooser:
         basis = "option" if self._is_given else "default" if recipe.is_orientation_unknown else "model"
         return Choice(recipe.orientation_for(grid), basis)
 
-    def choose(self, scan: Scan, others: Iterable[Scan] = ()) -> Choice:
-        """`others` have the same key, and are read only if the scan's own evidence needs support."""
+    def choose(self, scan: Scan, witnesses: Iterable[Scan], tell: Callable[[str], None]) -> Choice:
+        """`witnesses` have the scan's key, and may include it. Only as many are read as are needed."""
         if choice := self.known(scan.grid):
             return choice
         with self._lock:
             key = stored, usual = scan.grid.orientation, self._predictor.recipe.orientation_for(scan.grid)
             if key in self._decided:
                 return self._decided[key]
-            found = self._search(key, self._probes(scan, others))
-            choice = Choice(found.orientation, "evidence") if found else Choice(usual, "default")
-            if found or self._searches[key] >= _MOST_SEARCHES:  # or else the next scan may tell more
-                self._decided[key] = choice._replace(note=_note(stored, usual, found, is_for_record=True))
+            found = self._search(key, self._probes(usual, witnesses), tell)
+            text = _explanation(stored, usual, found)
             if found:
+                choice = Choice(found.orientation, "evidence", text if found.is_side_unsure else None)
                 self._trained_in = found.orientation
-            self._tell(_note(stored, usual, found, is_for_record=False) or "")
-            return choice._replace(note=_note(stored, usual, found, is_for_record=True))
+            else:
+                choice = Choice(usual, "default", text)
+            if found or self._searches[key] >= _MOST_SEARCHES:  # or else the next scan may tell more
+                self._decided[key] = choice
+            tell(text)
+            return choice
 
-    def _probes(self, scan: Scan, others: Iterable[Scan]) -> Iterator[Probe]:
-        yield (first := Probe(self._predictor, scan))
-        is_alone = True
-        for other in others:
-            is_alone = False
-            yield Probe(self._predictor, other)
-        if is_alone:
-            yield from first.elsewhere()
+    def _probes(self, usual: str, witnesses: Iterable[Scan]) -> Iterator[Probe]:
+        probe, count = None, 0
+        for scan in witnesses:
+            if (each := Probe(self._predictor, scan)).entropies([usual]):  # or else it will fail in its own turn
+                probe, count = each, count + 1
+                yield probe
+        if probe and count == 1:
+            yield from probe.elsewhere()
 
-    def _search(self, key: tuple[str, str], probes: Iterator[Probe]) -> Verdict | None:
+    def _search(self, key: tuple[str, str], probes: Iterator[Probe], tell: Callable[[str], None]) -> Verdict | None:
         """A scan is turned only if a second probe, where there is one, agrees: the first may be a spoiled scan."""
         usual, recipe = key[1], self._predictor.recipe.stages()[0]
         # With every reflection averaged, only the order of the axes can change the labels.
@@ -82,11 +85,12 @@ class Chooser:
         proposal, is_contested = None, False
         for probe in itertools.islice(probes, _MOST_SEARCHES + 1):
             if proposal:
-                entropies = probe.entropies([usual, proposal.orientation])
-                own = entropies.get(proposal.orientation, math.inf)
-                if evidence.beats(own, entropies[usual]):
+                rivals = [] if ignores_reflections else evidence.neighbours(proposal.orientation)
+                entropies = probe.entropies([usual, proposal.orientation, *rivals])
+                own, least = entropies.get(proposal.orientation, math.inf), min(entropies.values())
+                if evidence.beats(own, entropies[usual]) and not evidence.beats(least, own):
                     return proposal
-                if min(own, entropies[usual]) == math.inf:
+                if least == math.inf:
                     continue
                 proposal, is_contested = None, True
             elif not (ignores_reflections or is_contested):
@@ -96,6 +100,8 @@ class Chooser:
                     return Verdict(likely)
             if self._searches[key] >= _MOST_SEARCHES:
                 break
+            if not self._searches[key]:
+                tell(f"trying {len(candidates)} orientations for scans stored as {key[0]}; --orientation spares that.")
             self._searches[key] += 1
             proposal = evidence.verdict(usual, probe.entropies(candidates))
             if proposal and proposal.orientation == usual:
@@ -103,8 +109,7 @@ class Chooser:
         return None if is_contested else proposal
 
 
-def _note(stored: str, usual: str, found: Verdict | None, is_for_record: bool) -> str | None:
-    """A record gets only what should make a reader look twice."""
+def _explanation(stored: str, usual: str, found: Verdict | None) -> str:
     chosen = found.orientation if found else usual
     action = f"scans stored as {stored} " + ("stay so" if chosen == stored else f"are turned to {chosen}")
     if not found:
@@ -117,4 +122,4 @@ def _note(stored: str, usual: str, found: Verdict | None, is_for_record: bool) -
             f"the model records no orientation, and {action}, in which it is surest. But it is about as sure with "
             "left and right swapped: check the sides, or pass --orientation."
         )
-    return None if is_for_record else f"the model records no orientation, and {action}, in which it is surest."
+    return f"the model records no orientation, and {action}, in which it is surest."

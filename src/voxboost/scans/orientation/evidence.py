@@ -41,7 +41,7 @@ def all_orientations(first: str) -> list[str]:
 
 def neighbours(orientation: str) -> list[str]:
     """Those that a model most easily mistakes for it: one reflection, two axes swapped, and LPS for RAS."""
-    i, j, k = orientation
+    i, j, k = list(orientation)
     return [*(reflected(orientation, *axes) for axes in ([0], [1], [2], [0, 1])), j + i + k, k + j + i, i + k + j]
 
 

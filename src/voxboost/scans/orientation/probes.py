@@ -27,7 +27,7 @@ class Probe:
         self._longest = 0.0, "S"  # the scan's length in patches, along that anatomical axis
 
     def entropies(self, orientations: Iterable[str]) -> Entropies:
-        """Those in which the scan cannot be prepared are left out, unless that is so for the first."""
+        """Those in which the scan cannot be prepared are left out."""
         wanted = list(dict.fromkeys(orientations))
         for orientation in wanted:
             if orientation not in self._entropies and (window := self._window(orientation)) is not None:
@@ -48,8 +48,6 @@ class Probe:
             try:
                 self._windows[order] = self._cut(order)
             except ValueError:  # such as a 2D model's resampling of thick slices that are seen edge on
-                if not self._windows:
-                    raise
                 self._windows[order] = None
         if (found := self._windows[order]) is None:
             return None
@@ -66,6 +64,6 @@ class Probe:
         for letter, length, side in zip(letters, prepared.volume.shape[1:], patch, strict=True):
             start = max(min(round(length * self._place[letter]) - side // 2, length - side), 0)
             box.append(slice(start, start + side))
-            if not self._windows:
+            if not self._windows:  # the usual order comes first
                 self._longest = max(self._longest, (length / side, letter))
         return prepared.volume[tuple(box)].clone(), [order.index(letter) for letter in letters]

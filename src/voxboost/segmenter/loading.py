@@ -1,33 +1,30 @@
-"""From the options of `voxboost segment` to a model and its recipe."""
+"""From options to a model and its recipe."""
 
-import argparse
 import contextlib
 import functools
-import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from voxboost.cli.printing import note
 from voxboost.core import torch_scripts
+from voxboost.core.messages import counted
 from voxboost.integrations import archives, bundles, model_files
 from voxboost.integrations.archives import Archive
 from voxboost.integrations.nnunet import folder, locations
 from voxboost.scans import recipes
 from voxboost.scans.recipes import Recipe
-from voxboost.windows import labelling
+from voxboost.segmenter.options import Options
 
 _NNUNET, _BUNDLE, _PLAIN = "an nnU-Net results folder", "a MONAI bundle", "a plain network"
 _KINDS_THAT_TAKE = {
-    **dict.fromkeys(("folds", "checkpoint", "any_trainer", "configuration", "npz"), (_NNUNET,)),
+    **dict.fromkeys(("folds", "checkpoint", "any_trainer", "configuration"), (_NNUNET,)),
     **dict.fromkeys(("patch", "spacing", "normalise", "window"), (_PLAIN,)),
     **dict.fromkeys(("weights", "regions"), (_PLAIN, _BUNDLE)),
-    "no_postprocessing": (_NNUNET, _BUNDLE),
+    "postprocessing": (_NNUNET, _BUNDLE),
 }
-_USUAL_OVERLAP = 0.5
 
 
 class _Model(NamedTuple):
@@ -50,26 +47,35 @@ def _weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
             yield from (each for each in constants if isinstance(each, torch.Tensor))
 
 
-def recipe_of(options: argparse.Namespace, unpacked: contextlib.ExitStack) -> Recipe:
-    """Archives stay `unpacked` until that closes. It also fills in the options whose defaults depend on the model."""
-    options.models = list(dict.fromkeys(options.models))
+def recipe_of(options: Options, unpacked: contextlib.ExitStack, warn: Callable[[str], None]) -> Recipe:
+    """Archives stay `unpacked` until that closes."""
     models = [_found(name, unpacked) for name in options.models]
     kind, archived = models[0].kind, [model.archive for model in models if model.archive]
     if len(models) > 1 and any(model.kind != _NNUNET for model in models):
         raise ValueError("--model is given more than once, but only nnU-Net's models can form an ensemble")
     for name, kinds in _KINDS_THAT_TAKE.items():
-        if getattr(options, name) and kind not in kinds:
+        if getattr(options, name) != Options._field_defaults[name] and kind not in kinds:
             why = f"only for {' or '.join(kinds)}" if kind == _PLAIN else f"not for {kind}"
-            raise ValueError(f"--{name.replace('_', '-')} is {why}")
-    if options.overlap is None and kind != _BUNDLE:
-        options.overlap = _USUAL_OVERLAP
+            flag = "no-postprocessing" if name == "postprocessing" else name.replace("_", "-")
+            raise ValueError(f"--{flag} is {why}")
+    if kind == _BUNDLE:
+        warn(f"{options.models[0]} is a MONAI bundle, which can run code: use only those that you trust.")
     try:
         recipe = {_NNUNET: _nnunet_recipe, _BUNDLE: _bundle_recipe, _PLAIN: _plain_recipe}[kind](options, models)
     except ValueError as error:
         raise ValueError(functools.reduce(lambda text, each: each.renamed(text), archived, str(error))) from None
     for stage in recipe.stages():
         stage.files = list(dict.fromkeys(_lasting(path, archived) for path in stage.files))
+    if options.labels:
+        _rename(recipe, options.labels)
     return recipe
+
+
+def _rename(recipe: Recipe, given: dict[int, str]) -> None:
+    replaced = [label for label, name in given.items() if label and recipe.names.get(label, name) != name]
+    if replaced:
+        recipe.notes.append(f"--labels replaces the model's own name for {counted(len(replaced), 'label')}.")
+    recipe.names = {**recipe.names, **given}
 
 
 def _lasting(path: Path, archived: Sequence[Archive]) -> Path:
@@ -92,10 +98,10 @@ def _found(name: str, unpacked: contextlib.ExitStack) -> _Model:
     return _Model(_NNUNET, dataset) if dataset else _Model(_PLAIN, path)
 
 
-def _nnunet_recipe(options: argparse.Namespace, models: Sequence[_Model]) -> Recipe:
+def _nnunet_recipe(options: Options, models: Sequence[_Model]) -> Recipe:
     members = []
     for _, path, archive in models:
-        for results, fold, checkpoint in locations.locate(path, list(dict.fromkeys(options.configuration or ()))):
+        for results, fold, checkpoint in locations.locate(path, options.configuration or []):
             if fold and options.folds not in (None, [fold]):
                 raise ValueError(f"{path} is fold {fold}: for --folds, pass {results}")
             if checkpoint and options.checkpoint not in (None, checkpoint):
@@ -103,12 +109,13 @@ def _nnunet_recipe(options: argparse.Namespace, models: Sequence[_Model]) -> Rec
             choices = folder.Choices(
                 folds=[fold] if fold else options.folds or (),
                 checkpoint=checkpoint or options.checkpoint or folder.Choices().checkpoint,
-                orientation=options.orientation,
-                postprocess=not options.no_postprocessing,
+                orientation=options.named_orientation,
+                postprocess=options.postprocessing,
                 any_trainer=options.any_trainer,
             )
             members.append((results, choices._replace(unpack=archive.unpack_checkpoints) if archive else choices))
     recipe = folder.load_ensemble(members)
+    recipe.seeks_orientation = recipe.is_orientation_unknown or options.orientation == "auto"
     for stage in recipe.stages():
         if options.mirror and not stage.mirror:
             stage.notes.append("--mirror is not used: this model's trainer forbids it, as left and right may differ.")
@@ -116,28 +123,25 @@ def _nnunet_recipe(options: argparse.Namespace, models: Sequence[_Model]) -> Rec
     return recipe
 
 
-def _bundle_recipe(options: argparse.Namespace, models: Sequence[_Model]) -> Recipe:
+def _bundle_recipe(options: Options, models: Sequence[_Model]) -> Recipe:
     torch_scripts.let_monai_import()
     from voxboost.integrations.bundles import loading
 
-    note(f"{options.models[0]} is a MONAI bundle, which can run code: use only those that you trust.")
-    regions = labelling.region_labels(options.regions) if options.regions else None
-    choices = loading.Choices(
-        options.weights, options.overlap, regions, not options.no_postprocessing, options.orientation
-    )
+    if options.orientation == "auto":
+        raise ValueError(f"--orientation auto is not for {_BUNDLE}, which turns scans as its own steps say")
+    regions = options.regions and list(options.regions)
+    choices = loading.Choices(options.weights, options.overlap, regions, options.postprocessing, options.orientation)
     recipe = loading.load(models[0].path, choices)
-    recipe.mirror = (0, 1, 2) if options.mirror else ()
+    recipe.mirror, recipe.is_bundle = (0, 1, 2) if options.mirror else (), True
     return recipe
 
 
-def _plain_recipe(options: argparse.Namespace, models: Sequence[_Model]) -> Recipe:
+def _plain_recipe(options: Options, models: Sequence[_Model]) -> Recipe:
     (name,) = options.models
-    if options.window and not -math.inf < options.window[0] < options.window[1] < math.inf:
-        raise ValueError("--window takes the lowest value and then the highest, such as -175 250")
     model = model_files.load(name, options.weights)
     _, channels, *size = model_files.input_shape(model, name)
-    options.patch = options.patch or (tuple(size) if all(size) else None)
-    if len(options.patch or ()) not in (1, 3):
+    sides = options.patch or tuple(filter(None, size))
+    if not options.patch and len(sides) < 3:
         raise ValueError("this model needs --patch, with one size or three")
     prepare = functools.partial(
         recipes.prepare_plainly,
@@ -145,14 +149,16 @@ def _plain_recipe(options: argparse.Namespace, models: Sequence[_Model]) -> Reci
         normalisation=options.normalise or "none",
         window=options.window,
     )
-    patch, mirror = options.patch * (3 // len(options.patch)), (0, 1, 2) if options.mirror else ()
+    patch, mirror = sides * (3 // len(sides)), (0, 1, 2) if options.mirror else ()
     if any(fixed not in (None, side) for fixed, side in zip(size, patch, strict=True)):
         raise ValueError(f"{name} was exported for patches of {size}, not {list(patch)}")
-    regions = labelling.region_labels(options.regions) if options.regions else None
+    regions = options.regions and list(options.regions)
     return Recipe(
         *([model], patch, prepare, channels, mirror, regions),
-        orientation=None if options.orientation == "stored" else options.orientation or "RAS",
-        is_orientation_unknown=not options.orientation,
+        orientation=None if options.orientation == "stored" else options.named_orientation or "RAS",
+        is_orientation_unknown=not options.named_orientation,
+        seeks_orientation=options.orientation == "auto",
+        may_give_probabilities=True,
         files=[*model_files.files_of(name, model), *filter(None, [options.weights])],
         title=Path(name).name,
         needs_voxel_size=bool(options.spacing),

@@ -1,0 +1,77 @@
+"""Ranks a cohort's results by how much they need a look, and says why."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy
+
+from voxboost.scans.cohort import Cohort, Entry
+
+UNUSUAL = 3.5  # robust deviations from the median
+_LEAST_TO_COMPARE = 3  # scans
+_DEVIATIONS_PER_MEDIAN = 1.4826  # in a normal distribution
+_LEAST_SPREAD = 0.05  # of the median, so that near-identical scans raise no alarm
+_LEAST_ENTROPY_SPREAD = 0.002  # nats
+
+
+class Standing(NamedTuple):
+    entry: Entry
+    confidence: float | None
+    reasons: Sequence[str]  # for doubt
+    remarks: Sequence[str]
+
+
+def ranked(cohort: Cohort) -> list[Standing]:
+    """First the doubtful results and then the rest, each with the least sure first."""
+    confidences = [each.confidence for each in cohort.summaries]
+    unsure, odd = _unsure(confidences), _odd_volumes(cohort)
+    standings, keys = [], []
+    for row, (entry, summary) in enumerate(zip(cohort.entries, cohort.summaries, strict=True)):
+        is_empty = not cohort.sizes[row].any() and not summary.is_edited
+        reasons = ["nothing was labelled"] if is_empty else list(filter(None, [unsure[row], *summary.doubts, odd[row]]))
+        remarks = ["Its labels were edited after they were made."] * summary.is_edited
+        standings.append(Standing(entry, summary.confidence, reasons, remarks))
+        # Where most scans have nothing to find, an empty result is as expected.
+        is_odd_if_empty = is_empty and numpy.median(cohort.sizes.any(1)) > 0
+        keys.append((not is_odd_if_empty, is_empty or not reasons, is_empty, summary.confidence or math.inf, row))
+        if is_empty and not is_odd_if_empty and cohort.sizes.any():
+            standings[-1] = Standing(entry, None, [], ["Nothing was labelled, as in most of these scans."])
+    return [standings[key[-1]] for key in sorted(keys)]
+
+
+def _unsure(confidences: Sequence[float | None]) -> list[str | None]:
+    """By the median and its deviation, which the doubtful results themselves do not move."""
+    entropies = [-math.log(each) for each in confidences if each]
+    if len(entropies) < _LEAST_TO_COMPARE:
+        return [None] * len(confidences)
+    median = float(numpy.median(entropies))
+    deviation = float(numpy.median(numpy.abs(numpy.subtract(entropies, median)))) * _DEVIATIONS_PER_MEDIAN
+    least = math.exp(-median - UNUSUAL * max(deviation, median * _LEAST_SPREAD, _LEAST_ENTROPY_SPREAD))
+    reason = f"the model is far less sure of it than of most, whose confidence is about {math.exp(-median):.3f}"
+    return [reason if each and each < least else None for each in confidences]
+
+
+def _odd_volumes(cohort: Cohort) -> list[str | None]:
+    """Each scan's least usual structure, if that is unusual."""
+    sizes = cohort.sizes
+    if len(sizes) < _LEAST_TO_COMPARE or not cohort.structures:
+        return [None] * len(sizes)
+    medians = numpy.median(sizes, 0)
+    distances = numpy.abs(sizes - medians)
+    spreads = numpy.maximum(numpy.median(distances, 0) * _DEVIATIONS_PER_MEDIAN, medians * _LEAST_SPREAD)
+    # Where most scans lack a structure, only the mean says what is usual.
+    spreads = numpy.where(spreads > 0, spreads, distances.mean(0) + sizes.std(0))
+    scores = distances / numpy.where(spreads > 0, spreads, 1)
+
+    def reason(row: int, column: int) -> str:
+        own, usual = (f"{as_figure(size)} {cohort.unit}" for size in (sizes[row, column], medians[column]))
+        return f"{cohort.structures[column].title} has {own}, where the median is {usual}"
+
+    return [
+        reason(row, column) if scores[row, column] > UNUSUAL else None for row, column in enumerate(scores.argmax(1))
+    ]
+
+
+def as_figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,44 @@
+"""Finds the scans of a cohort whose evidence decides an orientation."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from voxboost.scans import formats
+from voxboost.scans.cases import Case
+from voxboost.scans.orientation.choice import Choice
+from voxboost.scans.pipeline import Pipeline
+from voxboost.scans.scan import Scan
+
+
+class Witnesses:
+    """They are the first that are stored alike, so that every rank and every resumed run decides the same."""
+
+    def __init__(
+        self, pipeline: Pipeline, cases: Sequence[Case], voxel_size: Sequence[float] | None, tell: Callable[[str], None]
+    ) -> None:
+        self._pipeline, self._cases, self._voxel_size, self._tell = pipeline, cases, voxel_size, tell
+        self._keys: dict[int, tuple[str, str] | None] = {}  # by the case's place
+
+    def choice_for(self, case: Case, scan: Scan) -> Choice:
+        chooser = self._pipeline.chooser
+        return chooser.known(scan.grid) or chooser.choose(scan, self._stored_like(case, scan), self._tell)
+
+    def _stored_like(self, own: Case, scan: Scan) -> Iterator[Scan]:
+        pipeline, key = self._pipeline, self._pipeline.chooser.key(scan.grid)
+        for place, case in enumerate(self._cases):
+            other = None
+            with contextlib.suppress(ValueError, OSError):  # it will fail in its own turn
+                if case is own:
+                    other = scan
+                elif self._key_of(place) == key:
+                    pipeline.check(case, read := pipeline.read(case, self._voxel_size))
+                    other = read
+            if other:
+                yield other
+
+    def _key_of(self, place: int) -> tuple[str, str] | None:
+        if place not in self._keys:
+            self._keys[place] = None
+            grid, _ = self._pipeline.recipe.reading(formats.read_grid(self._cases[place].sources[0]))
+            self._keys[place] = self._pipeline.chooser.key(grid)
+        return self._keys[place]

@@ -1,0 +1,27 @@
+"""Keeps labels that are about to be replaced, and that could not be made again."""
+
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+from voxboost.core import files
+from voxboost.scans import receipts
+from voxboost.scans.cases import Case
+
+FOLDER = "voxboost-earlier"
+
+
+def copy(path: Path) -> Path:
+    """Of a file or a folder, into the first numbered folder that lacks its name."""
+    places = (path.parent / FOLDER / str(number) / path.name for number in itertools.count(1))
+    target = next(place for place in places if not os.path.lexists(place))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir():
+        with files.replacing_folder(target) as partial:
+            shutil.copytree(path, partial, dirs_exist_ok=True)
+    else:
+        with files.replacing(target) as partial:
+            shutil.copyfile(path, partial)
+    receipts.write(Case("", [], target), receipts.Receipt("", {}))  # so that no search takes it for a scan
+    return target
