@@ -8,8 +8,20 @@ import voxboost
 
 PACKAGE = Path(voxboost.__file__).parent
 LAYERS = [
-    *("__main__", "cli", "bench", "__init__", "launch", "explain", "accelerate functional segmenter", "integrations"),
-    *("scans", "windows distributed", "graph", "modules", "eager", "ops", "pending", "cpu cuda mps", "jit", "core"),
+    *("__main__", "cli", "bench", "segmenter", "__init__", "launch", "explain", "accelerate functional"),
+    *(
+        "integrations",
+        "scans",
+        "windows distributed",
+        "graph",
+        "modules",
+        "eager",
+        "ops",
+        "pending",
+        "cpu cuda mps",
+        "jit",
+        "core",
+    ),
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from voxboost.accelerate import accelerate, restore
     from voxboost.explain import explain
     from voxboost.launch.switch import disable, enable
-    from voxboost.segmenter.api import Segmenter as Segmenter
     from voxboost.windows.segment import segment
 
 __all__ = ["accelerate", "disable", "enable", "explain", "functional", "restore", "segment"]

@@ -239,20 +239,20 @@ def test_a_forbidden_mirror_is_not_ignored_in_silence(editable, capsys):
     assert capsys.readouterr().err.count("--mirror is not used") == 1
 
 
-def test_a_receipt_covers_the_resolved_orientation_and_postprocessing(editable, tmp_path, capsys):
+def test_new_postprocessing_redoes_a_scan_and_new_hints_of_orientation_do_not(editable, tmp_path, capsys):
     folder, _ = editable
 
-    def is_redone():
+    def said():
         scan = str(tmp_path / "a.nii")
         assert main(["segment", scan, "--model", str(folder), "--no-mirror", "-o", str(tmp_path / "out")]) == 0
-        return "Wrote" in capsys.readouterr().out
+        return "".join(capsys.readouterr())
 
-    assert is_redone() and not is_redone()
+    assert "Wrote" in said() and "Wrote" not in said()
     (folder / "fold_0" / "validation").mkdir()
     folders.save(folder / "fold_0" / "validation" / "case.nii.gz", numpy.zeros((2, 2, 2), "u1"), (-2, -2, 2))
-    assert is_redone() and not is_redone()
+    assert "kept a, though today's version would take LPS for the orientation" in said()
     (folder / "postprocessing.pkl").write_bytes(pickle.dumps(([], [])))
-    assert is_redone()
+    assert "Wrote" in said()
 
 
 def test_training_orientation_is_read_from_validation_results(editable, capsys):

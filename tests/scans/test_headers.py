@@ -102,7 +102,7 @@ def test_a_compressed_size_that_is_too_small(segment):
 
 def with_unit(kind, unit):
     if kind == "mha":
-        return meta(fields=f"DistanceUnits = {unit}\n", voxels=VOXELS.tobytes())
+        return meta(fields=f"ElementSpacing = 1 1 1\nDistanceUnits = {unit}\n", voxels=VOXELS.tobytes())
     return nrrd(f'{SPACE}space units: "{unit}" "{unit}" "{unit}"\n\n', VOXELS.tobytes())
 
 
@@ -115,7 +115,8 @@ def test_units_count_and_the_labels_keep_them(kind, unit, millimetres, segment):
     assert status == 0 and (f'"{unit}" is unknown' in said) == (unit == "pixel")
     with open("out/a.csv") as file:
         (row,) = csv.DictReader(file)
-    assert float(row["millilitres"]) / millimetres**3 == pytest.approx((VOXELS > 500).sum() / 1000, rel=1e-5)
+    expected = pytest.approx((VOXELS > 500).sum() / 1000 * millimetres**3, rel=1e-5, abs=0)
+    assert row["millilitres"] == "" if unit == "pixel" else float(row["millilitres"]) == expected
     assert unit.encode() in Path(f"out/a.{kind}").read_bytes()
     other = {"nrrd": "b.mha", "mha": "b.nrrd"}[kind]
     assert segment(f"a.{kind}", "-o", other)[0] == 0 and read(other).grid.unit == 1

@@ -72,6 +72,7 @@ class Recipe:
     earlier_labels: Sequence[int] = ()  # of that stage, each of which the network takes as a channel
     partners: Sequence["Recipe"] = ()  # whose probabilities are averaged with its own
     for_nnunet: NnunetExport | None = None
+    factory: str | None = None  # as module:name, if that built its network
     is_bundle: bool = False
     has_own_trainer: bool = False  # whose class built its network, in place of the plans
     needs_voxel_size: bool = False

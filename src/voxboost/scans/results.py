@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import voxboost
 from voxboost.core import files
 from voxboost.scans import formats, origins, receipts, set_aside
 from voxboost.scans.cases import OPTIONAL, Case
@@ -22,8 +21,9 @@ _SAME_FILE = {"labels": "for_itk", "for_itk": "labels"}  # as one run's labels m
 class Maker(NamedTuple):
     """All that shapes labels, apart from their scan."""
 
+    release: str  # these five as in an `Origin`
     model: Inputs
-    options: str  # these three as in an `Origin`
+    options: str
     settings: Mapping[str, Any]
     names: str | None
     # Whether an earlier release made this case from the same scan, model and options, with or without probabilities.
@@ -93,7 +93,12 @@ class Results:
 
     def _belongs(self, role: str) -> bool:
         """Whether an output that is there fits the labels that this run would make."""
-        return any(self._is_unchanged(each) and _is_todays(each) for each in self._vouching(role))
+        return any(self._is_unchanged(each) and self._is_todays(each) for each in self._vouching(role))
+
+    def _is_todays(self, receipt: Receipt) -> bool:
+        """Whether this release would make those labels again, given the same scan, model and options."""
+        origin = receipt.origin
+        return origin is None or (isinstance(origin, Origin) and origin.release == self._maker.release)
 
     def note_copies(self) -> None:
         """For a finished result. If its scan or model is a copy, the result becomes that copy's."""
@@ -188,7 +193,7 @@ class Results:
         if role not in ("labels", "masks") or not os.path.exists(path):
             return
         vouching = self._vouching(role)
-        if vouching and (role == "masks" or any(map(_is_todays, vouching))):
+        if vouching and (role == "masks" or any(map(self._is_todays, vouching))):
             return
         if receipts.mark(role, path) not in self._written[role]:
             self._notes.append(f"{path} could not be made again, so what it held is kept as {set_aside.copy(path)}")
@@ -215,14 +220,9 @@ class Results:
                 self._notes.append(f"removed {path}, which belonged to earlier labels")
         maker = self._maker
         fingerprints = self._scan.fingerprint(), maker.model.fingerprint()
-        origin = Origin(voxboost.__version__, *fingerprints, maker.options, maker.settings, self._names)
+        origin = Origin(maker.release, *fingerprints, maker.options, maker.settings, self._names)
         receipts.write(self.case, Receipt(self._place, self._written, origin, is_complete=True))
         return self._notes
-
-
-def _is_todays(receipt: Receipt) -> bool:
-    origin = receipt.origin
-    return origin is None or (isinstance(origin, Origin) and origin.release == voxboost.__version__)
 
 
 def _holds_only_masks(folder: Path, labels: Path) -> bool:

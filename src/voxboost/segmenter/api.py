@@ -85,9 +85,7 @@ class Segmenter:
         self._pipeline = Pipeline(predictor, Chooser(predictor, bool(options.named_orientation)), method.shown)
         self._remove_unpacked = weakref.finalize(self, kept.close)
         self._channels = recipe.channels or loading.likely_channels(recipe)
-        given_names = options.labels and digest(sorted(options.labels.items()))
-        made_earlier = functools.partial(earlier_receipts.is_same, method)
-        self._maker = results.Maker(method.model, method.given(), method.settings(), given_names or None, made_earlier)
+        self._maker = method.maker(functools.partial(earlier_receipts.is_same, method))
         for text in dict.fromkeys(text for stage in recipe.stages() for text in stage.notes):
             warn(text)
 

@@ -41,7 +41,7 @@ class Differences:
                 else "give no millilitres, as there is no voxel size"
             )
         elif recipe.is_bundle:
-            yield "follow the bundle as MONAI does, which may move labels that lie halfway between two voxels"
+            yield "follow the bundle exactly as MONAI does, which changes some labels, above all at halfway ties"
         elif grid.is_oriented and (then := self._orientation_then(version, case)):
             now = self._pipeline.chooser.known(grid) or self._witnesses.choice_for(case, read_scan())
             if now.orientation != then:
@@ -52,7 +52,7 @@ class Differences:
             yield "build the network through its trainer's own class, which may give another"
         if version == 1 and self._method.precision != "float32":
             yield "run in half precision"
-        if recipe.may_give_probabilities and self._gives_sigmoids(read_scan):
+        if not (recipe.is_bundle or recipe.for_nnunet) and self._gives_sigmoids(read_scan):
             yield "give the model's probabilities no second sigmoid"
         if case.labels.name.lower().endswith(names.DICOM_SEG):
             yield "code the segments by their anatomy" + ", and state the true slice spacing" * bool(grid.tilt)

@@ -132,7 +132,7 @@ def _bundle_recipe(options: Options, models: Sequence[_Model]) -> Recipe:
     regions = options.regions and list(options.regions)
     choices = loading.Choices(options.weights, options.overlap, regions, options.postprocessing, options.orientation)
     recipe = loading.load(models[0].path, choices)
-    recipe.mirror, recipe.is_bundle = (0, 1, 2) if options.mirror else (), True
+    recipe.mirror = (0, 1, 2) if options.mirror else ()
     return recipe
 
 
@@ -159,6 +159,7 @@ def _plain_recipe(options: Options, models: Sequence[_Model]) -> Recipe:
         is_orientation_unknown=not options.named_orientation,
         seeks_orientation=options.orientation == "auto",
         may_give_probabilities=True,
+        factory=None if Path(name).is_file() else name,
         files=[*model_files.files_of(name, model), *filter(None, [options.weights])],
         title=Path(name).name,
         needs_voxel_size=bool(options.spacing),

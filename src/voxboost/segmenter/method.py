@@ -1,6 +1,7 @@
 """What a model's options came to: for receipts to compare, and for records to show."""
 
 import site
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,10 @@ import torch
 
 import voxboost
 from voxboost.core import devices
-from voxboost.scans.origins import Inputs, digest
+from voxboost.scans.cases import Case
+from voxboost.scans.origins import EarlierOrigin, Inputs, digest
 from voxboost.scans.recipes import Recipe
+from voxboost.scans.results import Maker
 from voxboost.segmenter.options import Options
 
 USUAL_OVERLAP = 0.5
@@ -22,8 +25,7 @@ class Method:
         is_half_usual = devices.is_cuda(device) and recipe.for_nnunet is not None  # as in nnU-Net itself
         self.precision = options.precision or ("half" if is_half_usual else "float32")
         self.overlap = USUAL_OVERLAP if options.overlap is None and not recipe.is_bundle else options.overlap
-        # One file may hold several factories.
-        self._factory = options.models[0] if recipe.may_give_probabilities and ":" in recipe.title else None
+        self._factory = recipe.factory  # one file may hold several
         self.files = [path for stage in recipe.stages() for path in stage.files]
         self.model = Inputs([path for path in self.files if not self.is_library(path)])
 
@@ -35,7 +37,11 @@ class Method:
         package = self._factory.replace(":", ".").partition(".")[0]
         return path.relative_to(roots[0]).parts[0].removesuffix(".py") != package
 
-    def given(self) -> str:
+    def maker(self, made_earlier: Callable[[Case, EarlierOrigin, bool], bool]) -> Maker:
+        names = digest(sorted(self.options.labels.items())) if self.options.labels else None
+        return Maker(voxboost.__version__, self.model, self._given(), self.settings(), names, made_earlier)
+
+    def _given(self) -> str:
         """A digest of the options that the user chose, which no change of a default alters."""
         chosen = {
             name: value

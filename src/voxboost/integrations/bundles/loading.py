@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy
 import torch
 from monai import inferers
 from torch import nn
@@ -63,7 +62,7 @@ def _load(path: Path, choices: Choices) -> Recipe:
     ending, whole = (postprocessing.follow(transform, is_whole) for is_whole in (choices.postprocess, True))
     numbers = numbering.choose(ending, whole, described, networks[0], choices.regions)
     pipeline = Pipeline(path, preprocessing, networks, inferer, build_evaluator(), ending, numbers)
-    root, is_turned = configuration.root, bool(choices.orientation) or preprocessing.has("Orientationd")
+    root = configuration.root
     return Recipe(
         networks,
         pipeline.windows.patch,
@@ -71,15 +70,15 @@ def _load(path: Path, choices: Choices) -> Recipe:
         channels=len(preprocessing.keys) if len(preprocessing.keys) > 1 else None,
         regions=numbers.regions,
         names=numbers.names,
-        postprocess=_done_already if ending.after_pick else None,
         orientation=None if choices.orientation == "stored" else choices.orientation,
-        is_orientation_unknown=pipeline.head is not None and not is_turned,
         files=[path, *loading.files, *filter(Path.is_file, [metadata_path]), *sorted(root.glob("scripts/**/*.py"))],
         notes=[f"left out the bundle's {name}." for name in (*ending.left_out, *notes)]
         + [*loading.notes, *numbers.notes],
         title=root.name,
         checkpoint=", ".join(each.name for each in loading.files) or None,
+        is_bundle=True,
         needs_voxel_size=preprocessing.has("Spacingd"),
+        may_give_probabilities=ending.activation is None and ending.pick == "argmax",
     )
 
 
@@ -91,8 +90,3 @@ def _unused_handlers(configuration: Configuration) -> Iterator[str]:
         is_listed = place.rpartition("::")[0].endswith("handlers") or place.endswith("handler")
         if place in handlers and is_listed and "." in name and not name.startswith(("monai.", "ignite.")):
             yield f"handler {name}"
-
-
-def _done_already(labels: numpy.ndarray) -> numpy.ndarray:
-    """The pipeline runs those steps, but a record must show that there were some."""
-    return labels

@@ -102,7 +102,9 @@ class Pipeline:
     def _label(
         self, inference: Inference, volume: torch.Tensor, placement: Placement, probabilities: Probabilities | None
     ) -> numpy.ndarray:
-        return labelling.label(inference.sweep, volume, placement, self.numbering.regions, probabilities)
+        return labelling.label(
+            inference.sweep, volume, placement, self.numbering.regions, probabilities, inference.confidence
+        )
 
     def _streamed(
         self, finishing: Finishing, head: Head, volume: torch.Tensor, placement: Placement, inference: Inference

@@ -17,16 +17,16 @@ class InSlabs(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._grid: torch.Tensor | None = None
-        self._sample: Callable[..., torch.Tensor]
+        self._resample: Callable[..., torch.Tensor]
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is F.affine_grid and len(args) == 2 and _is_large_volume(args[1]):
             self._grid = torch.empty(1, *args[1][2:], 3, dtype=args[0].dtype, device="meta")
-            self._sample = functools.partial(_sample, args[0], args[1], kwargs["align_corners"])
+            self._resample = functools.partial(_sample, args[0], args[1], kwargs["align_corners"])
             return self._grid
         if function is F.grid_sample and args[1] is self._grid:
-            return self._sample(args[0], kwargs)
+            return self._resample(args[0], kwargs)
         return function(*args, **kwargs)
 
 
