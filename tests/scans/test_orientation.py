@@ -99,7 +99,7 @@ def test_a_trained_model(passes, tmp_path, monkeypatch, capsys):
     scan = nibabel.load(HIPPOCAMPUS / "imagesTs/hippocampus_227_0000.nii.gz")
     command = ["segment", "in", "--model", str(HIPPOCAMPUS / "model"), "-o"]
     scan.to_filename("in/RAS.nii")
-    assert main([*command, "out"]) == 0 and len(passes) == 8 and "stored as RAS stay so" in capsys.readouterr().err
+    assert main([*command, "out"]) == 0 and len(passes) <= 8 and "stored as RAS stay so" in capsys.readouterr().err
     stored_as(scan, "PIR").to_filename("in/PIR.nii")
     assert main([*command, "out"]) == 0 and "stored as PIR are turned to RAS" in capsys.readouterr().err
     right, turned = (stored_as(nibabel.load(f"out/{code}.nii.gz"), "RAS").get_fdata() for code in ("RAS", "PIR"))

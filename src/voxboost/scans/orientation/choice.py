@@ -95,9 +95,10 @@ class Chooser:
                 proposal, is_contested = None, True
             elif not (ignores_reflections or is_contested):
                 likely = self._trained_in or usual
-                entropies = probe.entropies([usual, likely, *evidence.neighbours(likely)])
-                if likely in entropies and evidence.is_far_ahead(likely, entropies):
-                    return Verdict(likely)
+                for count, ratios in evidence.SHORT_CUTS.items():
+                    entropies = probe.entropies([usual, likely, *evidence.neighbours(likely)[:count]])
+                    if likely in entropies and evidence.is_far_ahead(likely, entropies, *ratios):
+                        return Verdict(likely)
             if self._searches[key] >= _MOST_SEARCHES:
                 break
             if not self._searches[key]:

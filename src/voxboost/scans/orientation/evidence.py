@@ -12,7 +12,8 @@ _OPPOSITE = str.maketrans("RLAPSI", "LRPAIS")
 _CLEAR = 1.1  # the ratio of two entropies that is more than a near tie
 _SLACK = 0.005  # nats, so that the ratio of two tiny entropies is never clear
 _STANDS_OUT = 1.25  # the ratio by which a winner must beat the typical orientation
-_FAR_AHEAD = 1.5  # the same, for one that is to be accepted after meeting only its neighbours
+# For one that is to be accepted after meeting only so many of its neighbours: its ratio to each, and to their median.
+SHORT_CUTS = {4: (1.3, 1.7), 7: (_CLEAR, 1.5)}
 
 
 class Verdict(NamedTuple):
@@ -40,7 +41,7 @@ def all_orientations(first: str) -> list[str]:
 
 
 def neighbours(orientation: str) -> list[str]:
-    """Those that a model most easily mistakes for it: one reflection, two axes swapped, and LPS for RAS."""
+    """Those that a model most easily mistakes for it: one reflection, LPS for RAS, and then two axes swapped."""
     i, j, k = list(orientation)
     return [*(reflected(orientation, *axes) for axes in ([0], [1], [2], [0, 1])), j + i + k, k + j + i, i + k + j]
 
@@ -49,12 +50,12 @@ def beats(entropy: float, other: float, ratio: float = _CLEAR) -> bool:
     return entropy * ratio + _SLACK < other
 
 
-def is_far_ahead(orientation: str, entropies: Entropies) -> bool:
+def is_far_ahead(orientation: str, entropies: Entropies, of_each: float, of_median: float) -> bool:
     """Whether it beats the others by so much that the rest need not be tried."""
     own, others = entropies[orientation], [value for each, value in entropies.items() if each != orientation]
     # Where the model finds nothing, that does not tell how sure it is of something that it finds by mistake.
     found = [value for value in others if math.isfinite(value)]
-    return bool(found) and beats(own, min(found)) and beats(own, statistics.median(found), _FAR_AHEAD)
+    return bool(found) and beats(own, min(found), of_each) and beats(own, statistics.median(found), of_median)
 
 
 def verdict(usual: str, entropies: Entropies) -> Verdict | None:
