@@ -84,3 +84,9 @@ def test_command(line, files, tmp_path, monkeypatch, capfd):
         assert program == "voxboost" and main(arguments) == 0
     if "segment" in arguments:
         assert Path(arguments[arguments.index("-o") + 1]).exists()
+
+
+def test_the_segmenters_example(files, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "user"))
+    exec(dict(documented("python"))["segmenter.md"], {})
+    assert Path("labels.nii.gz").exists() and Path("labels/first.nii.gz").exists()

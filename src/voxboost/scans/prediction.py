@@ -79,10 +79,8 @@ class Predictor:
         recipe, confidence = self.recipe.stages()[0], Confidence()
         with self._turn:
             sweep = Sweep(self._ensemble(recipe, 1, len(window)), Tiling.even(window.shape[1:], recipe.patch, 0))
-            logits = torch.cat(list(blending.finished_planes(sweep, window, 0)))
-            if not math.isfinite(logits.sum()):
-                return confidence
-            labelling.weigh(sweep, logits, recipe.regions, 0, confidence)
+            for logits in blending.finished_planes(sweep, window, 0):
+                labelling.weigh(sweep, logits, recipe.regions, math.prod(window.shape[1:]), confidence)
         return confidence
 
     def has_seen_sigmoids(self) -> bool:

@@ -29,7 +29,7 @@ def write_scan(root: Path, size: Sequence[int]) -> Path:
 
 def _ours(path: Path, model: Path, device: str = "cpu") -> dict[str, float]:
     command = sys.executable, "-m", "voxboost", "segment", path, "--model", model, "--no-mirror", "--device", device
-    return measure(*command, "-o", path.parent.with_suffix(".nii.gz"))
+    return measure(*command, "-o", path.parent.with_suffix(".nii.gz"), "--overwrite")
 
 
 def read_labels(path: Path) -> numpy.ndarray:
@@ -96,7 +96,7 @@ def _compare_exports(found: Findings, model: Path, scan: Path, labels: numpy.nda
 
 def large(inputs: Inputs) -> Findings:
     found, longer = Findings(), (*_LONG_SCAN[:2], 10 * _LONG_SCAN[2])
-    with temporary_folder() as root:
+    with temporary_folder() as root, folders.environment(root):
         model = stand_ins.ct_model(root)
         for size in ((512, 512, 300), _LONG_SCAN, longer):
             found.rows["×".join(map(str, size))] = _ours(write_scan(root, size), model)

@@ -4,7 +4,7 @@ import itertools
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from voxboost.scans.orientation import evidence
@@ -13,7 +13,7 @@ from voxboost.scans.orientation.probes import Probe
 from voxboost.scans.prediction import Predictor
 from voxboost.scans.scan import Grid, Scan
 
-_MOST_SEARCHES = 3  # through every orientation, for one way of storing
+_MOST_SEARCHES = 3  # each on another scan, for one way of storing
 
 
 class Choice(NamedTuple):
@@ -32,6 +32,9 @@ class Chooser:
         self._searches: Counter[tuple[str, str]] = Counter()
         self._trained_in: str | None = None  # as found for scans that are stored otherwise
         self._lock = threading.Lock()
+        # With every reflection averaged, only the order of the axes can change the labels.
+        first = predictor.recipe.stages()[0]
+        self._ignores_reflections = len(first.mirror) == len(first.patch)
 
     def key(self, grid: Grid) -> tuple[str, str] | None:
         """Scans with the same key share a decision. None if it needs no evidence."""
@@ -55,7 +58,7 @@ class Chooser:
             key = stored, usual = scan.grid.orientation, self._predictor.recipe.orientation_for(scan.grid)
             if key in self._decided:
                 return self._decided[key]
-            found = self._search(key, self._probes(usual, witnesses), tell)
+            found = self._search(key, witnesses, tell)
             text = _explanation(stored, usual, found)
             if found:
                 choice = Choice(found.orientation, "evidence", text if found.is_side_unsure else None)
@@ -67,47 +70,54 @@ class Chooser:
             tell(text)
             return choice
 
-    def _probes(self, usual: str, witnesses: Iterable[Scan]) -> Iterator[Probe]:
-        probe, count = None, 0
-        for scan in witnesses:
-            if (each := Probe(self._predictor, scan)).entropies([usual]):  # or else it will fail in its own turn
-                probe, count = each, count + 1
-                yield probe
-        if probe and count == 1:
-            yield from probe.elsewhere()
-
-    def _search(self, key: tuple[str, str], probes: Iterator[Probe], tell: Callable[[str], None]) -> Verdict | None:
-        """A scan is turned only if a second probe, where there is one, agrees: the first may be a spoiled scan."""
-        usual, recipe = key[1], self._predictor.recipe.stages()[0]
-        # With every reflection averaged, only the order of the axes can change the labels.
-        ignores_reflections = len(recipe.mirror) == len(recipe.patch)
-        candidates = evidence.orders(usual) if ignores_reflections else evidence.all_orientations(usual)
-        proposal, is_contested = None, False
-        for probe in itertools.islice(probes, _MOST_SEARCHES + 1):
+    def _search(self, key: tuple[str, str], witnesses: Iterable[Scan], tell: Callable[[str], None]) -> Verdict | None:
+        """Scans are turned only if a second probe, where there is one, agrees: the first may be of a spoiled scan."""
+        usual, probe, proposal, is_contested = key[1], None, None, False
+        for scan in itertools.islice(witnesses, _MOST_SEARCHES + 1):
+            if not (probe := Probe(self._predictor, scan)).entropies([usual]):  # it will fail in its own turn
+                continue
             if proposal:
-                rivals = [] if ignores_reflections else evidence.neighbours(proposal.orientation)
-                entropies = probe.entropies([usual, proposal.orientation, *rivals])
-                own, least = entropies.get(proposal.orientation, math.inf), min(entropies.values())
-                if evidence.beats(own, entropies[usual]) and not evidence.beats(least, own):
-                    return proposal
-                if least == math.inf:
+                if (agrees := self._agrees(probe, usual, proposal)) is None:
                     continue
+                if agrees:
+                    return proposal
                 proposal, is_contested = None, True
-            elif not (ignores_reflections or is_contested):
-                likely = self._trained_in or usual
-                for count, ratios in evidence.SHORT_CUTS.items():
-                    entropies = probe.entropies([usual, likely, *evidence.neighbours(likely)[:count]])
-                    if likely in entropies and evidence.is_far_ahead(likely, entropies, *ratios):
-                        return Verdict(likely)
+            elif likely := self._by_short_cut(probe, usual):
+                return Verdict(likely)
             if self._searches[key] >= _MOST_SEARCHES:
                 break
-            if not self._searches[key]:
-                tell(f"trying {len(candidates)} orientations for scans stored as {key[0]}; --orientation spares that.")
             self._searches[key] += 1
-            proposal = evidence.verdict(usual, probe.entropies(candidates))
+            proposal = self._by_trying_all(probe, key, tell)
             if proposal and proposal.orientation == usual:
                 return proposal
-        return None if is_contested else proposal
+        if is_contested or not proposal or not probe:
+            return None
+        opinions = (self._agrees(each, usual, proposal) for each in probe.elsewhere())
+        return proposal if next((each for each in opinions if each is not None), True) else None
+
+    def _by_short_cut(self, probe: Probe, usual: str) -> str | None:
+        likely = self._trained_in or usual
+        for count, ratios in () if self._ignores_reflections else evidence.SHORT_CUTS.items():
+            entropies = probe.entropies([usual, likely, *evidence.neighbours(likely)[:count]])
+            if likely in entropies and evidence.is_far_ahead(likely, entropies, *ratios):
+                return likely
+        return None
+
+    def _by_trying_all(self, probe: Probe, key: tuple[str, str], tell: Callable[[str], None]) -> Verdict | None:
+        stored, usual = key
+        if self._ignores_reflections:
+            return evidence.verdict(usual, probe.entropies(evidence.orders(usual)))
+        if evidence.is_indifferent(probe.entropies([usual, *evidence.neighbours(usual)])):
+            return None
+        tell(f"trying all 48 orientations on a scan that is stored as {stored}; --orientation spares that.")
+        return evidence.verdict(usual, probe.entropies(evidence.all_orientations(usual)))
+
+    def _agrees(self, probe: Probe, usual: str, proposal: Verdict) -> bool | None:
+        """None if the model finds nothing there."""
+        rivals = [] if self._ignores_reflections else evidence.neighbours(proposal.orientation)
+        entropies = probe.entropies([usual, proposal.orientation, *rivals])
+        own, least = entropies.get(proposal.orientation, math.inf), min(entropies.values())
+        return None if least == math.inf else evidence.beats(own, entropies[usual]) and not evidence.beats(least, own)
 
 
 def _explanation(stored: str, usual: str, found: Verdict | None) -> str:

@@ -32,8 +32,9 @@ class Probe:
         for orientation in wanted:
             if orientation not in self._entropies and (window := self._window(orientation)) is not None:
                 confidence = self._predictor.confidence_in(window)
-                is_enough = confidence.voxels >= _LEAST_FOREGROUND
-                self._entropies[orientation] = (confidence.entropy or 0.0) if is_enough else math.inf
+                entropy = confidence.entropy or 0.0
+                is_telling = confidence.voxels >= _LEAST_FOREGROUND and math.isfinite(entropy)
+                self._entropies[orientation] = entropy if is_telling else math.inf
         return {each: self._entropies[each] for each in wanted if each in self._entropies}
 
     def elsewhere(self) -> Iterator["Probe"]:
