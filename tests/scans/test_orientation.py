@@ -67,12 +67,12 @@ def test_every_way_of_storing_is_turned_right_at_a_bounded_cost(passes):
     assert len(passes) <= 48 + 47 * 9
 
 
-def test_a_model_that_has_no_preference_is_soon_left_alone(passes):
+def test_a_model_that_has_no_preference_is_searched_thrice_at_most(passes):
     segmenter = voxboost.Segmenter(f"{__name__}:Rounder", patch=12, orientation="auto")
     for _ in range(5):
         result = segmenter.segment(ramps())
         assert result.orientation == "RAS" and "not clearly surest" in result.notes[0]
-    assert len(passes) == 3 * 8
+    assert len(passes) == 3 * 48
 
 
 def test_a_near_tie_keeps_left_and_right():

@@ -18,7 +18,7 @@ def bundle(inputs: Inputs) -> Findings:
     found, scan = Findings(), inputs.file("ct/abdomen.nii.gz")
     with temporary_folder() as root:
         model, cache = stand_ins.segmentation_bundle(root / "bundle"), {"VOXBOOST_CACHE_DIR": root / "kernels"}
-        command = *_SEGMENT, scan, "--model", model, "-o", root / "ours.nii.gz"
+        command = *_SEGMENT, scan, "--model", model, "-o", root / "ours.nii.gz", "--overwrite"
         found.rows["voxboost segment, empty kernel cache"] = measure(*command, **cache)
         theirs = found.rows["monai.bundle run"] = measure(
             *(sys.executable, "-m", "monai.bundle", "run", "--config_file", model / "configs" / "inference.json"),

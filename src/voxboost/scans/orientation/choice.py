@@ -104,11 +104,10 @@ class Chooser:
         return None
 
     def _by_trying_all(self, probe: Probe, key: tuple[str, str], tell: Callable[[str], None]) -> Verdict | None:
+        """Neighbours that are all alike are no reason to stop: a model may be equally lost in every wrong one."""
         stored, usual = key
         if self._ignores_reflections:
             return evidence.verdict(usual, probe.entropies(evidence.orders(usual)))
-        if evidence.is_indifferent(probe.entropies([usual, *evidence.neighbours(usual)])):
-            return None
         tell(f"trying all 48 orientations on a scan that is stored as {stored}; --orientation spares that.")
         return evidence.verdict(usual, probe.entropies(evidence.all_orientations(usual)))
 

@@ -11,7 +11,6 @@ Entropies = Mapping[str, float]  # by orientation; infinite where the model foun
 _OPPOSITE = str.maketrans("RLAPSI", "LRPAIS")
 _CLEAR = 1.1  # the ratio of two entropies that is more than a near tie
 _SLACK = 0.005  # nats, so that the ratio of two tiny entropies is never clear
-_ALIKE = 1.05  # the ratio within which entropies show no preference at all
 _STANDS_OUT = 1.25  # the ratio by which a winner must beat the typical orientation
 # For one that is to be accepted after meeting only so many of its neighbours: its ratio to each, and to their median.
 SHORT_CUTS = {4: (1.3, 1.7), 7: (_CLEAR, 1.5)}
@@ -57,11 +56,6 @@ def is_far_ahead(orientation: str, entropies: Entropies, of_each: float, of_medi
     # Where the model finds nothing, that does not tell how sure it is of something that it finds by mistake.
     found = [value for value in others if math.isfinite(value)]
     return bool(found) and beats(own, min(found), of_each) and beats(own, statistics.median(found), of_median)
-
-
-def is_indifferent(entropies: Entropies) -> bool:
-    """Whether the model finds something in each, and is just as sure in all."""
-    return max(entropies.values()) < min(entropies.values()) * _ALIKE + _SLACK
 
 
 def verdict(usual: str, entropies: Entropies) -> Verdict | None:
