@@ -14,6 +14,7 @@ import torch
 from scipy import ndimage
 
 from voxboost.core.settings import Settings
+from voxboost.integrations import checkpoints
 from voxboost.integrations.bundles import loading, sampling
 from voxboost.scans import formats
 from voxboost.scans.recipes import Inference
@@ -414,3 +415,22 @@ def test_other_purposes_are_refused(parts, described, cause, tmp_path):
     bundle.write("configs/metadata.json", json.dumps({"network_data_format": described}))
     with pytest.raises(ValueError, match=cause):
         bundle.load()
+
+
+def test_weights_that_are_not_finite_are_blamed_on_their_file(tmp_path):
+    bundle, bad = Bundle(tmp_path), weights() | {"bias": torch.tensor([0, torch.nan, 0])}
+    bundle.save(bad, "given.pt")
+    given = tmp_path / "models" / "given.pt"
+    with pytest.raises(ValueError, match=r"given\.pt: bias has NaN"):
+        bundle.load(weights=given)
+    with pytest.raises(ValueError, match=r"given\.pt: bias has NaN"):
+        checkpoints.load_into(torch.nn.Conv3d(1, 3, 3), given, "a factory")
+    bundle.save(bad)
+    with pytest.raises(ValueError, match=r"model\.pt: bias has NaN"):
+        bundle.load()
+
+
+@pytest.mark.parametrize("length", [1e-4, 1e4])
+def test_a_spacing_that_fits_no_scan_names_the_config(length, tmp_path):
+    with pytest.raises(ValueError, match=r"Spacingd's .* in .*inference\.json"):
+        Bundle(tmp_path, before=[image("Spacingd", pixdim=[length] * 3)]).ours()

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import nnunetv2
+import numpy
 import pytest
 import torch
 from nnunetv2.postprocessing.remove_connected_components import remove_all_but_largest_component_from_segmentation
@@ -16,6 +17,8 @@ from nnunetv2.postprocessing.remove_connected_components import remove_all_but_l
 from voxboost.integrations.nnunet import folder as results_folders
 from voxboost.integrations.nnunet import trainers
 from voxboost.integrations.nnunet.labels import Labels
+from voxboost.scans.formats import voxel_sizes
+from voxboost.scans.scan import Scan
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -232,3 +235,12 @@ def test_a_model_cannot_run_code_through_a_trainer(folder, install, monkeypatch)
     assert "the layer builtins.print" in fault_of(folder)
     edit(folder / "plans.json", f"{STAGE}/architecture/network_class_name", "builtins.print")
     assert "the architecture builtins.print" in fault_of(folder)
+
+
+@pytest.mark.parametrize("length", [1e-4, 1e4])
+def test_a_spacing_that_fits_no_scan_names_the_plans(folder, length):
+    edit(folder / "plans.json", f"{STAGE}/spacing", [length] * 3)
+    edit(folder / "plans.json", "original_median_spacing_after_transp", [length] * 3)
+    scan = Scan(numpy.ones((1, 8, 8, 8), "f4"), voxel_sizes.unplaced((8, 8, 8), (1, 1, 1)))
+    with pytest.raises(ValueError, match=rf"×{length:g} in the model's plans\.json"):
+        load(folder).prepare(scan, "LPS", 10**6)

@@ -14,6 +14,7 @@ from PIL import Image
 
 from voxboost.bench import nnunet_folders as folders
 from voxboost.cli import main
+from voxboost.integrations.nnunet.readers import Reader
 from voxboost.scans import cases, formats
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -122,3 +123,13 @@ def test_pictures(segment, tmp_path):
     assert segment("in/a_0000.png", "-o", "in/labels.png")[0] == segment("in/d_0000.png", "-o", "in/other.tif")[0] == 0
     planned = cases.plan([Path("in")], Path("elsewhere"), 3, trained_on=".png")
     assert sorted(case.name for case in planned.cases) == ["a", "alpha", "b", "c", "cut", "d", "e", "stack"]
+
+
+@pytest.mark.parametrize(
+    ("reader", "voxels", "value"),
+    [("Tiff3DIO", (5, 6, 7), 32000), ("NaturalImage2DIO", (6, 7), 32000), ("SimpleITKIO", (5, 6, 7), -768)],
+)
+def test_only_the_plain_readers_ignore_imagejs_calibration(reader, voxels, value, tmp_path):
+    described = {"axes": "ZYX"[-len(voxels) :], "cf": 0, "c0": -32768.0, "c1": 1.0, "vunit": "Gray Value"}
+    tifffile.imwrite(path := tmp_path / "a.tif", numpy.full(voxels, 32000, "u2"), imagej=True, metadata=described)
+    assert (formats.read([path], 10**6, Reader.named(reader).reading).voxels == value).all()

@@ -226,3 +226,104 @@ def test_pictures_are_only_for_models_that_were_trained_on_them(segment):
     assert [case.labels.name for case in planned.cases] == ["a.nii.gz"] and not planned.notes
     (case,) = cases.plan([Path("b.png")], Path("b.tif"), 1, trained_on=".png").cases
     assert case.outputs["preview"] == Path("b.preview.png")
+
+
+def ome_members(uuid="urn:uuid:a", pointers=False):
+    """One slice in each file. With `pointers`, only the last has the metadata."""
+    planes = "".join(
+        f'<TiffData FirstZ="{k}" IFD="0"><UUID FileName="z{k}.ome.tif">{uuid}{k}</UUID></TiffData>' for k in range(5)
+    )
+    pixels = '<Pixels DimensionOrder="XYZCT" Type="uint16" SizeX="7" SizeY="6" SizeZ="5" SizeC="1" SizeT="1">'
+    for k, plane in enumerate(VOXELS):
+        is_pointer = pointers and k < 4
+        body = '<BinaryOnly MetadataFile="z4.ome.tif"/>' if is_pointer else f"<Image>{pixels}{planes}</Pixels></Image>"
+        described = f'<?xml version="1.0"?><OME UUID="{uuid}{k}">{body}</OME>'
+        tiff(plane, f"z{k}.ome.tif", description=described, metadata=None)
+    return [Path(f"z{k}.ome.tif") for k in range(5)]
+
+
+@pytest.mark.parametrize("pointers", [False, True])
+def test_a_stack_in_several_files_is_one_scan(pointers):
+    members = ome_members(pointers=pointers)
+    for inputs in [[Path()]] if pointers else [[Path()], members]:
+        (case,) = cases.plan(inputs, Path("out"), 1).cases
+        assert numpy.array_equal(read(case.files[0]).voxels[0], VOXELS)
+        assert {each.resolve() for each in (*case.files, *formats.companions_of(case.files))} == {
+            each.resolve() for each in members
+        }
+    assert "would be overwritten" in cases.plan(case.files, members[2], 1).failures[0]
+    assert any("only part of a scan" in note for note in read(members[0]).notes) == pointers
+
+
+@pytest.mark.parametrize("absent", [1, 4])
+def test_an_absent_or_foreign_member_is_refused(absent, monkeypatch):
+    foreign = ome_members("urn:uuid:b")[absent].read_bytes()
+    members = ome_members()
+    members[absent].write_bytes(foreign)
+    with pytest.raises(ValueError, match="part of another scan"):
+        read(members[0])
+    members[absent].unlink()
+    assert len(cases.plan([Path()], Path("out"), 1).cases) == 1
+    with pytest.raises(ValueError, match=f"cannot read its other file 'z{absent}.ome.tif'"):
+        read(members[0])
+    monkeypatch.setattr(tifffile.logger(), "disabled", True)
+    with pytest.raises(ValueError, match="lacks 1 of its 5"):
+        read(members[0])
+
+
+def test_unwritten_tiles_get_a_note():
+    tiles = iter([numpy.ones((16, 16), "u1"), None] * 5)
+    scan = read(tiff(tiles, shape=(5, 16, 32), dtype="u1", tile=(16, 16), compression="zlib"))
+    assert scan.voxels.sum() == 5 * 256 and "5 of its tiles" in scan.notes[0]
+
+
+SIGNED = {"cf": 0, "c0": -32768.0, "c1": 1.0, "vunit": "Gray Value"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "described", "function"),
+    [
+        ("u2", SIGNED, lambda x: x - 32768),
+        ("i2", SIGNED, lambda x: x),
+        ("f4", SIGNED, lambda x: x),
+        ("u2", SIGNED | {"cf": 1, "c0": 3, "c2": 0.5}, lambda x: 3 + x + x * x / 2),
+        ("u1", SIGNED | {"c0": -100, "zeroclip": "true"}, lambda x: (x - 100).clip(0)),
+        ("u2", SIGNED | {"cf": 20}, lambda x: x),
+        ("u2", SIGNED | {"cf": 4}, lambda x: x),
+    ],
+)
+def test_imagej_calibration(kind, described, function):
+    stored = VOXELS.astype(kind)
+    scan = read(tiff(stored, imagej=True, metadata={"axes": "ZYX", **described}))
+    assert numpy.array_equal(scan.voxels[0], function(stored.astype(float)))
+    assert any("is not applied" in note for note in scan.notes) == (described["cf"] == 4)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        "",
+        "spacings: .5 .25 nan\n",
+        'spacings: 5 2 nan\nunits: "um" "um" "um"\n',
+        'spacings: 1 1 1\nunits: "pixel" "pixel" "pixel"\n',
+        "spacings: 1 1 1\n",
+        'spacings: -5 2 3\nunits: "um" "um" "um"\n',
+        "space: RAS\nspace directions: (1,0,0) (0,2,0) (0,0,3)\n",
+    ],
+)
+def test_labels_claim_no_more_than_their_scan(fields):
+    grid = read(nrrd(fields)).grid
+    formats.write_labels(Path("b.nrrd"), VOXELS, grid)
+    back = read("b.nrrd")
+    assert (back.grid.is_oriented, back.grid.has_voxel_size) == (grid.is_oriented, grid.has_voxel_size)
+    assert numpy.allclose(back.grid.affine, grid.affine) and numpy.array_equal(back.voxels[0], VOXELS)
+    if not fields:
+        formats.write_labels(Path("b.mha"), VOXELS, grid)
+        assert not read("b.mha").grid.has_voxel_size and numpy.array_equal(read("b.mha").voxels[0], VOXELS)
+
+
+def test_other_pictures_get_a_note_if_the_model_takes_pictures():
+    for name in ("a.png", "b.JPG"):
+        Image.new("L", (4, 4)).save(name)
+    planned = cases.plan([Path()], Path("out"), 1, trained_on=".png")
+    assert len(planned.cases) == 1 and "left out b.JPG" in planned.notes[0]

@@ -1,6 +1,7 @@
 """Reads files of weights without letting them run code."""
 
 import contextlib
+import math
 import pickle
 import re
 import zipfile
@@ -18,6 +19,19 @@ _LIGHTNING = "pytorch-lightning_version"
 
 def load_into(network: torch.nn.Module, path: Path, title: str, key: str | None = None) -> None:
     fit(network, state_dict(path, network.state_dict().keys(), key), path, title)
+    if fault := fault_in(network):
+        raise ValueError(f"{path}: {fault}")
+
+
+def fault_in(network: torch.nn.Module) -> str | None:
+    """Names a weight that is not finite, which would otherwise fail each scan. Other buffers may be infinite masks."""
+    running = [(name, values) for name, values in network.named_buffers() if ".running_" in f".{name}"]
+    for name, values in (*network.named_parameters(), *running):
+        if torch.nn.parameter.is_lazy(values) or not values.is_floating_point() or not values.numel():
+            continue
+        if not all(map(math.isfinite, values.detach().aminmax())):
+            return f"{name} has NaN or infinite values: the file is damaged, or its training diverged"
+    return None
 
 
 def fit(network: torch.nn.Module, state: dict[str, Any], path: Path, title: str, is_strict: bool = True) -> None:

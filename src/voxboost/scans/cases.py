@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from voxboost.scans import records
+from voxboost.scans import formats, records
 from voxboost.scans.formats import names
 from voxboost.scans.scan import Series, Source
 from voxboost.scans.search import Search, identity, is_picture
@@ -99,6 +99,7 @@ def plan(
             found += _find(path, output, pattern, trained_on, notes)
         except (OSError, ValueError) as error:
             failures.append(str(error))
+    found = _without_members(found, notes)
     cases = _grouped(found, channels)
     if not is_one_file(output):
         if cases and output.suffix[1:].isalpha() and not os.path.exists(output):
@@ -121,6 +122,7 @@ def plan(
 def only_case(inputs: Sequence[Path], channels: int | None, trained_on: str | None) -> Case:
     """The one scan that these inputs hold. It has no outputs yet."""
     found = [case for path in inputs for case in _find(path, path, None, _plain_ending(trained_on), [])]
+    found = _without_members(found, [])
     first, *others = _as_channels(_grouped(found, channels), found, inputs, channels)
     if others:
         raise ValueError(
@@ -176,6 +178,16 @@ def _find(path: Path, output: Path, pattern: str | None, trained_on: str | None,
     raise ValueError(f"{path} is not {_KINDS}")
 
 
+def _without_members(found: Sequence[Case], notes: list[str]) -> list[Case]:
+    """A TIFF stack in several files is one case, under the first file that leads to the others."""
+    owners: dict[str, Case] = {}  # by the real path of each other file
+    for case in found:
+        if os.path.realpath(case.files[0]) not in owners and (members := formats.members_among(case.files)):
+            owners |= dict.fromkeys(map(str, members), case)
+            notes.append(f"{case.sources[0]}: it is one scan in {1 + len(members)} files")
+    return [case for case in found if os.path.realpath(case.files[0]) not in owners]
+
+
 def _grouped(found: Sequence[Case], channels: int | None) -> list[Case]:
     """Joins name_0000, name_0001 and so on, if they count from 0 without a gap and the model may take them."""
     groups: dict[tuple[Path, str], list[tuple[int, Case]]] = defaultdict(list)
@@ -196,7 +208,8 @@ def _grouped(found: Sequence[Case], channels: int | None) -> list[Case]:
 
 def collisions(cases: Sequence[Case], protected: Sequence[Path]) -> dict[int, str]:
     """Why some cases, given by their places, cannot be written."""
-    given = (*protected, *(file for case in cases for file in case.files))
+    files = [file for case in cases for file in case.files]
+    given = (*protected, *files, *formats.members_among(files))
     inputs = {identity(path) for path in given if os.path.exists(path)}
     inputs |= {identity(folder) for folder in {path.parent for path in given} if folder.name.endswith(names.MASKS)}
     owners: dict[str, int] = {}

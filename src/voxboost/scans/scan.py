@@ -50,6 +50,15 @@ def check_length(source: object, needed: int, held: int) -> None:
         raise BadScan(source, f"it is cut short: its header claims {needed:,} bytes of voxels, but it holds {held:,}")
 
 
+class Calibration(NamedTuple):
+    """From a file's stored values to its true ones."""
+
+    function: object  # as the file names it
+    polynomial: tuple[float, ...] = ()  # from the constant up; empty for a function of another kind
+    shift: int = 0  # added first
+    clips_at_zero: bool = False
+
+
 class Grid(NamedTuple):
     size: tuple[int, ...]  # along i, j and k
     spacing: tuple[float, ...]  # in millimetres
@@ -65,6 +74,7 @@ class Grid(NamedTuple):
     stored_axes: Mapping[str, int] = {}  # the lengths of a TIFF file's axes, by tifffile's letters and in their order
     sidecar: Path | None = None  # where nnU-Net would look for the spacing of a TIFF file
     bare_spacing: tuple[float, ...] | None = None  # from there, along i, j and k, in a unit that nobody states
+    calibration: Calibration | None = None  # yet to be applied, unless the model's own reader ignores it
 
     @property
     def orientation(self) -> str:

@@ -95,6 +95,8 @@ class Search:
                     dicom.append(path)
             elif path.name.lower().endswith(names.OTHER_SCANS):
                 self._left_out["a format or archive that voxboost does not read"].append(path)
+            elif self._trained_on and path.name.lower().endswith(names.OTHER_PICTURES):
+                self._left_out["pictures in a format other than PNG, BMP and TIFF"].append(path)
             else:
                 strays.append(path)
         if dicom:

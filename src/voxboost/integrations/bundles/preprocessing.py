@@ -15,7 +15,7 @@ from voxboost.integrations.bundles.reading import Reading
 from voxboost.integrations.bundles.steps import keys_of, steps_of, stock_name
 from voxboost.integrations.bundles.tracing import Move, Place
 from voxboost.scans import recipes
-from voxboost.scans.scan import Scan
+from voxboost.scans.scan import Scan, by
 
 
 class Preprocessing:
@@ -50,7 +50,7 @@ class Preprocessing:
             for step in [self.transform] if is_lazy else steps_of(self.transform):
                 for part in steps_of(step):
                     if stock_name(part) == "Spacingd" and key in keys_of(part):
-                        _check_spacing(part.spacing_transform.pixdim, data[key], most_voxels)
+                        _check_spacing(part.spacing_transform.pixdim, data[key], most_voxels, self._path)
                 before = Place.of(data.get(key))
                 with blaming(self._path, f"its pre-processing {type(step).__name__} failed"):
                     data = step(data) if is_lazy else transforms.apply_transform(step, data, lazy=False)
@@ -71,11 +71,14 @@ def _not_undone(normalizer: Any, prediction: Any) -> Any:
     return prediction
 
 
-def _check_spacing(wanted: Any, volume: Any, most_voxels: int) -> None:
+def _check_spacing(wanted: Any, volume: Any, most_voxels: int, path: Path) -> None:
     if not isinstance(volume, MetaTensor) or volume.dim() != 4:
         return
     spacing = volume.pixdim.tolist()
     target = [new if new > 0 else old for new, old in zip([*wanted, *wanted[-1:], *wanted[-1:]], spacing, strict=False)]
-    recipes.check_resampling(spacing, target)
     size = recipes.resampled_size(volume.shape[1:], spacing, target)
-    recipes.check_resampled([*size, len(volume)], spacing, most_voxels)
+    try:
+        recipes.check_resampling(spacing, target)
+        recipes.check_resampled([*size, len(volume)], spacing, most_voxels)
+    except ValueError as error:
+        raise ValueError(f"{error}. Check the scan's voxel size, and Spacingd's {by(target)} in {path}") from None

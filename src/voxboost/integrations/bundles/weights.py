@@ -74,6 +74,8 @@ class Weights:
             self.notes.append(f"the bundle loads no weights for {len(random)} parameters, such as {random[0]}.")
         unknown = sorted(filter(Path.is_file, configuration.root.glob("models/*")))  # its own code read them
         self.files = list(dict.fromkeys(self.files or built_from or unknown))
+        if fault := next(filter(None, map(checkpoints.fault_in, networks)), None):
+            raise BadBundle(f"{' or '.join(map(str, self.files or [configuration.path]))}: {fault}")
         return [network.eval() for network in networks]
 
     def _evaluate(self, place: str) -> None:

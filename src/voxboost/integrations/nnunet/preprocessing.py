@@ -9,7 +9,7 @@ import torch
 from voxboost.integrations.nnunet.plans import Resampling, Unsupported, target_spacing, transposing
 from voxboost.integrations.nnunet.readers import Reader
 from voxboost.scans import recipes
-from voxboost.scans.scan import Scan
+from voxboost.scans.scan import Scan, by
 from voxboost.windows import resizing
 from voxboost.windows.labelling import Placement
 
@@ -45,12 +45,18 @@ class Preprocessing:
         turn, stored = grid.turning(orientation), grid.turned(orientation).spacing[::-1]
         spacing = [stored[axis] for axis in self._order]
         target = target_spacing(self._configuration, spacing)
-        recipes.check_resampling(*(each[-len(self._configuration["spacing"]) :] for each in (spacing, target)))
         nonzero = transposing(self._order, before=turn)(numpy.any(scan.voxels, axis=0))
         box = _bounding_box(nonzero)
         view = transposing(self._order, box, turn)
         size = recipes.resampled_size(nonzero[box].shape, spacing, target)
-        recipes.check_resampled([*size, len(scan.voxels)], spacing, most_voxels)
+        planned = self._configuration["spacing"]
+        try:
+            recipes.check_resampling(spacing[-len(planned) :], target[-len(planned) :])
+            recipes.check_resampled([*size, len(scan.voxels)], spacing, most_voxels)
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. Check the scan's voxel size, and the spacing of {by(planned)} in the model's plans.json"
+            ) from None
         mask = _without_holes(nonzero[box]) if any(self._masked) or self._of_labels else None
         how = self._forward.order, self._forward.separate_axis(spacing, target), self._forward.separate_order
 

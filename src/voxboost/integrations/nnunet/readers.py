@@ -36,7 +36,7 @@ class Reader(NamedTuple):
     def reading(self, stated: Grid) -> tuple[Grid, list[str]]:
         """The grid with this reader's voxel size and orientation, still in millimetres; and notes for the user."""
         if self.plain:
-            return self.plain.reading(stated)
+            return self.plain.reading(stated._replace(calibration=None))  # they were trained on stored values
         if stated.is_picture:
             raise ValueError("it is not a 3D scan but one picture, and the model's reader takes volumes")
         grid, notes = stated if stated.header is None else self._of_nifti(stated), []
@@ -47,6 +47,8 @@ class Reader(NamedTuple):
             )
         elif stated.header is not None and grid.spacing != nifti.pixdim(grid):
             notes += nifti.disagreements(grid)
+        if self.uses_itk and grid.calibration and grid.calibration.polynomial:
+            notes.append("its ImageJ calibration is applied, which is wrong if the model was trained on such files")
         if self._ignores_unit(grid):
             notes.append(
                 f"its lengths are in units of {grid.unit:g} mm. The model's reader ignores that, so the network takes "

@@ -71,10 +71,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def check_weights(network: torch.nn.Module) -> None:
-    running = [(name, values) for name, values in network.named_buffers() if ".running_" in name]
-    for name, values in (*network.named_parameters(), *running):
-        if values.is_floating_point() and values.numel() and not all(map(math.isfinite, values.detach().aminmax())):
-            raise ValueError(f"{name} has NaN or infinite values: the file is damaged, or its training diverged")
+    if fault := checkpoints.fault_in(network):
+        raise ValueError(fault)
 
 
 def channels_of(dataset: Mapping[str, Any]) -> int:

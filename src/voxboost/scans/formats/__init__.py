@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +13,7 @@ from voxboost.scans.formats import analyze_mgh, assembly, names, nifti, sidecars
 from voxboost.scans.formats.assembly import Reading, as_stated
 from voxboost.scans.scan import BadScan, Grid, Scan, Series, Source
 
-__all__ = ["Reading", "as_stated", "companions_of", "read", "read_grid", "write_labels"]
+__all__ = ["Reading", "as_stated", "companions_of", "members_among", "read", "read_grid", "write_labels"]
 
 
 def _format(source: Source) -> ModuleType:
@@ -53,9 +54,15 @@ def read(
 
 
 def companions_of(paths: Iterable[Path]) -> list[Path]:
-    """The other files that these scans are read from: detached voxels, and then sidecars."""
+    """The other files that these scans are read from: detached voxels, other TIFF files, and then sidecars."""
     paths = list(paths)
-    return [*text_headers.data_files_among(paths), *sidecars.among(paths)]
+    return [*text_headers.data_files_among(paths), *members_among(paths), *sidecars.among(paths)]
+
+
+def members_among(paths: Iterable[Path]) -> list[Path]:
+    """The real paths of the other files of any TIFF stacks among these that are spread over several."""
+    stacks = [path for path in paths if names.ending(path) in names.TIFF and os.path.isfile(path)]
+    return [member for path in stacks for member in _format(path).other_members(path)]
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy
 
-from voxboost.scans.formats import nifti, tiff_metadata, voxel_sizes
+from voxboost.scans.formats import calibrations, nifti, tiff_metadata, voxel_sizes
 from voxboost.scans.scan import BadScan, Grid, Scan, by, is_invertible
 
 # From a grid as its file states it, to the grid that a model's own tools would see, with notes for the user.
@@ -36,6 +36,9 @@ def checked(source: object, scan: Scan, reading: Reading, voxel_size: Sequence[f
         raise BadScan(source, str(error)) from None
     notes += [*voxel_sizes.lacks(grid), *_relabelling(grid), *remarks]
     voxels = scan.voxels.reshape(-1, *grid.size[::-1])
+    if grid.calibration:
+        notes += calibrations.apply(grid.calibration, voxels)
+        grid = grid._replace(calibration=None)
     if count := _zero_what_is_no_number(source, voxels):
         notes.append(f"{count:,} voxels are NaN or infinite, and were read as 0")
     return Scan(voxels, grid, tuple(f"{source}: {note}" for note in notes))

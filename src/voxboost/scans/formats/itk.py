@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import locale
 import math
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -179,6 +180,24 @@ def placement(grid: Grid, unit: float = 1.0) -> dict[str, list[float]]:
     return {"spacing": spacing, "direction": _directions(grid), "origin": affine[:, 3].tolist()}
 
 
+def _drop_made_up(path: Path, grid: Grid, place: Mapping[str, list[float]]) -> None:
+    """ITK writes an orientation and a voxel size even if the scan had none. It reads the same grid without them."""
+    header = stated = text_headers.read(path)
+    lengths = ["nan" if math.isclose(each, 1, rel_tol=1e-6) else repr(each) for each in place["spacing"]]
+    is_sizeless = not grid.has_voxel_size and set(lengths) == {"nan"}
+    is_unplaced = not any(place["origin"]) and place["direction"] == numpy.eye(3).flatten().tolist()
+    if not text_headers.is_nrrd(path):
+        header = re.sub(rb"\nElementSpacing =.*", b"", header) if is_sizeless else header
+    elif not grid.is_oriented and not grid.has_voxel_size and is_unplaced:
+        spacings = "" if is_sizeless else f"\nspacings: {' '.join(lengths)}"
+        header = re.sub(rb"\nspace directions:.*", spacings.encode(), header)
+        header = re.sub(rb"\nspace( origin)?:.*", b"", header).replace(b"\nspace units:", b"\nunits:")
+    elif not grid.is_oriented:
+        header = re.sub(rb"\nspace:.*", b"\nspace dimension: 3", header)
+    if header != stated:
+        path.write_bytes(header + path.read_bytes()[len(stated) :])
+
+
 @_utf8_names()
 def write(path: Path, labels: numpy.ndarray, grid: Grid, fields: Mapping[str, str] = {}) -> None:
     """In millimetres, except that the scan's own format keeps its unit. `fields` are added to the header."""
@@ -194,6 +213,8 @@ def write(path: Path, labels: numpy.ndarray, grid: Grid, fields: Mapping[str, st
         sitk.WriteImage(image, _name(path), True)
         if unit_name:
             units.state(path, unit_name)
+        if not fields:  # a Slicer segmentation needs its space
+            _drop_made_up(path, grid, place)
         is_whole = numpy.array_equal(sitk.GetArrayFromImage(sitk.ReadImage(str(path))), labels)
     except RuntimeError:
         is_whole = False

@@ -10,6 +10,7 @@ NIFTI = (".nii.gz", ".nii")
 WITH_TEXT_HEADERS = (".nrrd", ".nhdr", ".mha", ".mhd")
 MGH, ANALYZE, TIFF = (".mgz", ".mgh"), ".hdr", (".tif", ".tiff")
 PICTURES = (".png", ".bmp")  # which are scans only for a model that was trained on such
+OTHER_PICTURES = (".jpg", ".jpeg", ".jfif", ".jp2", ".jxl", ".gif", ".webp", ".avif", ".heic", ".pgm", ".ppm", ".tga")
 WRITTEN_AS = {
     ".nii.gz": ".nii.gz",
     ".nii": ".nii.gz",

@@ -1,22 +1,32 @@
-"""A TIFF stack or picture in one file."""
+"""A TIFF stack or picture in one file, or in the several that OME or Micro-Manager spread it over."""
 
 import contextlib
 import logging
 import math
+import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy
 import tifffile
 
-from voxboost.scans.formats import sidecars, tiff_metadata, voxel_sizes
+from voxboost.scans.formats import calibrations, sidecars, tiff_metadata, voxel_sizes
 from voxboost.scans.formats.tiff_metadata import DEPTHS
 from voxboost.scans.scan import BadScan, Grid, Scan, by, check_size
 
 _UNITS = {"mm": 1.0, "micron": 1e-3, "nm": 1e-6}  # by ImageJ's names
 _FINEST_IN_MILLIMETRES = 0.1
+# tifffile's warnings that it zeroed, dropped, misplaced or did not decode some voxels. Its others are about metadata.
+_LOSSES = re.compile(
+    r"missing|zeroed|incompletely written|contains no pages|invalid offset to first page|read_segments: expected"
+    r"|OME series (failed to read|contains|expected|cannot handle)|generic series raised|ScanImage series raised"
+    r"|ImageJ series (metadata invalid|of unknown order)|<imagej_metadata> raised|MMStack file name is invalid"
+    r"|NDTiff.index not found|focal planes do not match|tiles are not stitched|_load_virtual_frames> raised"
+    r"|failed to reshape|ignoring predictor|might need additional unpacking",
+    re.IGNORECASE,
+)
 
 
 class _Array(NamedTuple):
@@ -24,6 +34,7 @@ class _Array(NamedTuple):
     shape: tuple[int, ...]
     page: Any  # one that is like all others
     load: Callable[[], numpy.ndarray]
+    pages: Iterable[Any]  # None for each that is absent
 
 
 class _Complaints(logging.Handler):
@@ -35,8 +46,10 @@ class _Complaints(logging.Handler):
         self._thread = threading.get_ident()  # another may be reading another file
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.thread == self._thread and (record.levelno >= logging.ERROR or "missing" in record.getMessage()):
-            self.messages.append(record.getMessage().rpartition("> ")[2])
+        message = re.sub(r"^<tifffile.TiffFile .*?> ", "", record.getMessage())  # a file's name is no complaint
+        if record.thread == self._thread and (record.levelno >= logging.ERROR or _LOSSES.search(message)):
+            absent = re.search(r"OME series failed to read (.+?), raised", message)
+            self.messages.append(f"cannot read its other file {absent[1]}" if absent else message.rpartition("> ")[2])
 
 
 @contextlib.contextmanager
@@ -61,7 +74,9 @@ def _array(path: Path, file: Any) -> _Array:
     """The file's one image, without thumbnails."""
     found = [each for each in file.series if not each.keyframe.is_reduced] or file.series
     if len(found) == 1:
-        return _Array(found[0].axes, found[0].shape, found[0].keyframe, found[0].asarray)
+        (series,) = found
+        is_one_block = series.kind in ("shaped", "imagej") and series.dataoffset is not None
+        return _Array(series.axes, series.shape, series.keyframe, series.asarray, () if is_one_block else series)
     # A stack that was written page by page has a series for each page, or for each way that pages are stored.
     is_by_page = all(each.kind == "generic" or (each.kind == "shaped" and _is_one_page(each)) for each in found)
     if not is_by_page or len({(each.keyframe.shape, each.keyframe.axes, each.dtype) for each in found}) != 1:
@@ -69,7 +84,39 @@ def _array(path: Path, file: Any) -> _Array:
         raise BadScan(path, f"it holds {len(found)} separate images ({shapes}), and not one stack")
     pages, first = sorted((page for each in found for page in each.pages), key=lambda page: page.index), found[0]
     page = first.keyframe
-    return _Array(f"I{page.axes}", (len(pages), *page.shape), page, lambda: numpy.stack([p.asarray() for p in pages]))
+    shape = len(pages), *page.shape
+    return _Array(f"I{page.axes}", shape, page, lambda: numpy.stack([each.asarray() for each in pages]), pages)
+
+
+def _check_pages(path: Path, file: Any, array: _Array) -> list[str]:
+    """Finds what tifffile fills with zeros, without its log, which may be turned off. Gives notes for the user."""
+    pages = list(array.pages)
+    if absent := sum(page is None for page in pages):
+        raise BadScan(path, f"it is cut short: it lacks {absent} of its {len(pages)} images")
+    for member in dict.fromkeys(page.parent for page in pages):
+        if not tiff_metadata.belongs(member, file):
+            raise BadScan(path, f"its other file {member.filename} is part of another scan, going by its UUID")
+    empty = 0
+    for page in pages:
+        parts = list(zip(page.dataoffsets, page.databytecounts, strict=False))
+        if len(parts) < (needed := math.prod(page.keyframe.chunked)) and not page.keyframe.is_contiguous:
+            raise BadScan(path, f"it is cut short: an image has {len(parts)} of its {needed} tiles or strips")
+        empty += sum(not all(part) for part in parts)
+    # Some writers leave out blank tiles on purpose.
+    notes = [f"{empty:,} of its tiles or strips were never written, and are read as blank"] if empty else []
+    if described_in := tiff_metadata.metadata_file(file):
+        notes.append(f"it may be only part of a scan: its pages are taken as slices, and {described_in} is not read")
+    return notes
+
+
+def other_members(path: Path) -> list[Path]:
+    """The other files that its images lie in, as far as they can be read. Reading it will say what is wrong."""
+    found: set[Path] = set()
+    with contextlib.suppress(Exception), _opened(path) as file:
+        if file.is_ome or file.is_micromanager:
+            members = {page.parent for series in file.series for page in series if page is not None} - {file}
+            found = {Path(each.filehandle.path).resolve() for each in members if tiff_metadata.belongs(each, file)}
+    return sorted(found - {path.resolve()}) if found else []
 
 
 def _is_one_page(series: Any) -> bool:
@@ -105,6 +152,7 @@ def _layout(path: Path, file: Any) -> tuple[_Array, Grid, list[int]]:
     size = sizes["X"], sizes["Y"], sizes[depth] if depth else 1
     grid = voxel_sizes.unplaced(size, tiff_metadata.voxel_size(file))
     grid = grid._replace(is_picture=not depth, stored_axes=sizes, sidecar=sidecars.place_of(path))
+    grid = grid._replace(calibration=calibrations.of_tiff(file, array.page))
     return array, grid, [list(sizes).index(axis) for axis in (*channels, depth, "Y", "X") if axis]
 
 
@@ -129,10 +177,11 @@ def read(path: Path, most_voxels: int) -> Scan:
         if (compression := array.page.compression) not in tifffile.TIFF.DECOMPRESSORS:
             name = getattr(compression, "name", compression)
             raise BadScan(path, f"tifffile and imagecodecs cannot unpack its compression, {name}")
+        notes = _check_pages(path, file, array)
         with numpy.errstate(over="ignore"):
             stored = array.load().reshape(list(grid.stored_axes.values()))
             voxels = stored.transpose(order).astype(numpy.float32, order="C")
-    return Scan(voxels.reshape(-1, *grid.size[::-1]), grid)
+    return Scan(voxels.reshape(-1, *grid.size[::-1]), grid, tuple(notes))
 
 
 def _lengths(grid: Grid) -> tuple[tuple[float, ...] | None, str | None]:

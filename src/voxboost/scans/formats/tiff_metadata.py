@@ -21,6 +21,18 @@ def _ome_pixels(file: Any) -> Any:
     return ElementTree.fromstring(file.ome_metadata).find(".//{*}Pixels") if file.is_ome else None
 
 
+def metadata_file(file: Any) -> str | None:
+    """The name of the file that describes this one, if its own OME metadata is only a pointer."""
+    pointer = ElementTree.fromstring(file.ome_metadata).find("{*}BinaryOnly") if file.is_ome else None
+    return None if pointer is None else pointer.get("MetadataFile")
+
+
+def belongs(member: Any, file: Any) -> bool:
+    """Whether `file` names the member's UUID, if it has one. tifffile goes by the file's name alone."""
+    found = re.search(r"<(?:\w+:)?OME\s[^>]*\bUUID=.([^\"']+)", member.pages.first.description)
+    return not found or not file.is_ome or file.is_mmstack or found[1] in file.ome_metadata
+
+
 def voxel_size(file: Any) -> list[float | None]:
     """In millimetres along x, y and z, where it is stated in a known unit."""
     if (pixels := _ome_pixels(file)) is not None:
