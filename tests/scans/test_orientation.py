@@ -64,18 +64,26 @@ def test_every_way_of_storing_is_turned_right_at_a_bounded_cost(passes):
     segmenter = seeker("Matcher")
     for code in evidence.all_orientations("RAS") * 2:
         assert segmenter.segment(stored_as(ramps(), code)).orientation == "PSL"
-    assert len(passes) <= 48 + 47 * 9
+    assert len(passes) <= 48 + 48 * (9 + 2)
 
 
 def test_a_model_that_has_no_preference_is_searched_thrice_at_most(passes):
     segmenter = voxboost.Segmenter(f"{__name__}:Rounder", patch=12, orientation="auto")
-    for _ in range(5):
+    for _ in range(8):
         result = segmenter.segment(ramps())
         assert result.orientation == "RAS" and "not clearly surest" in result.notes[0]
-    assert len(passes) == 3 * 48
+    assert len(passes) == 3 * 48 + 3 * 8
+
+
+def test_what_other_scans_showed_holds_for_an_unclear_one():
+    segmenter = seeker("Matcher")
+    assert [segmenter.segment(stored_as(ramps(), code)).orientation for code in ("RAS", "LPS")] == ["PSL"] * 2
+    result = segmenter.segment(stored_as(ramps((1, 1, 1)), "SAR"))
+    assert result.orientation == "PSL" and "surest of other scans" in result.notes[0]
 
 
 def test_a_near_tie_keeps_left_and_right():
+    assert seeker("Symmetric").segment(stored_as(ramps(), "LIA")).orientation == "PSL"
     result = seeker("Symmetric").segment(ramps())
     assert result.orientation == "PSR" and "left and right swapped" in result.notes[0]
     tied = dict.fromkeys(evidence.all_orientations("LAS"), 0.3) | {"RAS": 0.12, "LAS": 0.13}
@@ -89,9 +97,9 @@ def test_without_a_clear_winner_nothing_is_turned(others):
     assert evidence.verdict("RAS", entropies | {"LPS": others * (0.9 if others > 0.1 else 0.1)}) is None
 
 
-@pytest.mark.parametrize("spoiled", [(-1, 4, 2), (0, 0, 0)])
-def test_a_spoiled_first_scan_does_not_decide_for_a_cohort(spoiled, tmp_path):
-    for name, slopes in {"a": spoiled, "b": (1, 2, 4), "c": (1, 2, 4)}.items():
+@pytest.mark.parametrize("spoiled", [[(-1, 2, 4)] * 2, [(-2, 4, -1)], [(0, 0, 0)] * 7, [(1, 1, 1)]])
+def test_spoiled_first_scans_do_not_decide_for_a_cohort(spoiled, tmp_path):
+    for name, slopes in [*enumerate(spoiled), *((name, (1, 2, 4)) for name in "abc")]:
         ramps(slopes).to_filename(tmp_path / f"{name}.nii")
     seeker("Matcher").segment_files(tmp_path, tmp_path / "out")
     for name in "abc":
@@ -107,7 +115,7 @@ def test_a_trained_model(passes, tmp_path, monkeypatch, capsys):
     scan = nibabel.load(HIPPOCAMPUS / "imagesTs/hippocampus_227_0000.nii.gz")
     command = ["segment", "in", "--model", str(HIPPOCAMPUS / "model"), "-o"]
     scan.to_filename("in/RAS.nii")
-    assert main([*command, "out"]) == 0 and len(passes) <= 8 and "stored as RAS stay so" in capsys.readouterr().err
+    assert main([*command, "out"]) == 0 and len(passes) <= 48 and "stored as RAS stay so" in capsys.readouterr().err
     stored_as(scan, "PIR").to_filename("in/PIR.nii")
     assert main([*command, "out"]) == 0 and "stored as PIR are turned to RAS" in capsys.readouterr().err
     right, turned = (stored_as(nibabel.load(f"out/{code}.nii.gz"), "RAS").get_fdata() for code in ("RAS", "PIR"))
@@ -122,7 +130,7 @@ def test_a_trained_model(passes, tmp_path, monkeypatch, capsys):
 def test_labels_on_the_wrong_side_are_doubted(code, first, tmp_path):
     voxels = numpy.zeros((20, 8, 8), "f4")
     voxels[2:5], voxels[14:18] = 1, 2
-    names = {1: f"kidney_{first}", 2: "Left Kidney" if first == "right" else "right kidney"}
+    names = {1: f"kidney_{first}", 2: "LeftKidney" if first == "right" else "Kidney_R"}
     segmenter = voxboost.Segmenter(f"{__name__}:Rounder", patch=8, labels=names, orientation="RAS")
     notes = segmenter.segment(stored_as(nibabel.Nifti1Image(voxels, numpy.eye(4)), code)).notes
     assert ["named left lie on the patient's right" in note for note in notes] == [True] * (first == "right")

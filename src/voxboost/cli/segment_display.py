@@ -105,8 +105,14 @@ def _print_table(record: Record) -> None:
     table = Table(Column("label", justify="right"), "name", size, box=box.SIMPLE_HEAD)
     for each in (each for each in record.structures if each.voxels):
         table.add_row(
-            str(each.label), printable(each.name), f"{each.millilitres:,.2f}" if has_size else f"{each.voxels:,}"
+            str(each.label),
+            printable(each.name),
+            _millilitres(each.millilitres or 0) if has_size else f"{each.voxels:,}",
         )
     Console(markup=False, highlight=False, emoji=False).print(table)
     if record.confidence:
         say(f"Confidence {record.confidence:.3f}")
+
+
+def _millilitres(value: float) -> str:
+    return f"{value:,.2f}" if value >= 0.1 else f"{value:.3g}"

@@ -53,10 +53,12 @@ class Cohort:
                 measured.append(numpy.array(rows, float).reshape(-1, 3))
                 self.channels = max([self.channels, *(len(each.means) for each in record.structures)])
         self.structures = [known[label] for label in sorted(known)]
-        lacks_a_size = any(numpy.isnan(own).any() for own in measured)
-        self.unit, self.sizes = "voxels" if lacks_a_size else "mL", numpy.zeros((len(measured), len(known)))
-        for row, own in zip(self.sizes, measured, strict=True):
-            row[numpy.searchsorted(sorted(known), own[:, 0])] = own[:, 2 if lacks_a_size else 1]
+        has_size = numpy.array([not numpy.isnan(own).any() for own in measured], bool)
+        in_voxels = 2 * has_size.sum() < len(has_size)
+        self.unit, self.sizes = "voxels" if in_voxels else "mL", numpy.zeros((len(measured), len(known)))
+        self.is_comparable = has_size | in_voxels  # or else its row is in voxels, among millilitres
+        for row, own, in_millilitres in zip(self.sizes, measured, has_size & ~in_voxels, strict=True):
+            row[numpy.searchsorted(sorted(known), own[:, 0])] = own[:, 1 if in_millilitres else 2]
 
     def records(self) -> Iterator[tuple[Entry, Record]]:
         return ((entry, record) for entry in self.entries if (record := entry.record()))

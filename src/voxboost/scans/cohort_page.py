@@ -83,7 +83,7 @@ def _plain(value: Any) -> str:
 def _structure_rows(cohort: Cohort) -> Iterator[str]:
     headings = "name", "label", "scans with it", f"least {cohort.unit}", "median", "most"
     yield f"<tr>{''.join(f'<th>{each}</th>' for each in headings)}</tr>"
-    for structure, sizes in zip(cohort.structures, cohort.sizes.T, strict=True):
+    for structure, sizes in zip(cohort.structures, cohort.sizes[cohort.is_comparable].T, strict=True):
         spread = map(doubts.as_figure, numpy.percentile(sizes, [0, 50, 100]))
         figures = structure.label, numpy.count_nonzero(sizes), *spread
         name = f'<i style="background:rgb{structure.colour}"></i>{_text(structure.title)}'

@@ -29,7 +29,9 @@ def ranked(cohort: Cohort) -> list[Standing]:
     standings, keys = [], []
     for row, (entry, summary) in enumerate(zip(cohort.entries, cohort.summaries, strict=True)):
         is_empty = not cohort.sizes[row].any() and not summary.is_edited
-        reasons = ["nothing was labelled"] if is_empty else list(filter(None, [unsure[row], *summary.doubts, odd[row]]))
+        reasons = (
+            ["nothing was labelled"] if is_empty else list(filter(None, [unsure[row], *summary.doubts, odd.get(row)]))
+        )
         remarks = ["Its labels were edited after they were made."] * summary.is_edited
         standings.append(Standing(entry, summary.confidence, reasons, remarks))
         # Where most scans have nothing to find, an empty result is as expected.
@@ -52,11 +54,11 @@ def _unsure(confidences: Sequence[float | None]) -> list[str | None]:
     return [reason if each and each < least else None for each in confidences]
 
 
-def _odd_volumes(cohort: Cohort) -> list[str | None]:
-    """Each scan's least usual structure, if that is unusual."""
-    sizes = cohort.sizes
+def _odd_volumes(cohort: Cohort) -> dict[int, str]:
+    """Each scan's least usual structure, if that is unusual, by its row."""
+    sizes, rows = cohort.sizes[cohort.is_comparable], numpy.flatnonzero(cohort.is_comparable).tolist()
     if len(sizes) < _LEAST_TO_COMPARE or not cohort.structures:
-        return [None] * len(sizes)
+        return {}
     medians = numpy.median(sizes, 0)
     distances = numpy.abs(sizes - medians)
     spreads = numpy.maximum(numpy.median(distances, 0) * _DEVIATIONS_PER_MEDIAN, medians * _LEAST_SPREAD)
@@ -68,9 +70,8 @@ def _odd_volumes(cohort: Cohort) -> list[str | None]:
         own, usual = (f"{as_figure(size)} {cohort.unit}" for size in (sizes[row, column], medians[column]))
         return f"{cohort.structures[column].title} has {own}, where the median is {usual}"
 
-    return [
-        reason(row, column) if scores[row, column] > UNUSUAL else None for row, column in enumerate(scores.argmax(1))
-    ]
+    worst = enumerate(scores.argmax(1))
+    return {rows[row]: reason(row, column) for row, column in worst if scores[row, column] > UNUSUAL}
 
 
 def as_figure(value: float) -> str:

@@ -43,10 +43,15 @@ def write(results: Results, labelled: Labelled) -> list[str]:
     return [*notes, *results.finish()]
 
 
+def _is_sheared_anew(grid: Grid) -> bool:
+    """Whether ITK would refuse it in NIfTI. Labels of a NIfTI scan get its header, and open wherever it does."""
+    return bool(grid.tilt) and grid.header is None
+
+
 def _tilt_notes(results: Results, grid: Grid) -> list[str]:
     """It also asks for the second file that a tilted scan needs."""
     case = results.case
-    if not grid.tilt or grid.header is not None or names.ending(case.labels) not in names.NIFTI:
+    if not _is_sheared_anew(grid) or names.ending(case.labels) not in names.NIFTI:
         return []
     remedy = f"open {case.outputs['for_itk']}" if results.want_if_free("for_itk") else "write .nrrd"
     return [
@@ -68,6 +73,7 @@ def describe(path: Path, role: str, case: Case, labelled: Labelled) -> None:
         formats.write_labels(path, labels, scan.grid)
     else:
         ending = names.any_ending(case.labels) or ".nii.gz"
+        ending = ".nrrd" if ending in names.NIFTI and _is_sheared_anew(scan.grid) else ending
         for each in (each for each in record.structures if each.voxels):
             formats.write_labels(path / (each.file_name + ending), (labels == each.label).view(numpy.uint8), scan.grid)
 

@@ -33,7 +33,9 @@ class Pipeline:
         if found != expected == 1:
             raise ValueError(f"the model takes 1 channel, but the scan has {found}")
         if found != expected:
-            files = f"; name their files {case.name}_0000 to {case.name}_{expected - 1:04}" * bool(case.sources)
+            files = f"; name their files {case.name}_0000 to {case.name}_{expected - 1:04}" * (
+                found < expected and bool(case.sources)
+            )
             raise ValueError(f"the model takes {expected} channels, but the scan has {found}{files}")
         if not scan.grid.has_voxel_size and any(stage.needs_voxel_size for stage in self.recipe.stages()):
             raise ValueError("it does not state its voxel size, which the model needs: pass --voxel-size")

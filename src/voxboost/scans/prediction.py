@@ -74,9 +74,9 @@ class Predictor:
                 labels = labelling.label(*ready[0], self.recipe.regions, probabilities, confidence)
             return labels, confidence.figure
 
-    def confidence_in(self, window: torch.Tensor) -> Confidence:
-        """Of the first stage's first fold, from one pass over a volume that fits in its patch."""
-        recipe, confidence = self.recipe.stages()[0], Confidence()
+    def confidence_in(self, recipe: Recipe, window: torch.Tensor) -> Confidence:
+        """Of a stage's first fold, from one pass over a volume that fits in its patch."""
+        confidence = Confidence()
         with self._turn:
             sweep = Sweep(self._ensemble(recipe, 1, len(window)), Tiling.even(window.shape[1:], recipe.patch, 0))
             for logits in blending.finished_planes(sweep, window, 0):

@@ -75,6 +75,7 @@ class Recipe:
     factory: str | None = None  # as module:name, if that built its network
     is_bundle: bool = False
     has_own_trainer: bool = False  # whose class built its network, in place of the plans
+    trainer_files: Sequence[Path] = ()  # which hold that class
     needs_voxel_size: bool = False
     may_give_probabilities: bool = False  # nothing says whether its network ends in an activation
     seeks_orientation: bool = False  # by evidence, in place of `orientation_for`

@@ -9,11 +9,13 @@ from voxboost.scans.scan import Grid
 
 _SAMPLED = 1 << 20  # voxels
 _LEAST_APART = 5  # millimetres
+_SIDES = {**dict.fromkeys(("l", "lh", "lt"), "left"), **dict.fromkeys(("r", "rh", "rt"), "right")}
+_WORD = re.compile(r"[A-Za-z]?\d+|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")  # the L of the vertebra L1 is no side
 
 
 def are_swapped(labels: numpy.ndarray, grid: Grid, names: Mapping[int, str]) -> bool:
     """Whether most structures that are named left lie to the right of their partners."""
-    by_words = {frozenset(re.findall(r"[a-z]+|\d+", name.lower())): label for label, name in names.items()}
+    by_words = {_words(name): label for label, name in names.items()}
     pairs = [
         (label, by_words[partner])
         for words, label in by_words.items()
@@ -33,3 +35,7 @@ def are_swapped(labels: numpy.ndarray, grid: Grid, names: Mapping[int, str]) -> 
         if counts[left] and counts[right]
     ]
     return bool(sum(gap > _LEAST_APART for gap in gaps) > len(gaps) / 2)
+
+
+def _words(name: str) -> frozenset[str]:
+    return frozenset(_SIDES.get(word.lower(), word.lower()) for word in _WORD.findall(name))

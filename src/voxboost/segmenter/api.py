@@ -125,7 +125,7 @@ class Segmenter:
             case, inputs = Case("the image", []), Inputs([], _digest_of(read))
         try:
             pipeline.check(case, read)
-            choice = pipeline.chooser.choose(read, [read], lambda text: None)
+            choice = pipeline.chooser.choose(read)
             members, kept = (
                 pipeline.predictor.prepare(read, choice.orientation),
                 Probabilities() if probabilities else None,

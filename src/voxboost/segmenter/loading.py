@@ -115,7 +115,9 @@ def _nnunet_recipe(options: Options, models: Sequence[_Model]) -> Recipe:
             )
             members.append((results, choices._replace(unpack=archive.unpack_checkpoints) if archive else choices))
     recipe = folder.load_ensemble(members)
-    recipe.seeks_orientation = recipe.is_orientation_unknown or options.orientation == "auto"
+    if options.orientation == "auto":
+        recipe.orientation, recipe.is_orientation_unknown = None, True
+    recipe.seeks_orientation = recipe.is_orientation_unknown
     for stage in recipe.stages():
         if options.mirror and not stage.mirror:
             stage.notes.append("--mirror is not used: this model's trainer forbids it, as left and right may differ.")
@@ -155,7 +157,7 @@ def _plain_recipe(options: Options, models: Sequence[_Model]) -> Recipe:
     regions = options.regions and list(options.regions)
     return Recipe(
         *([model], patch, prepare, channels, mirror, regions),
-        orientation=None if options.orientation == "stored" else options.named_orientation or "RAS",
+        orientation=None if options.orientation in ("stored", "auto") else options.orientation or "RAS",
         is_orientation_unknown=not options.named_orientation,
         seeks_orientation=options.orientation == "auto",
         may_give_probabilities=True,

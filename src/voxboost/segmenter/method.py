@@ -27,7 +27,8 @@ class Method:
         self.overlap = USUAL_OVERLAP if options.overlap is None and not recipe.is_bundle else options.overlap
         self._factory = recipe.factory  # one file may hold several
         self.files = [path for stage in recipe.stages() for path in stage.files]
-        self.model = Inputs([path for path in self.files if not self.is_library(path)])
+        trainers = [path for stage in recipe.stages() for path in stage.trainer_files]
+        self.model = Inputs([*(path for path in self.files if not self.is_library(path)), *trainers])
 
     def is_library(self, path: Path) -> bool:
         """Whether it is the source of an installed package that a factory builds on, which an upgrade rewrites."""

@@ -96,6 +96,8 @@ def load(folder: Path, choices: Choices) -> Recipe:
         trained_on=reader.trained_on(dataset.get("file_ending")),
         has_own_trainer=not choices.any_trainer and saved[0].trainer not in trainers.FAMILIAR,
     )
+    if recipe.has_own_trainer:
+        recipe.trainer_files = trainers.external_source(saved[0].trainer)
     if previous:
         _make_alike(recipe, [previous])
     if choices.postprocess and (path := postprocessing.find(folder, folds)):

@@ -56,6 +56,16 @@ def build(
             raise Unsupported(f"the trainer {name} cannot build its network here: {_described(error)}") from None
 
 
+def external_source(name: str) -> list[Path]:
+    """The user's own files that define it. nnU-Net's change with an upgrade, which is no change of a model."""
+    files = (file for folder in _external_folders() for file in _modules_in(folder))
+    return [file for file in files if re.search(rf"\bclass +{re.escape(name)}\b", file.read_text("utf-8", "replace"))]
+
+
+def _external_folders() -> list[Path]:
+    return [Path(each) for each in os.environ.get("nnUNet_extTrainer", "").split(os.pathsep) if each.strip()]  # noqa: SIM112
+
+
 def _network(kind: Any, plans: Any, dataset: Mapping[str, Any], channels: int, classes: int) -> nn.Module:
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
@@ -97,8 +107,7 @@ def _find(name: str, imported: contextlib.ExitStack) -> Any:
     if not (spec and spec.submodule_search_locations):
         raise refusal("nnU-Net is not installed to run it", f"Install nnunetv2, and {placing}")
     own = Path(next(iter(spec.submodule_search_locations)), "training", "nnUNetTrainer")
-    external = [Path(each) for each in os.environ.get("nnUNet_extTrainer", "").split(os.pathsep) if each.strip()]  # noqa: SIM112
-    for folder in (own, *external) if name.isidentifier() else ():
+    for folder in (own, *_external_folders()) if name.isidentifier() else ():
         for file in _modules_in(folder):
             source = file.read_text("utf-8", errors="replace")
             defines = re.search(rf"\bclass +{name}\b", source)

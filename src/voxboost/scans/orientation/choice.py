@@ -1,19 +1,18 @@
 """Decides once for each way in which scans are stored."""
 
-import itertools
-import math
+import functools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from voxboost.scans.orientation import evidence
 from voxboost.scans.orientation.evidence import Verdict
+from voxboost.scans.orientation.poll import Poll
 from voxboost.scans.orientation.probes import Probe
 from voxboost.scans.prediction import Predictor
 from voxboost.scans.scan import Grid, Scan
 
-_MOST_SEARCHES = 3  # each on another scan, for one way of storing
+Key = tuple[str, str]  # the stored orientation, and the one that the model would get without evidence
 
 
 class Choice(NamedTuple):
@@ -28,15 +27,13 @@ class Chooser:
     def __init__(self, predictor: Predictor, is_given: bool) -> None:
         """`is_given` says that the user named the orientation."""
         self._predictor, self._is_given = predictor, is_given
-        self._decided: dict[tuple[str, str], Choice] = {}  # by the stored and the usual orientation
-        self._searches: Counter[tuple[str, str]] = Counter()
-        self._trained_in: str | None = None  # as found for scans that are stored otherwise
+        self._polls: dict[Key, Poll] = {}
+        self._decided: dict[Key, Choice] = {}
         self._lock = threading.Lock()
         # With every reflection averaged, only the order of the axes can change the labels.
-        first = predictor.recipe.stages()[0]
-        self._ignores_reflections = len(first.mirror) == len(first.patch)
+        self._ignores_reflections = all(len(each.mirror) == len(each.patch) for each in predictor.recipe.stages())
 
-    def key(self, grid: Grid) -> tuple[str, str] | None:
+    def key(self, grid: Grid) -> Key | None:
         """Scans with the same key share a decision. None if it needs no evidence."""
         recipe = self._predictor.recipe
         is_open = recipe.seeks_orientation and grid.is_oriented and min(grid.size) > 1
@@ -50,86 +47,67 @@ class Chooser:
         basis = "option" if self._is_given else "default" if recipe.is_orientation_unknown else "model"
         return Choice(recipe.orientation_for(grid), basis)
 
-    def choose(self, scan: Scan, witnesses: Iterable[Scan], tell: Callable[[str], None]) -> Choice:
-        """`witnesses` have the scan's key, and may include it. Only as many are read as are needed."""
-        if choice := self.known(scan.grid):
-            return choice
+    def choose(
+        self, scan: Scan, cohort: Iterable[Scan] | None = None, tell: Callable[[str], None] | None = None
+    ) -> Choice:
+        """`cohort` has all scans with its key, of which few are read. Without it, later calls may bring more."""
         with self._lock:
+            if choice := self.known(scan.grid):
+                return choice
             key = stored, usual = scan.grid.orientation, self._predictor.recipe.orientation_for(scan.grid)
-            if key in self._decided:
-                return self._decided[key]
-            found = self._search(key, witnesses, tell)
-            text = _explanation(stored, usual, found)
-            if found:
-                choice = Choice(found.orientation, "evidence", text if found.is_side_unsure else None)
-                self._trained_in = found.orientation
+            poll, tell = self._polls.setdefault(key, Poll(usual, self._ignores_reflections)), tell or (lambda _: None)
+            warning = f"trying all 48 orientations on a scan that is stored as {stored}; --orientation spares that."
+            own = self._ask(poll, [scan] if cohort is None else cohort, functools.partial(tell, warning))
+            if cohort is None and not poll.majority and own:
+                choice, text = _explained(stored, poll, own, self._established(poll))
             else:
-                choice = Choice(usual, "default", text)
-            if found or self._searches[key] >= _MOST_SEARCHES:  # or else the next scan may tell more
+                only = poll.opinions[0].verdict if len(poll.opinions) == 1 else None
+                choice, text = _explained(stored, poll, poll.majority or only, self._established(poll))
+            if cohort is not None or poll.is_over:
                 self._decided[key] = choice
             tell(text)
             return choice
 
-    def _search(self, key: tuple[str, str], witnesses: Iterable[Scan], tell: Callable[[str], None]) -> Verdict | None:
-        """Scans are turned only if a second probe, where there is one, agrees: the first may be of a spoiled scan."""
-        usual, probe, proposal, is_contested = key[1], None, None, False
-        for scan in itertools.islice(witnesses, _MOST_SEARCHES + 1):
-            if not (probe := Probe(self._predictor, scan)).entropies([usual]):  # it will fail in its own turn
+    def _ask(self, poll: Poll, scans: Iterable[Scan], announce: Callable[[], None]) -> Verdict | None:
+        """Gives the last one's verdict."""
+        probe, verdict = None, None
+        for scan in scans:
+            each = Probe(self._predictor, scan)
+            if scan.voxels.min() == scan.voxels.max() or not each.can_show(poll.usual):
                 continue
-            if proposal:
-                if (agrees := self._agrees(probe, usual, proposal)) is None:
-                    continue
-                if agrees:
-                    return proposal
-                proposal, is_contested = None, True
-            elif likely := self._by_short_cut(probe, usual):
-                return Verdict(likely)
-            if self._searches[key] >= _MOST_SEARCHES:
+            votes = self._votes(poll).most_common(1)
+            probe, verdict = each, poll.ask(each, votes[0][0] if votes else None, announce)
+            if poll.is_over:
                 break
-            self._searches[key] += 1
-            proposal = self._by_trying_all(probe, key, tell)
-            if proposal and proposal.orientation == usual:
-                return proposal
-        if is_contested or not proposal or not probe:
+        if probe and verdict and len(poll.opinions) == 1 and poll.is_refuted_elsewhere(probe, verdict):
+            poll.opinions.clear()
             return None
-        opinions = (self._agrees(each, usual, proposal) for each in probe.elsewhere())
-        return proposal if next((each for each in opinions if each is not None), True) else None
+        return verdict
 
-    def _by_short_cut(self, probe: Probe, usual: str) -> str | None:
-        likely = self._trained_in or usual
-        for count, ratios in () if self._ignores_reflections else evidence.SHORT_CUTS.items():
-            entropies = probe.entropies([usual, likely, *evidence.neighbours(likely)[:count]])
-            if likely in entropies and evidence.is_far_ahead(likely, entropies, *ratios):
-                return likely
-        return None
+    def _votes(self, poll: Poll) -> Counter[str]:
+        """Of the scans that are stored otherwise. A model was trained in one orientation, however they are."""
+        verdicts = (each.verdict for other in self._polls.values() if other is not poll for each in other.opinions)
+        return Counter(poll.like(each.orientation) for each in verdicts if not each.is_side_unsure)
 
-    def _by_trying_all(self, probe: Probe, key: tuple[str, str], tell: Callable[[str], None]) -> Verdict | None:
-        """Neighbours that are all alike are no reason to stop: a model may be equally lost in every wrong one."""
-        stored, usual = key
-        if self._ignores_reflections:
-            return evidence.verdict(usual, probe.entropies(evidence.orders(usual)))
-        tell(f"trying all 48 orientations on a scan that is stored as {stored}; --orientation spares that.")
-        return evidence.verdict(usual, probe.entropies(evidence.all_orientations(usual)))
-
-    def _agrees(self, probe: Probe, usual: str, proposal: Verdict) -> bool | None:
-        """None if the model finds nothing there."""
-        rivals = [] if self._ignores_reflections else evidence.neighbours(proposal.orientation)
-        entropies = probe.entropies([usual, proposal.orientation, *rivals])
-        own, least = entropies.get(proposal.orientation, math.inf), min(entropies.values())
-        return None if least == math.inf else evidence.beats(own, entropies[usual]) and not evidence.beats(least, own)
+    def _established(self, poll: Poll) -> str | None:
+        (first, most), (_, fewer) = [*self._votes(poll).most_common(2), ("", 0), ("", 0)][:2]
+        return first if most > max(fewer, 1) else None
 
 
-def _explanation(stored: str, usual: str, found: Verdict | None) -> str:
-    chosen = found.orientation if found else usual
-    action = f"scans stored as {stored} " + ("stay so" if chosen == stored else f"are turned to {chosen}")
-    if not found:
-        return (
-            f"the model records no orientation, and is not clearly surest of any, so {action}. If it was trained "
-            "otherwise, pass --orientation."
-        )
-    if found.is_side_unsure:
-        return (
-            f"the model records no orientation, and {action}, in which it is surest. But it is about as sure with "
-            "left and right swapped: check the sides, or pass --orientation."
-        )
-    return f"the model records no orientation, and {action}, in which it is surest."
+def _explained(stored: str, poll: Poll, found: Verdict | None, established: str | None) -> tuple[Choice, str]:
+    if established and (not found or found.orientation not in (poll.usual, established)):
+        orientation, basis = established, "evidence"
+        reason, doubt = "in which it is surest of other scans", "These show no such preference: check them"
+    elif not found:
+        orientation, basis = poll.usual, "default"
+        reason, doubt = "since it is not clearly surest of any", "It may have been trained otherwise: check them"
+    else:
+        orientation, basis, reason, doubt = found.orientation, "evidence", "in which it is surest", None
+        if found.is_side_unsure:
+            doubt = "But it is about as sure with left and right swapped: check the sides"
+        elif poll.is_divided:
+            doubt = "But some of them fit another, so their headers may be wrong: check them"
+    action = "stay so" if orientation == stored else f"are turned to {orientation}"
+    text = f"the model records no orientation, and scans stored as {stored} {action}, {reason}."
+    text += f" {doubt}, or pass --orientation." if doubt else ""
+    return Choice(orientation, basis, text if doubt else None), text

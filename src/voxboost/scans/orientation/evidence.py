@@ -13,7 +13,7 @@ _CLEAR = 1.1  # the ratio of two entropies that is more than a near tie
 _SLACK = 0.005  # nats, so that the ratio of two tiny entropies is never clear
 _STANDS_OUT = 1.25  # the ratio by which a winner must beat the typical orientation
 # For one that is to be accepted after meeting only so many of its neighbours: its ratio to each, and to their median.
-SHORT_CUTS = {4: (1.3, 1.7), 7: (_CLEAR, 1.5)}
+SHORT_CUTS = {4: (1.3, 1.7), 7: (_CLEAR, 1.55)}
 
 
 class Verdict(NamedTuple):
@@ -66,4 +66,6 @@ def verdict(usual: str, entropies: Entropies) -> Verdict | None:
     tied = [each for each, value in entropies.items() if not beats(least, value)]
     side = "R" if "R" in usual else "L"
     chosen = min(tied, key=lambda each: (each != usual, side not in each, entropies[each]))
+    if chosen != usual and len(set(map(anatomical_axes, tied))) > 1:  # a model that is lost has several favourites
+        return None
     return Verdict(chosen, any(("R" in each) != ("R" in chosen) for each in tied))

@@ -12,7 +12,7 @@ from voxboost.windows import labelling
 
 _CENTRE = dict.fromkeys("RAS", 0.5)
 _LEAST_FOREGROUND = 200  # voxels; the entropy of fewer is chance
-_MOST_SLICES = 8  # that a 2D network is shown
+_SLICE_VOXELS, _LEAST_SLICES = 1 << 19, 16  # that a 2D network is shown, from all through the scan
 _ROOM_FOR_ANOTHER = 1.5  # patches along an axis
 
 
@@ -22,6 +22,9 @@ class Probe:
     def __init__(self, predictor: Predictor, scan: Scan, place: Mapping[str, float] = _CENTRE) -> None:
         """`place` is the window's centre, as shares of the way towards the right, anterior and superior."""
         self._predictor, self._scan, self._place = predictor, scan, place
+        # One that was trained with reflections cannot tell them apart, and a cascade's later stage cannot run alone.
+        stages = (stage for stage in predictor.recipe.stages() if not stage.previous)
+        self._recipe = min(stages, key=lambda stage: len(stage.mirror) / len(stage.patch))
         self._windows: dict[str, tuple[torch.Tensor, list[int]] | None] = {}
         self._entropies: dict[str, float] = {}
         self._longest = 0.0, "S"  # the scan's length in patches, along that anatomical axis
@@ -31,11 +34,14 @@ class Probe:
         wanted = list(dict.fromkeys(orientations))
         for orientation in wanted:
             if orientation not in self._entropies and (window := self._window(orientation)) is not None:
-                confidence = self._predictor.confidence_in(window)
+                confidence = self._predictor.confidence_in(self._recipe, window)
                 entropy = confidence.entropy or 0.0
                 is_telling = confidence.voxels >= _LEAST_FOREGROUND and math.isfinite(entropy)
                 self._entropies[orientation] = entropy if is_telling else math.inf
         return {each: self._entropies[each] for each in wanted if each in self._entropies}
+
+    def can_show(self, orientation: str) -> bool:
+        return self._window(orientation) is not None
 
     def elsewhere(self) -> Iterator["Probe"]:
         """Further windows along the scan's longest axis, if it has room for them."""
@@ -57,12 +63,15 @@ class Probe:
 
     def _cut(self, order: str) -> tuple[torch.Tensor, list[int]]:
         """The window, and for each of its axes the place of that axis's letter in an orientation."""
-        recipe, scan = self._predictor.recipe.stages()[0], self._scan
+        recipe, scan = self._recipe, self._scan
         prepared = recipe.prepare(scan, order, self._predictor.most_voxels)
         stored = anatomical_axes(scan.grid.orientation)[::-1]
         letters = [stored[axis] for axis in labelling.stored_axes(prepared.placement)]
-        box, patch = [slice(None)], [_MOST_SLICES, *recipe.patch][-3:]
-        for letter, length, side in zip(letters, prepared.volume.shape[1:], patch, strict=True):
+        box, size, rank = [slice(None)], prepared.volume.shape[1:], len(recipe.patch)
+        if rank == 2:
+            step = math.ceil(size[0] / max(_SLICE_VOXELS // math.prod(recipe.patch), _LEAST_SLICES))
+            box.append(slice(step // 2, None, step))
+        for letter, length, side in zip(letters[-rank:], size[-rank:], recipe.patch, strict=True):
             start = max(min(round(length * self._place[letter]) - side // 2, length - side), 0)
             box.append(slice(start, start + side))
             if not self._windows:  # the usual order comes first

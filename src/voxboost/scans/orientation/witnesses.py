@@ -11,7 +11,7 @@ from voxboost.scans.scan import Scan
 
 
 class Witnesses:
-    """They are the first that are stored alike, so that every rank and every resumed run decides the same."""
+    """They come in a fixed order, so that every rank and every resumed run decides the same."""
 
     def __init__(
         self, pipeline: Pipeline, cases: Sequence[Case], voxel_size: Sequence[float] | None, tell: Callable[[str], None]
@@ -25,8 +25,8 @@ class Witnesses:
 
     def _stored_like(self, own: Case, scan: Scan) -> Iterator[Scan]:
         pipeline, key = self._pipeline, self._pipeline.chooser.key(scan.grid)
-        for place, case in enumerate(self._cases):
-            other = None
+        for place in _far_apart(len(self._cases)):
+            case, other = self._cases[place], None
             with contextlib.suppress(ValueError, OSError):  # it will fail in its own turn
                 if case is own:
                     other = scan
@@ -42,3 +42,11 @@ class Witnesses:
             grid, _ = self._pipeline.recipe.reading(formats.read_grid(self._cases[place].sources[0]))
             self._keys[place] = self._pipeline.chooser.key(grid)
         return self._keys[place]
+
+
+def _far_apart(count: int) -> list[int]:
+    """Every place, with the ends first and then ever finer steps. Neighbours often share a fault."""
+    steps = [1 << power for power in reversed(range(count.bit_length()))]
+    return list(
+        dict.fromkeys([0, count - 1, count // 2, *(place for step in steps for place in range(0, count, step))])
+    )
