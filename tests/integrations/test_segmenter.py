@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -104,14 +105,34 @@ def test_it_saves_what_the_command_saves(study, segmenter, tmp_path, capsys):
 def test_saving_spares_inputs_and_edits(study, segmenter, tmp_path):
     scan = shutil.copy(study[0] / "in/a.nii", tmp_path)
     result = segmenter.segment(scan)
-    with pytest.raises(ValueError, match="is an input"):
-        result.save(scan)
+    for each in (result, segmenter.segment(nibabel.load(scan))):
+        with pytest.raises(ValueError, match="is an input"):
+            each.save(scan)
     segmenter.segment(nibabel.load(scan)).save(labels := tmp_path / "labels.nii")
     nibabel.Nifti1Image(numpy.ones((2, 2, 2)), numpy.eye(4)).to_filename(labels)
     with pytest.raises(ValueError, match="was edited"):
         result.save(labels)
     with pytest.raises(ValueError, match="read-only"):
         result.labels[0] = 1
+
+
+def test_the_callers_autocast_changes_nothing(study, segmenter):
+    with torch.autocast("cpu"):
+        assert numpy.array_equal(segmenter.segment(study[0] / "in/a.nii").labels, by_the_command(study, "a"))
+
+
+def test_a_factory_runs_as_its_file_now_is(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+
+    def build(folder, label):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        monkeypatch.chdir(tmp_path / folder)
+        code = f"import torch\nnet = torch.nn.Conv3d(1, 20, 1)\nnet.bias.data[{label}] = 99\n"
+        Path("edited_net.py").write_text(code)
+        return voxboost.Segmenter("edited_net:net", patch=4)
+
+    segmenters = build("one", 1), build("one", 12), build("two", 3)
+    assert [each.segment(numpy.ones((4, 4, 4))).labels.max() for each in segmenters] == [1, 12, 3]
 
 
 def test_a_folder_gives_a_report(study, segmenter, tmp_path):

@@ -118,7 +118,10 @@ def test_tables_describe_edited_labels(version, write, is_given, segment):
         assert "was edited" in segment("in/a.nii", "-o", "out", "--overlap", "0")[1]
 
 
-@pytest.mark.parametrize(("labels", "cause"), [(VOXELS / 7, "no labels"), (numpy.ones((30, 2, 2)), "scan's grid")])
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [(VOXELS / 7, "no labels"), (numpy.ones((30, 2, 2)), "scan's grid")],
+)
 def test_labels_that_cannot_be_measured_are_kept_but_not_listed(labels, cause, segment):
     segment(save("in/a.nii"), save("in/b.nii"), "-o", "out")
     edit = Path(save("out/a.nii.gz", labels)).read_bytes()
@@ -127,12 +130,39 @@ def test_labels_that_cannot_be_measured_are_kept_but_not_listed(labels, cause, s
     assert not voxels_in("out/voxboost-cohort.csv", "a") and voxels_in("out/voxboost-cohort.csv", "b")
 
 
-def test_a_dicom_seg_is_read_back_for_its_masks(segment):
+def test_labels_that_were_moved_are_not_measured(segment):
+    segment(save("a.nii"), "-o", "out")
+    nibabel.Nifti1Image(VOXELS % 2, numpy.diag([2, 2, 2, 1])).to_filename("out/a.nii.gz")
+    status, said = segment("a.nii", "-o", "out")
+    assert status == 1 and "its place or voxel size differs" in said
+
+
+def test_the_cohort_follows_labels_and_names_whatever_the_records_say(segment):
+    segment(save("in/a.nii"), save("in/b.nii"), "-o", "out")
+    record = Path("out/a.voxboost.json")
+    record.write_text(record.read_text().replace('"notes": []', '"notes": ["checked"]'))
+    save("out/a.nii.gz", numpy.ones_like(VOXELS))
+    Path("names.txt").write_text("1 bone")
+    for _ in range(2):
+        assert "a.voxboost.json was edited" in segment("in/a.nii", "-o", "out", "--labels", "names.txt")[1]
+        assert voxels_in("out/voxboost-cohort.csv", "a") == {1: VOXELS.size}
+        assert Path("out/voxboost-cohort.csv").read_text().count("bone") == 2
+
+
+def test_segments_that_slicer_renamed_keep_their_new_names(segment):
+    segment(save("a.nii"), "-o", "a.seg.nrrd")
+    labels = Path("a.seg.nrrd")
+    labels.write_bytes(labels.read_bytes().replace(b"Name:=label 1", b"Name:=tumour"))
+    assert "made a.seg.csv" in segment("a.nii", "-o", labels)[1] and "1,tumour" in Path("a.seg.csv").read_text()
+    assert "made" not in segment("a.nii", "-o", labels)[1]
+
+
+def test_a_tilted_dicom_seg_is_read_back_for_its_masks(segment):
     classic(stack(), Path("dicom"), Modality="CT", StudyInstanceUID="2.25.2", FrameOfReferenceUID="2.25.3")
     segment("dicom", "-o", "plain.nii.gz")
     segment("dicom", "-o", "seg.dcm")
     status, said = segment("dicom", "-o", "seg.dcm", "--masks")
-    mask, labels = (nibabel.load(name).get_fdata() for name in ("seg_masks/1.nii.gz", "plain.nii.gz"))
+    mask, labels = (sitk.GetArrayFromImage(sitk.ReadImage(name)) for name in ("seg_masks/1.nrrd", "plain.nrrd"))
     assert status == 0 and "Wrote" not in said and labels.any() and numpy.array_equal(mask, labels)
 
 

@@ -31,6 +31,17 @@ def test_probabilities_get_no_second_activation(ending, is_scripted, tmp_path):
     numpy.testing.assert_allclose(numpy.load(tmp_path / "p.npy"), model(volume[None])[0].detach(), atol=1e-5)
 
 
+class Picker(nn.Module):
+    def forward(self, x):
+        return torch.cat([-x, 0 * x + 0.5, x], 1).argmax(1, keepdim=True)
+
+
+@pytest.mark.parametrize("level", [0, 9])
+def test_a_model_that_picks_its_own_labels_is_refused(level):
+    with pytest.raises(ValueError, match="before its argmax"):
+        voxboost.segment(Picker(), torch.full((8, 8, 8), float(level)), 8)
+
+
 def test_logits_between_0_and_1_still_get_their_sigmoid():
     model = nn.Conv3d(1, 1, 1, bias=False)
     nn.init.ones_(model.weight)

@@ -1,5 +1,6 @@
 """Loads a model that is named on the command line."""
 
+import copy
 import importlib
 import os
 import re
@@ -15,8 +16,10 @@ from torch import nn
 from voxboost.core import torch_graphs, torch_scripts
 from voxboost.core.messages import cause
 from voxboost.integrations import checkpoints
+from voxboost.scans.origins import describe
 
 _FACTORY = re.compile(r"[\w.]+:[A-Za-z_][\w.]*")
+_imported: dict[str, object] = {}  # the user's modules that models came from, with their files as they were then
 
 
 def load(name: str, weights: Path | None = None) -> nn.Module:
@@ -81,16 +84,39 @@ def input_shape(model: nn.Module, name: str) -> list[int | None]:
 
 def _build(name: str) -> nn.Module:
     module, _, attribute = name.partition(":")
-    if os.getcwd() not in sys.path:  # as `python -m` has it
+    if sys.path[:1] != [os.getcwd()]:  # as `python -m` has it
         sys.path.insert(0, os.getcwd())
     torch_scripts.let_monai_import()
     try:
+        _forget_stale_modules(module)
         factory: Any = importlib.import_module(module)
         for part in attribute.split("."):
             factory = getattr(factory, part)
-        model = factory if isinstance(factory, nn.Module) else factory()
+        model = copy.deepcopy(factory) if isinstance(factory, nn.Module) else factory()  # it may get other weights
     except Exception as error:
         raise ValueError(f"cannot build {name}: {type(error).__name__}: {cause(error)}") from None
     if not isinstance(model, nn.Module):
         raise ValueError(f"{name} gave {type(model).__name__}, not a torch.nn.Module")
+    for each in {module, *(type(part).__module__ for part in model.modules())}:
+        if (path := _file_of(each)) and path.is_relative_to(os.getcwd()) and "site-packages" not in path.parts:
+            _imported.setdefault(each, describe([path]))
     return model
+
+
+def _file_of(module: str) -> Path | None:
+    path = getattr(sys.modules.get(module), "__file__", None)
+    return Path(path) if path else None
+
+
+def _forget_stale_modules(wanted: str) -> None:
+    """Python would go on with the code that it first imported, after an edit or a move to another project's folder."""
+    top, path = wanted.partition(".")[0], _file_of(wanted)
+    here = Path(*wanted.split(".")).absolute()
+    is_shadowed = path and not path.is_relative_to(os.getcwd()) and (here.is_dir() or here.with_suffix(".py").is_file())
+    edited = {name for name, state in _imported.items() if describe(filter(None, [_file_of(name)])) != state}
+    if edited or (is_shadowed and wanted in _imported):
+        own = {name for name in sys.modules if name.partition(".")[0] == top and wanted in _imported}
+        for name in (edited | own) - {"__main__"}:
+            sys.modules.pop(name, None)
+            _imported.pop(name, None)
+        importlib.invalidate_caches()

@@ -1,7 +1,7 @@
 """All comparable results in a folder, and their table."""
 
 import csv
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import numpy
 from voxboost.scans import receipts, records, stored_labels, structures, tables
 from voxboost.scans.cases import Case
 from voxboost.scans.formats.names import LABELS, WRITABLE
+from voxboost.scans.receipts import Receipt
 from voxboost.scans.records import Record
 from voxboost.scans.structures import Structure
 
@@ -48,17 +49,18 @@ class Cohort:
             if record := entry.record():
                 self.entries.append(entry)
                 self.summaries.append(Summary.of(record))
-                known |= {each.label: each for each in record.structures}
+                own = {each.label: each for each in record.structures}
+                known = own | known if record.edited else known | own  # an editor's names are one scan's only
                 rows = [(each.label, each.millilitres, each.voxels) for each in record.structures]
                 measured.append(numpy.array(rows, float).reshape(-1, 3))
                 self.channels = max([self.channels, *(len(each.means) for each in record.structures)])
         self.structures = [known[label] for label in sorted(known)]
-        has_size = numpy.array([not numpy.isnan(own).any() for own in measured], bool)
+        has_size = numpy.array([not numpy.isnan(each).any() for each in measured], bool)
         in_voxels = 2 * has_size.sum() < len(has_size)
         self.unit, self.sizes = "voxels" if in_voxels else "mL", numpy.zeros((len(measured), len(known)))
         self.is_comparable = has_size | in_voxels  # or else its row is in voxels, among millilitres
-        for row, own, in_millilitres in zip(self.sizes, measured, has_size & ~in_voxels, strict=True):
-            row[numpy.searchsorted(sorted(known), own[:, 0])] = own[:, 1 if in_millilitres else 2]
+        for row, table, in_millilitres in zip(self.sizes, measured, has_size & ~in_voxels, strict=True):
+            row[numpy.searchsorted(sorted(known), table[:, 0])] = table[:, 1 if in_millilitres else 2]
 
     def records(self) -> Iterator[tuple[Entry, Record]]:
         return ((entry, record) for entry in self.entries if (record := entry.record()))
@@ -78,38 +80,54 @@ class Cohort:
 
 
 def entries_in(
-    folder: Path, settings: Collection[str], done: Sequence[Case], failed: Sequence[Case]
+    folder: Path, settings: Collection[str], names: Mapping[int, str], done: Sequence[Case], failed: Sequence[Case]
 ) -> tuple[list[Entry], list[str]]:
     """These results, and those that earlier runs made there with such `settings`; and notes for the user."""
-    entries, notes = list(map(Entry, done)), []
+    cases, entries, notes = {case.name: case for case in done}, [], []
     failed = [case for case in failed if not _is_anothers_place(case)]
-    taken, names = {case.beside("") for case in (*done, *failed)}, {case.name for case in (*done, *failed)}
+    taken, excluded = {case.beside("") for case in (*done, *failed)}, {case.name for case in failed}
     for path in sorted(folder.rglob(f"*{records.ENDING}")):
         stem = path.with_name(path.name.removesuffix(records.ENDING))
         labels = _labels_of(stem) if stem not in taken else None
         record = records.read(path) if labels else None
-        if labels and record and record.method.get("settings") in settings and record.case not in names:
-            names.add(record.case)
-            try:
-                entries.append(_as_it_now_is(Case(record.case, [], labels), record))
-            except ValueError as error:
-                notes.append(f"{error}. It is left out of the cohort's files.")
-    return sorted(entries, key=lambda entry: entry.case.name), notes
+        if labels and record and record.method.get("settings") in settings and record.case not in excluded:
+            cases.setdefault(record.case, Case(record.case, [], labels))
+    for name in sorted(cases):
+        try:
+            entries.append(_as_it_now_is(cases[name], names))
+        except ValueError as error:
+            notes.append(f"{error}. It is left out of the cohort's files.")
+    return entries, notes
 
 
-def _as_it_now_is(case: Case, record: Record) -> Entry:
-    """Its scan is not among this run's, so edited labels get no mean intensities."""
-    receipt = receipts.read(case)
-    if receipt and receipts.are_labels_described(case, receipt):
+def _as_it_now_is(case: Case, names: Mapping[int, str]) -> Entry:
+    """Its record is out of date if its scan is not among this run's, or if somebody has edited the record too."""
+    receipt, record = receipts.read(case), Entry(case).record()
+    if not record:
         return Entry(case)
+    now = record if receipt and _is_record_current(case, receipt) else _remeasured(case, record)
+    own_names = stored_labels.names_in(case.labels) if now.edited else None
+    renamed = [each._replace(name=(own_names or names).get(each.label, each.name)) for each in now.structures]
+    return Entry(case, None if (now := now._replace(structures=renamed)) == record else now)
+
+
+def _is_record_current(case: Case, receipt: Receipt) -> bool:
+    if not receipts.are_labels_described(case, receipt):
+        return False
+    path = case.outputs["record"]
+    return not receipt.edit or (path.is_file() and receipts.mark("record", path) in receipt.outputs.get("record", []))
+
+
+def _remeasured(case: Case, record: Record) -> Record:
+    """Without its scan, so with no mean intensities."""
     stored, names = stored_labels.read(case.labels), {each.label: each.name for each in record.structures}
     found = structures.measure(stored.voxels[0], stored._replace(voxels=stored.voxels[:0]), names)
     if {each.label: each.voxels for each in found} == {each.label: each.voxels for each in record.structures}:
-        return Entry(case)
+        return record
     if sized := next((each for each in record.structures if each.voxels), None):  # as the model's reader took it
         voxel = sized.millilitres and sized.millilitres / sized.voxels
         found = [each._replace(millilitres=voxel and voxel * each.voxels) for each in found]
-    return Entry(case, record._replace(structures=found, edited=True, doubts=()))
+    return record._replace(structures=found, edited=True, doubts=())
 
 
 def _is_anothers_place(case: Case) -> bool:

@@ -103,7 +103,7 @@ def _article(standing: doubts.Standing) -> str:
 
 def _image(entry: Entry) -> str:
     if entry.remeasured:
-        return "<p>Its preview is older than its labels. Run the command on its scan to renew it.</p>"
+        return "<p>Its preview is out of date. Run the command on its scan to renew it.</p>"
     try:
         with Image.open(entry.case.outputs["preview"]) as image:
             image.convert("RGB").save(packed := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY, subsampling=0)

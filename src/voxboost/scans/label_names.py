@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 _ITK_SNAP = re.compile(r'(\d+)(?:\s+[\d.]+){6}\s+"(.*)"')
-_FREESURFER = re.compile(r"(\d+)\s+(\S+)(?:\s+\d+){4}")  # and 3D Slicer's colour tables
-_NUMBERED = re.compile(r"(\d+)(?:\s*[:=]\s*|\s+)(.+)")
+_COLOUR_TABLES = [re.compile(rf"(\d+)\s+(.*?\S)(?:\s+\d+){{{count}}}") for count in (4, 3)]  # FreeSurfer's and Slicer's
+_NUMBERED = re.compile(r"(\d+)(?: *[:=] *|\.? +)([^,;\t ].*)")
 _NUMBER_HEADINGS = ("label", "index", "id", "value", "number", "class", "label_id", "labelvalue")
 _NAME_HEADINGS = ("name", "structure", "label_name", "class_name", "label", "class")
 
@@ -16,8 +16,6 @@ _NAME_HEADINGS = ("name", "structure", "label_name", "class_name", "label", "cla
 def read(path: Path) -> dict[int, str]:
     """From JSON, a table with or without headings, or lines that begin with a number."""
     try:
-        if path.suffix.lower() == ".json":
-            return checked(_of_json(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)))
         return checked(_of_text(path.read_text("utf-8-sig")))
     except OSError as error:
         raise ValueError(f"cannot read the names in {path}: {error.strerror}") from None
@@ -69,37 +67,34 @@ def _in_order(names: list[Any]) -> list[tuple[Any, Any]]:
 def _of_text(text: str) -> list[tuple[Any, Any]]:
     if "\0" in text:
         raise UnicodeError
-    lines = [line.strip() for line in text.splitlines()]
-    lines = [line for line in lines if line.strip(",;") and not line.startswith(("#", "sep="))]
-    for pattern in (_ITK_SNAP, _FREESURFER):
-        if all(matches := [pattern.fullmatch(line) for line in lines]):
+    if text.lstrip().startswith(("{", "[")):
+        return _of_json(json.loads(text, object_pairs_hook=_without_repeats))
+    listed = [
+        line.strip(" ") for line in text.strip("\r\n").splitlines() if not line.lstrip().startswith(("#", "sep="))
+    ]
+    lines = [line for line in listed if line.strip(",;\t")]
+    for pattern in (_ITK_SNAP, *_COLOUR_TABLES, _NUMBERED):
+        if all(matches := [pattern.fullmatch(line.strip()) for line in lines]):
             return [(match[1], match[2]) for match in matches if match]
-    if (delimiter := re.match(r'(?:"[^"]*"|\w+)\s*([,;\t])', lines[0])) and all(delimiter[1] in each for each in lines):
-        rows = csv.reader(lines, delimiter=delimiter[1], skipinitialspace=True)
+    if delimiter := next((each for each in "\t;," if all(each in line for line in lines)), None):
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         return _of_table([[cell.strip() for cell in row] for row in rows])
-    matches = [_NUMBERED.fullmatch(line) for line in lines]
-    if not any(matches):
-        return _in_order(lines)
-    if not all(matches):
+    if any(matches):
         raise ValueError(f"{lines[matches.index(None)]!r} does not begin with a label's number")
-    return [(match[1], match[2]) for match in matches if match]
+    return _in_order(listed)  # in which an empty line is a label with no name
 
 
 def _of_table(rows: list[list[str]]) -> list[tuple[Any, Any]]:
     if any(cell.isdecimal() for cell in rows[0]):
         if any(any(row[2:]) for row in rows):
             raise ValueError("a table of more than two columns needs the headings label and name")
-        number = 0 if rows[0][0].isdecimal() else 1
-        name = 1 - number
-    else:
-        headings, rows = [cell.lower().replace(" ", "_") for cell in rows[0]], rows[1:]
-        numeric = [
-            all(row[place : place + 1] and row[place].isdecimal() for row in rows) for place in range(len(headings))
-        ]
-        numbers = [headings.index(each) for each in _NUMBER_HEADINGS if each in headings]
-        names = [headings.index(each) for each in _NAME_HEADINGS if each in headings]
-        number = next((place for place in numbers if numeric[place]), next(iter(numbers), -1))
-        name = next((place for place in names if place != number), -1)
-        if -1 in (number, name):
-            raise ValueError(f"its headings must include label and name, but are {', '.join(headings)}")
-    return [((row + [""] * number)[number], (row + [""] * name)[name]) for row in rows]
+        return [(row[0], row[1]) if rows[0][0].isdecimal() else (row[1], row[0]) for row in rows]
+    headings = [cell.lower().replace(" ", "_") for cell in rows[0]]
+    columns = {name: [(row + [""] * place)[place] for row in rows[1:]] for place, name in enumerate(headings)}
+    numbers = [name for name in _NUMBER_HEADINGS if name in columns and any(map(str.isdecimal, columns[name]))]
+    names = [name for name in _NAME_HEADINGS if name in columns and name not in numbers]
+    if not numbers or not names:
+        raise ValueError(f"its headings must include label and name, but are {', '.join(headings)}")
+    if numbers[0] != "label" and any(columns[each] != columns[numbers[0]] for each in numbers):
+        raise ValueError(f"either {' or '.join(numbers)} may hold the labels' numbers: head the right column label")
+    return list(zip(columns[numbers[0]], columns[names[0]], strict=True))

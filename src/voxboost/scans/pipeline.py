@@ -57,12 +57,12 @@ class Pipeline:
         )
         return self.measured(Labelled(scan, labels, record))
 
-    def measured(self, labelled: Labelled) -> Labelled:
-        """With all that follows from the labels alone."""
-        scan, labels, record = labelled
-        are_swapped = sides.are_swapped(labels, scan.grid, self.recipe.names)
+    def measured(self, labelled: Labelled, own_names: Mapping[int, str] | None = None) -> Labelled:
+        """With all that follows from the labels alone. `own_names` replace the model's."""
+        (scan, labels, record), named = labelled, own_names or self.recipe.names
+        are_swapped = sides.are_swapped(labels, scan.grid, named)
         doubts = ["structures that are named left lie on the patient's right: check its orientation"] * are_swapped
-        found = structures.measure(labels, scan, self.recipe.names)
+        found = structures.measure(labels, scan, named)
         return labelled._replace(record=record._replace(structures=found, doubts=doubts))
 
     def _notes(self, case: Case, scan: Scan, choice: Choice) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Runs all the networks of a recipe on one scan: a cascade's stages in turn, and an ensemble's members together."""
 
+import contextlib
 import math
 import threading
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import numpy
 import torch
 
+from voxboost.core import devices
 from voxboost.core.settings import Settings
 from voxboost.scans.recipes import Inference, Prepared, Recipe
 from voxboost.scans.scan import Scan
@@ -36,9 +38,11 @@ def all_stages(members: Sequence[Stage]) -> Iterator[Stage]:
 class Predictor:
     """Threads may share it. They prepare their scans side by side, and take turns in the networks."""
 
-    def __init__(self, recipe: Recipe, settings: Settings, overlap: float, most_voxels: int) -> None:
+    def __init__(
+        self, recipe: Recipe, device: torch.device, settings: Settings, overlap: float, most_voxels: int
+    ) -> None:
         self.recipe, self.most_voxels = recipe, most_voxels
-        self._settings, self._overlap = settings, overlap
+        self._device, self._settings, self._overlap = device, settings, overlap
         self._ensembles: dict[tuple[int, int, int], Ensemble] = {}  # by the recipe, its folds used and the channels
         self._turn = threading.RLock()
 
@@ -50,7 +54,14 @@ class Predictor:
             tiling = prepared.tiling or Tiling.even(prepared.volume.shape[1:], own.patch, self._overlap)
             return Stage(own, prepared, tiling, stage(own.previous) if own.previous else None)
 
-        return list(map(stage, (self.recipe, *self.recipe.partners)))
+        with self._own_precision():
+            return list(map(stage, (self.recipe, *self.recipe.partners)))
+
+    @contextlib.contextmanager
+    def _own_precision(self) -> Iterator[None]:
+        """A caller's autocast would change the labels, and not their record."""
+        with torch.autocast("cpu", enabled=False), devices.without_autocast(self._device):
+            yield
 
     def label(
         self, members: Sequence[Stage], progress: Progress, probabilities: Probabilities | None, crew: Crew = ALONE
@@ -63,7 +74,7 @@ class Predictor:
             done += 1
             progress(done, total)
 
-        with self._turn:
+        with self._turn, self._own_precision():
             progress(0, total)
             ready, confidence = [self._member(stage, advance, crew) for stage in members], Confidence()
             if infer := members[0].prepared.infer:
@@ -77,17 +88,17 @@ class Predictor:
     def confidence_in(self, recipe: Recipe, window: torch.Tensor) -> Confidence:
         """Of a stage's first fold, from one pass over a volume that fits in its patch."""
         confidence = Confidence()
-        with self._turn:
+        with self._turn, self._own_precision():
             sweep = Sweep(self._ensemble(recipe, 1, len(window)), Tiling.even(window.shape[1:], recipe.patch, 0))
             for logits in blending.finished_planes(sweep, window, 0):
                 labelling.weigh(sweep, logits, recipe.regions, math.prod(window.shape[1:]), confidence)
         return confidence
 
-    def has_seen_sigmoids(self) -> bool:
-        """Whether a network that has run gives probabilities, each of which is a mask of its own."""
+    def activation_seen(self) -> str | None:
+        """The "sigmoid" or "softmax" that a network that has run ends in."""
         with self._turn:
             found = [each for each in self._ensembles.values() if each.gives_probabilities]
-            return any(self.recipe.regions or each.feature_count == 1 for each in found)
+            return None if not found else "sigmoid" if self.recipe.regions or found[0].feature_count == 1 else "softmax"
 
     def _member(self, stage: Stage, progress: Progress, crew: Crew) -> labelling.Member:
         recipe, prepared, tiling, previous = stage

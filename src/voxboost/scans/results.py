@@ -66,7 +66,9 @@ class Results:
 
     def want_if_free(self, role: str) -> bool:
         """For an output that nobody asked for, and that is not worth a failure."""
-        if role in self._paths and (not os.path.exists(self._paths[role]) or self.is_ours(role, by_role=True)):
+        receipt = receipts.read(self.case)
+        may_replace = self._request.overwrite and receipt is not None and role in receipt.outputs
+        if role in self._paths and (may_replace or not os.path.exists(self._paths[role]) or self.is_ours(role, True)):
             self._extras.add(role)
         return self.wants(role)
 
@@ -188,12 +190,12 @@ class Results:
             receipts.write(self.case, before._replace(scan=self._place, outputs=outputs, is_complete=is_complete))
 
     def _set_aside_if_unique(self, role: str) -> None:
-        """Another release's labels, or a person's, could not be made again. Masks follow from their labels."""
+        """Another release's labels, or a person's, could not be made again. The others follow from their labels."""
         path = self._paths[role]
-        if role not in ("labels", "masks") or not os.path.exists(path):
+        if role not in ("labels", "masks", "for_itk") or not os.path.exists(path):
             return
         vouching = self._vouching(role)
-        if vouching and (role == "masks" or any(map(self._is_todays, vouching))):
+        if vouching and (role != "labels" or any(map(self._is_todays, vouching))):
             return
         if receipts.mark(role, path) not in self._written[role]:
             self._notes.append(f"{path} could not be made again, so what it held is kept as {set_aside.copy(path)}")

@@ -22,6 +22,7 @@ class Run(NamedTuple):
     is_one_file: bool
     method: Mapping[str, Any]
     own_settings: Collection[str]  # what the records of comparable results may give as their settings
+    names: Mapping[int, str]
     documents: Mapping[str, Any]  # further JSON files, by their names
     overwrite: bool
 
@@ -38,7 +39,7 @@ def write(
     if run.is_one_file:
         entries, notes = list(map(cohort.Entry, done)), list[str]()
     else:
-        entries, notes = cohort.entries_in(folder, run.own_settings, done, failed)
+        entries, notes = cohort.entries_in(folder, run.own_settings, run.names, done, failed)
     found = cohort.Cohort(entries)
     if found.entries:
         table = done[0].beside(f".{_LABEL_TABLE}") if run.is_one_file else folder / f"voxboost-{_LABEL_TABLE}"

@@ -1,7 +1,7 @@
 """Keeps a finished result's table, preview, record and masks true to its labels, which it never touches."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from voxboost.scans import outputs, receipts, records, stored_labels, tables
 from voxboost.scans.origins import EarlierOrigin
@@ -27,23 +27,28 @@ def renew(results: Results, pipeline: Pipeline, read_scan: Callable[[], Scan]) -
     if results.wants("masks") and "masks" not in receipt.outputs:
         results.check("masks")
     is_changed = not receipts.are_labels_described(case, receipt)
-    roles = _stale_roles(results, receipt, is_changed or _has_other_names(results, pipeline.recipe.names))
+    own_names = stored_labels.names_in(case.labels) if is_changed or receipt.edit else None
+    roles = _stale_roles(results, receipt, is_changed or _has_other_names(results, own_names or pipeline.recipe.names))
     if roles or is_changed:
         mark, scan = receipts.mark("labels", case.labels), read_scan()
         is_edited = mark not in receipt.outputs.get("labels", [])
-        labels = stored_labels.on_grid(case.labels, scan.grid, pipeline.recipe.reading)
+        labels = stored_labels.on_grid(case.labels, scan.grid, pipeline.recipe.reading, is_edited)
         record = _record_so_far(results, receipt, pipeline)._replace(edited=is_edited)
-        labelled = pipeline.measured(Labelled(scan, labels, record))
+        labelled = pipeline.measured(Labelled(scan, labels, record), own_names if is_edited else None)
         for role in roles:
             with results.writing(role, is_renewal=True) as partial:
                 outputs.describe(partial, role, case, labelled)
         results.finish_renewal(mark)
         renewed = ", ".join(case.outputs[role].name for role in roles) or "nothing"
         notes.append(f"{case.labels} {'was edited, and is' if is_edited else 'is'} kept; made {renewed} from it")
-    if is_changed:
-        left = [str(case.outputs[role]) for role in ("volumes", "preview", "record") if role not in roles]
-        notes += [f"{path} was edited too, and may not describe the labels" for path in left]
-    return notes
+    return [*notes, *_of_other_edits(results, receipt, are_labels_edited=is_changed or bool(receipt.edit))]
+
+
+def _of_other_edits(results: Results, receipt: Receipt, are_labels_edited: bool) -> Iterator[str]:
+    for role, path in results.case.outputs.items():
+        is_telling = role in ("for_itk", "masks") or (are_labels_edited and role in outputs.DESCRIPTIONS)
+        if is_telling and role in receipt.outputs and os.path.exists(path) and not results.is_ours(role):
+            yield f"{path} was edited, and is left as it is. The cohort's files follow {results.case.labels}."
 
 
 def _stale_roles(results: Results, receipt: Receipt, is_outdated: bool) -> list[str]:

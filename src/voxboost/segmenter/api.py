@@ -6,7 +6,7 @@ import hashlib
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +81,7 @@ class Segmenter:
         self._warn, self._method = warn, Method(options, recipe, target)
         method, settings = self._method, Settings(precision=self._method.precision)
         overlap = USUAL_OVERLAP if method.overlap is None else method.overlap
-        predictor = Predictor(recipe, settings, overlap, options.max_voxels)
+        predictor = Predictor(recipe, target, settings, overlap, options.max_voxels)
         self._pipeline = Pipeline(predictor, Chooser(predictor, bool(options.named_orientation)), method.shown)
         self._remove_unpacked = weakref.finalize(self, kept.close)
         self._channels = recipe.channels or loading.likely_channels(recipe)
@@ -117,7 +117,7 @@ class Segmenter:
         """
         pipeline, size = self._pipeline, _voxel_size(voxel_size)
         if paths := _paths(scan):
-            case = cases.only_case(paths, self._channels, pipeline.recipe.trained_on)
+            case = cases.only_case([path.absolute() for path in paths], self._channels, pipeline.recipe.trained_on)
             inputs = results.inputs_of(case, size)
             read = pipeline.read(case, size)
         else:
@@ -131,7 +131,7 @@ class Segmenter:
                 Probabilities() if probabilities else None,
             )
             made = pipeline.predictor.label(members, progress or (lambda done, total: None), kept)
-        except ValueError as error:
+        except (ValueError, RuntimeError) as error:  # as the network refuses what does not fit it
             raise ValueError(batch.failure(case, error).error) from error
         labelled = pipeline.finish(case, read, as_given(choice, members), *made)
         image, making = None if paths else scan, (self._method, self._maker)
@@ -142,7 +142,7 @@ class Segmenter:
 
     def segment_files(
         self,
-        inputs: PathLike | Sequence[PathLike],
+        inputs: PathLike | Sequence[PathLike] | Iterator[PathLike],
         output: PathLike,
         *,
         match: str | None = None,
@@ -157,6 +157,7 @@ class Segmenter:
     ) -> runs.Report:
         """Does all that the command does, for files and folders of scans. A scan that fails is listed in the report."""
         method, watcher, target = self._method, _watcher or runs.Watcher(self._warn), Path(output)
+        inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
         paths, ending, is_named = _paths(inputs), format and f".{format}", cases.is_one_file(Path(output))
         if not paths:
             raise TypeError(f"inputs must be one or more paths, not {type(inputs).__name__}")

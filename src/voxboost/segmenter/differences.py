@@ -17,7 +17,7 @@ class Differences:
     def __init__(self, method: Method, pipeline: Pipeline, witnesses: Witnesses) -> None:
         self._method, self._pipeline, self._witnesses = method, pipeline, witnesses
         self._recipe, self._settings = method.recipe, method.settings()
-        self._has_sigmoids: bool | None = None
+        self._is_probed = False
 
     def of(self, case: Case, read_scan: Callable[[], Scan]) -> Iterator[str]:
         """Each completes "today's version would"."""
@@ -52,8 +52,9 @@ class Differences:
             yield "build the network through its trainer's own class, which may give another"
         if version == 1 and self._method.precision != "float32":
             yield "run in half precision"
-        if not (recipe.is_bundle or recipe.for_nnunet) and self._gives_sigmoids(read_scan):
-            yield "give the model's probabilities no second sigmoid"
+        activation = None if recipe.is_bundle or recipe.for_nnunet else self._activation(read_scan)
+        if activation == "sigmoid" or (activation and case.outputs["probabilities"].exists()):
+            yield f"give the model's probabilities no second {activation}"
         if case.labels.name.lower().endswith(names.DICOM_SEG):
             yield "code the segments by their anatomy" + ", and state the true slice spacing" * bool(grid.tilt)
         elif case.labels.name.lower().endswith(names.SLICER) and recipe.regions and recipe.for_nnunet:
@@ -65,13 +66,13 @@ class Differences:
         record = records.read(case.outputs["record"])
         return record.orientation.get("given to the model") if record else None
 
-    def _gives_sigmoids(self, read_scan: Callable[[], Scan]) -> bool:
+    def _activation(self, read_scan: Callable[[], Scan]) -> str | None:
         """One window tells."""
-        if self._has_sigmoids is None:
+        if not self._is_probed:
             scan = read_scan()
             Probe(self._pipeline.predictor, scan).entropies([self._recipe.orientation_for(scan.grid)])
-            self._has_sigmoids = self._pipeline.predictor.has_seen_sigmoids()
-        return self._has_sigmoids
+            self._is_probed = True
+        return self._pipeline.predictor.activation_seen()
 
     def _was_read_alike(self, source: Source) -> bool:
         """By the first release."""

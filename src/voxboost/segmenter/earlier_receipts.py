@@ -22,6 +22,8 @@ def is_same(method: Method, case: Case, origin: EarlierOrigin, with_probabilitie
     if origin.version == 1:
         options = method.options
         could_be_given = options.precision != "half" and not options.window and not options.configuration
+        if method.recipe.factory and any(_is_later(path, case) for path in method.files if not method.is_library(path)):
+            return False  # its digest did not cover a factory's code
         # An unfamiliar trainer that passed then may need --any-trainer now.
         listings = (_version_1(method, with_probabilities, each) for each in {False, options.any_trainer})
         return could_be_given and any(origin.state == digest((describe(files), each)) for each in listings)
@@ -29,6 +31,11 @@ def is_same(method: Method, case: Case, origin: EarlierOrigin, with_probabilitie
     if any(origin.state == digest((scan, settings)) for settings in version_2(method, record)):
         return True
     return record is not None and _has_only_a_library_changed(method, case, files, record)
+
+
+def _is_later(path: Path, case: Case) -> bool:
+    """Than its receipt."""
+    return path.stat().st_mtime_ns > receipts.path_of(case).stat().st_mtime_ns
 
 
 def _version_1(method: Method, with_probabilities: bool, any_trainer: bool) -> object:

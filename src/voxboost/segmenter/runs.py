@@ -140,7 +140,9 @@ def shared_run(method: Method, request: Request, output: Path) -> shared_files.R
     export, shown = method.recipe.for_nnunet, method.shown()
     comparable = {shown["settings"], *map(digest, earlier_receipts.version_2(method))}
     documents = export.documents if export and "npz" in request.extras else {}
-    return shared_files.Run(output, request.is_named, shown, comparable, documents, request.overwrite)
+    return shared_files.Run(
+        output, request.is_named, shown, comparable, method.recipe.names, documents, request.overwrite
+    )
 
 
 def prepare_output(output: Path, is_one_file: bool, folders: set[Path]) -> None:

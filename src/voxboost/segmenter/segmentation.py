@@ -1,7 +1,7 @@
 """What a `Segmenter` gives for one scan."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ class Segmentation:
         """`image` is what was given in memory, if anything was."""
         self._labelled, self._image, self._warn = labelled, image, warn
         (self._case, self._inputs), (self._method, self._maker) = source, making
+        self._protected = [path.absolute() for path in (*self._method.files, *_files_of(image))]
         scan, labels, record = labelled
         labels.flags.writeable = False  # so that they stay those that were measured
         self.labels, self.affine = labels.T, scan.grid.affine.copy()
@@ -83,7 +84,7 @@ class Segmentation:
         if npz and (self.probabilities is None or not export):
             raise ValueError("npz is for an nnU-Net model's results that were made with probabilities=True")
         case = self._case._replace(labels=output, name=self._case.name if self._case.sources else names.stem(output))
-        if clashes := cases.collisions([case], self._method.files):
+        if clashes := cases.collisions([case], self._protected):
             raise ValueError(clashes[0])
         asked = {"probabilities": self.probabilities is not None, "npz": npz, "pkl": npz, "masks": masks}
         request = Request(self._maker, set(filter(asked.get, asked)), overwrite, is_named=True)
@@ -102,3 +103,13 @@ class Segmentation:
         _, more = shared_files.write(runs.shared_run(self._method, request, output), [case], [], [])
         for text in (*notes, *more):
             self._warn(text)
+
+
+def _files_of(image: Any) -> Iterator[Path]:
+    """Those that nibabel or MONAI loaded it from."""
+    for each in image if isinstance(image, (list, tuple)) else [image]:
+        name = (
+            each.get_filename() if hasattr(each, "get_filename") else getattr(each, "meta", {}).get("filename_or_obj")
+        )
+        if isinstance(name, str):
+            yield Path(name)

@@ -126,9 +126,13 @@ class Ensemble:
         shape, device = patch.shape, patch.device
         first, y = self._features(patch.clone(), one)
         is_bounded = not self._head_width and self._are_probabilities(y)
-        if is_bounded:
+        if is_bounded or _are_labels(y):
             noise = torch.randn(shape, generator=torch.Generator().manual_seed(0)).mul_(_LOUD).to(device)
-            is_bounded = is_within_unit(self._features(noise, one)[1].nan_to_num(0))
+            may_be_labels = y.shape[-1] == 1 and _are_whole(y)
+            loud = self._features(noise, one)[1].nan_to_num(0)
+            if may_be_labels and _are_whole(loud) and (not is_bounded or _are_labels(loud)):
+                raise ValueError("the model gives labels, which cannot be blended: it must end before its argmax")
+            is_bounded = is_bounded and is_within_unit(loud)
             first, y = self._features(patch, one)
         if any(other != is_bounded for other in self._gives_probabilities.values()):
             raise ValueError("some of the models give probabilities and others logits, so they cannot be averaged")
@@ -248,6 +252,15 @@ class Ensemble:
 
 def is_within_unit(values: torch.Tensor) -> bool:
     return bool(values.amin() >= -_ROUNDING and values.amax() <= 1 + _ROUNDING)
+
+
+def _are_whole(values: torch.Tensor) -> bool:
+    return bool(values.amin() >= 0 and not values.float().frac().any())
+
+
+def _are_labels(values: torch.Tensor) -> bool:
+    """Of more than one structure. A mask does as probabilities."""
+    return values.shape[-1] == 1 and _are_whole(values) and bool(values.amax() > 1)
 
 
 def ready(model: Any, settings: Settings | None = None) -> Any:
