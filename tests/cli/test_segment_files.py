@@ -352,6 +352,14 @@ def test_how_files_become_channels(run, tmp_path):
     assert [len(cases.plan(names[2:], tmp_path / "out", channels).cases) for channels in (1, 2)] == [2, 1]
 
 
+def test_damaged_weights_are_blamed_on_the_model(run, capsys):
+    layer = nn.Conv3d(1, 2, 1)
+    layer.weight.data[0] = torch.nan
+    torchscript.script(layer).save("diverged.pt")
+    assert run(nifti("a.nii"), "-o", "out", model="diverged.pt") == 1
+    assert "diverged.pt: weight has NaN" in capsys.readouterr().err
+
+
 def test_a_frozen_model_tells_its_channels(run):
     model = nn.Sequential(nn.Conv3d(2, 4, 1), nn.ReLU(), nn.Conv3d(4, 3, 1))
     torchscript.freeze(torchscript.script(model.eval())).save("frozen.pt")

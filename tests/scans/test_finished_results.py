@@ -158,7 +158,7 @@ def test_segments_that_slicer_renamed_keep_their_new_names(segment):
 
 
 def test_a_tilted_dicom_seg_is_read_back_for_its_masks(segment):
-    classic(stack(), Path("dicom"), Modality="CT", StudyInstanceUID="2.25.2", FrameOfReferenceUID="2.25.3")
+    classic(stack(tilt=0.3), Path("dicom"), Modality="CT", StudyInstanceUID="2.25.2", FrameOfReferenceUID="2.25.3")
     segment("dicom", "-o", "plain.nii.gz")
     segment("dicom", "-o", "seg.dcm")
     status, said = segment("dicom", "-o", "seg.dcm", "--masks")

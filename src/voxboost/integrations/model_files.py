@@ -28,7 +28,9 @@ def load(name: str, weights: Path | None = None) -> nn.Module:
     if path.is_file():
         if weights:
             raise ValueError(f"--weights goes with module:factory, but {path} holds its own")
-        return _load_file(path)
+        if fault := checkpoints.fault_in(model := _load_file(path)):
+            raise ValueError(f"{path}: {fault}")
+        return model
     if not _FACTORY.fullmatch(name):
         raise ValueError(f"{name} is neither a model file nor module:factory")
     model = _build(name)

@@ -73,13 +73,13 @@ def _of_dicom(path: Path, grid: Grid) -> numpy.ndarray:
             each.SegmentNumber: int(each.SegmentDescription.removeprefix("label ")) for each in file.SegmentSequence
         }
         frames = file.pixel_array.reshape(-1, *labels.shape[1:])
-        for frame, groups in zip(frames, file.PerFrameFunctionalGroupsSequence, strict=True):
-            place = to_voxels[:3] @ [*groups.PlanePositionSequence[0].ImagePositionPatient, 1]
+        for frame, own in zip(frames, file.PerFrameFunctionalGroupsSequence, strict=True):
+            groups = {each.keyword: each.value for each in (*file.SharedFunctionalGroupsSequence[0], *own)}
+            place = to_voxels[:3] @ [*groups["PlanePositionSequence"][0].ImagePositionPatient, 1]
             if abs(place[:2]).max() > 0.5 or not 0 <= round(place[2]) < len(labels):
                 raise ValueError("a frame is not on its scan's grid")
-            labels[round(place[2])][frame > 0] = numbers[
-                groups.SegmentIdentificationSequence[0].ReferencedSegmentNumber
-            ]
+            segment = groups["SegmentIdentificationSequence"][0].ReferencedSegmentNumber
+            labels[round(place[2])][frame > 0] = numbers[segment]
     except Exception as error:  # another program may have laid it out in any way
         raise BadScan(path, f"its segments cannot be read back as labels ({error})") from None
     return labels.astype(numpy.uint8) if labels.max() < 256 else labels

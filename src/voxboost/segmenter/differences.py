@@ -46,6 +46,8 @@ class Differences:
             now = self._pipeline.chooser.known(grid) or self._witnesses.choice_for(case, read_scan())
             if now.orientation != then:
                 yield f"give the model the scan as {now.orientation}, where it got {then}"
+        if grid.calibration:
+            yield "apply ImageJ's calibration to the scan's values"
         if version == 1 and not all(map(self._was_read_alike, case.sources)):
             yield "read the scan's geometry or values otherwise"
         if any(stage.has_own_trainer for stage in recipe.stages()):

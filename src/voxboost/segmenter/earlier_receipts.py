@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from voxboost.scans import receipts, records
+from voxboost.scans import formats, receipts, records
 from voxboost.scans.cases import Case
 from voxboost.scans.formats import text_headers
 from voxboost.scans.origins import EarlierOrigin, describe, digest
@@ -17,6 +17,8 @@ from voxboost.segmenter.method import Method
 
 def is_same(method: Method, case: Case, origin: EarlierOrigin, with_probabilities: bool) -> bool:
     if method.options.orientation == "auto":
+        return False
+    if any(_is_later(path, case) for path in formats.members_among(case.files)):  # no digest covered these
         return False
     files = [*case.files, *text_headers.data_files_among(case.files)]
     if origin.version == 1:
