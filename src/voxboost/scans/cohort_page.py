@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy
 from PIL import Image
 
 from voxboost.core.messages import counted, printable
+from voxboost.jit import threads
 from voxboost.scans import doubts
 from voxboost.scans.cohort import Cohort, Entry
 
@@ -20,6 +22,7 @@ _EXPLANATION = (
     "was labelled, or if left and right seem swapped."
 )
 _JPEG_QUALITY = 70
+_AT_ONCE = 32  # articles in memory
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif; }
 body { max-width: 84rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere; }
@@ -62,7 +65,9 @@ def _parts(cohort: Cohort, method: Mapping[str, Any], failures: Sequence[str]) -
     for name, rows in (("Method", _method_rows(method)), ("Structures", _structure_rows(cohort))):
         yield f'<details><summary>{name}</summary><table id="{name.lower()}">{"".join(rows)}</table></details>\n'
     yield f"<h2>Scans, the least sure first</h2>\n<p>{_EXPLANATION}</p>\n"
-    yield from map(_article, ranked)
+    with ThreadPoolExecutor(threads.count()) as pool:  # the time goes on recoding the previews
+        for start in range(0, len(ranked), _AT_ONCE):
+            yield from pool.map(_article, ranked[start : start + _AT_ONCE])
     yield "</body></html>\n"
 
 

@@ -1,6 +1,7 @@
 """A picture of a scan's labels: outlines on several slices, with a legend."""
 
 import unicodedata
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ def write(path: Path, name: str, scan: Scan, labels: numpy.ndarray, structures: 
         for side, x in zip(_SIDES[axis] * scan.grid.is_oriented, (2 * _MARGIN, _PANEL - 2 * _MARGIN), strict=False):
             pen.text((number * _PANEL + x, top + _PANEL // 2), side, "white", font, "mm", stroke_width=2, stroke_fill=0)
     _draw_legend(pen, entries, top + _PANEL + _MARGIN, picture.width // _LEGEND_COLUMNS, font)
-    picture.save(path, "PNG", compress_level=1)
+    picture.save(path, "PNG", compress_level=1, compress_type=zlib.Z_RLE)  # the quickest, for a cohort of small scans
 
 
 def _drawable(text: str) -> str:

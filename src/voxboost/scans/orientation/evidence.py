@@ -13,7 +13,7 @@ _CLEAR = 1.1  # the ratio of two entropies that is more than a near tie
 _SLACK = 0.005  # nats, so that the ratio of two tiny entropies is never clear
 _STANDS_OUT = 1.25  # the ratio by which a winner must beat the typical orientation
 # For one that is to be accepted after meeting only so many of its neighbours: its ratio to each, and to their median.
-SHORT_CUTS = {4: (1.3, 1.7), 7: (_CLEAR, 1.55)}
+SHORT_CUTS = {3: (1.55, 1.55), 4: (1.3, 1.7), 7: (_CLEAR, 1.55)}
 
 
 class Verdict(NamedTuple):
