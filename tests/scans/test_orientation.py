@@ -75,6 +75,14 @@ def test_a_model_that_has_no_preference_is_searched_thrice_at_most(passes):
     assert len(passes) == 3 * 48 + 3 * 8
 
 
+def test_a_probe_of_a_whole_scan_is_not_run_again_for_its_labels(passes, monkeypatch):
+    calls, forward, scan = [], Matcher.forward, stored_as(ramps(), "PSL").slicer[:12, :12, :12]
+    expected = voxboost.Segmenter(f"{__name__}:Matcher", patch=12, orientation="stored").segment(scan)
+    monkeypatch.setattr(Matcher, "forward", lambda *given: calls.append(1) or forward(*given))
+    result = seeker("Matcher").segment(scan)
+    assert len(calls) == len(passes) == 4 and result.confidence == expected.confidence
+
+
 def test_what_other_scans_showed_holds_for_an_unclear_one():
     segmenter = seeker("Matcher")
     assert [segmenter.segment(stored_as(ramps(), code)).orientation for code in ("RAS", "LPS")] == ["PSL"] * 2

@@ -85,11 +85,16 @@ class Predictor:
                 labels = labelling.label(*ready[0], self.recipe.regions, probabilities, confidence)
             return labels, confidence.figure
 
-    def confidence_in(self, recipe: Recipe, window: torch.Tensor) -> Confidence:
-        """Of a stage's first fold, from one pass over a volume that fits in its patch."""
+    def confidence_in(self, recipe: Recipe, window: torch.Tensor, is_likely_next: bool) -> Confidence:
+        """Of a stage's first fold, from one pass over a volume that fits in its patch.
+
+        If `is_likely_next`, the window is a whole scan as it will probably be labelled, and that pass is not run twice.
+        """
         confidence = Confidence()
         with self._turn, self._own_precision():
             sweep = Sweep(self._ensemble(recipe, 1, len(window)), Tiling.even(window.shape[1:], recipe.patch, 0))
+            if is_likely_next and len(recipe.models) == 1:
+                sweep.ensemble.keep_next()
             for logits in blending.finished_planes(sweep, window, 0):
                 labelling.weigh(sweep, logits, recipe.regions, math.prod(window.shape[1:]), confidence)
         return confidence

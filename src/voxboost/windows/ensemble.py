@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -78,6 +79,7 @@ class Ensemble:
         """
         self._may_give_probabilities, self._has_regions = may_give_probabilities, has_regions
         self._gives_probabilities: dict[int, bool] = {}  # by member
+        self._keeps_next, self._kept = False, deque[tuple[torch.Tensor, Pass, tuple[int, torch.Tensor]]](maxlen=2)
         self._only_logits, self._takes_slices = strict_dtype is not None, len(shape) == 3
         readied = [ready(model, settings) for model in models]
         self._models = [(model, settings_of(model, settings)) for model in readied]
@@ -112,9 +114,20 @@ class Ensemble:
 
     def features(self, patch: torch.Tensor, one: Pass) -> tuple[int, torch.Tensor]:
         """The number of its first feature, and [D, H, W, features], which last until the next call."""
-        if self._may_give_probabilities and one.member not in self._gives_probabilities:
-            return self._first_features(patch, one)
-        return self._features(patch, one)
+        for place, (known, its_pass, result) in enumerate(self._kept):
+            if its_pass == one and torch.equal(known, patch):
+                del self._kept[place]
+                return result
+        given, self._keeps_next = patch.clone() if self._keeps_next else None, False
+        is_first = self._may_give_probabilities and one.member not in self._gives_probabilities
+        first, y = (self._first_features if is_first else self._features)(patch, one)
+        if given is not None:
+            self._kept.append((given, one, (first, y.clone())))
+        return first, y
+
+    def keep_next(self) -> None:
+        """For a pass that is likely to be asked for once more."""
+        self._keeps_next = True
 
     @property
     def gives_probabilities(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from voxboost.scans.orientation.evidence import Entropies, anatomical_axes
+from voxboost.scans.orientation.evidence import Entropies, anatomical_axes, orders
 from voxboost.scans.prediction import Predictor
 from voxboost.scans.scan import Scan
 from voxboost.windows import labelling
@@ -27,6 +27,8 @@ class Probe:
         self._recipe = min(stages, key=lambda stage: len(stage.mirror) / len(stage.patch))
         self._windows: dict[str, tuple[torch.Tensor, list[int]] | None] = {}
         self._entropies: dict[str, float] = {}
+        self._usual = predictor.recipe.orientation_for(scan.grid)
+        self._whole_in: str | None = None  # the usual orientation, if the window then holds all of the scan
         self._longest = 0.0, "S"  # the scan's length in patches, along that anatomical axis
 
     def entropies(self, orientations: Iterable[str]) -> Entropies:
@@ -34,7 +36,7 @@ class Probe:
         wanted = list(dict.fromkeys(orientations))
         for orientation in wanted:
             if orientation not in self._entropies and (window := self._window(orientation)) is not None:
-                confidence = self._predictor.confidence_in(self._recipe, window)
+                confidence = self._predictor.confidence_in(self._recipe, window, orientation == self._whole_in)
                 entropy = confidence.entropy or 0.0
                 is_telling = confidence.voxels >= _LEAST_FOREGROUND and math.isfinite(entropy)
                 self._entropies[orientation] = entropy if is_telling else math.inf
@@ -50,7 +52,7 @@ class Probe:
             yield Probe(self._predictor, self._scan, {**_CENTRE, axis: share})
 
     def _window(self, orientation: str) -> torch.Tensor | None:
-        order = anatomical_axes(orientation)
+        order = next(each for each in orders(self._usual) if anatomical_axes(each) == anatomical_axes(orientation))
         if order not in self._windows:
             try:
                 self._windows[order] = self._cut(order)
@@ -72,8 +74,12 @@ class Probe:
             step = math.ceil(size[0] / max(_SLICE_VOXELS // math.prod(recipe.patch), _LEAST_SLICES))
             box.append(slice(step // 2, None, step))
         for letter, length, side in zip(letters[-rank:], size[-rank:], recipe.patch, strict=True):
-            start = max(min(round(length * self._place[letter]) - side // 2, length - side), 0)
+            share = self._place[letter] if letter in order else 1 - self._place[letter]
+            start = max(min(round(length * share) - side // 2, length - side), 0)
             box.append(slice(start, start + side))
             if not self._windows:  # the usual order comes first
                 self._longest = max(self._longest, (length / side, letter))
-        return prepared.volume[tuple(box)].clone(), [order.index(letter) for letter in letters]
+        window = prepared.volume[tuple(box)].clone()
+        if order == self._usual and window.shape == prepared.volume.shape:
+            self._whole_in = order
+        return window, [anatomical_axes(order).index(letter) for letter in letters]
