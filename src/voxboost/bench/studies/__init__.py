@@ -22,6 +22,7 @@ _FUNCTIONS = {
     "scan": "scans.beside_nnunet",
     "scan-bundle": "cohorts.bundle",
     "scan-cohort": "cohorts.many_scans",
+    "scan-orientation": "orientations.by_evidence",
     "scan-large": "scans.large",
     "scan-trained": "scans.trained",
     "sharding": "sharding.run",
