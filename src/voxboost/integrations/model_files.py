@@ -19,7 +19,8 @@ from voxboost.integrations import checkpoints
 from voxboost.scans.origins import describe
 
 _FACTORY = re.compile(r"[\w.]+:[A-Za-z_][\w.]*")
-_imported: dict[str, object] = {}  # the user's modules that models came from, with their files as they were then
+# For each factory's module, the user's own modules that its model came from, with their files as they were then.
+_imported: dict[str, dict[str, tuple[Path, object]]] = {}
 
 
 def load(name: str, weights: Path | None = None) -> nn.Module:
@@ -99,9 +100,9 @@ def _build(name: str) -> nn.Module:
         raise ValueError(f"cannot build {name}: {type(error).__name__}: {cause(error)}") from None
     if not isinstance(model, nn.Module):
         raise ValueError(f"{name} gave {type(model).__name__}, not a torch.nn.Module")
-    for each in {module, *(type(part).__module__ for part in model.modules())}:
-        if (path := _file_of(each)) and path.is_relative_to(os.getcwd()) and "site-packages" not in path.parts:
-            _imported.setdefault(each, describe([path]))
+    used = {each: _file_of(each) for each in (module, *(type(part).__module__ for part in model.modules()))}
+    own = {each: path for each, path in used.items() if path and _is_the_users(path)}
+    _imported[module] = {each: (path, describe([path])) for each, path in own.items()}
     return model
 
 
@@ -110,15 +111,17 @@ def _file_of(module: str) -> Path | None:
     return Path(path) if path else None
 
 
+def _is_the_users(path: Path) -> bool:
+    return path.is_relative_to(os.getcwd()) and "site-packages" not in path.parts
+
+
 def _forget_stale_modules(wanted: str) -> None:
     """Python would go on with the code that it first imported, after an edit or a move to another project's folder."""
-    top, path = wanted.partition(".")[0], _file_of(wanted)
-    here = Path(*wanted.split(".")).absolute()
-    is_shadowed = path and not path.is_relative_to(os.getcwd()) and (here.is_dir() or here.with_suffix(".py").is_file())
-    edited = {name for name, state in _imported.items() if describe(filter(None, [_file_of(name)])) != state}
-    if edited or (is_shadowed and wanted in _imported):
-        own = {name for name in sys.modules if name.partition(".")[0] == top and wanted in _imported}
-        for name in (edited | own) - {"__main__"}:
+    used, here = _imported.get(wanted, {}), Path(*wanted.split("."))
+    is_edited = any(describe([path]) != state for path, state in used.values())
+    has_moved = wanted in used and not _is_the_users(used[wanted][0])
+    if is_edited or (has_moved and (here.is_dir() or here.with_suffix(".py").is_file())):
+        package = {name for name in sys.modules if name.partition(".")[0] == wanted.partition(".")[0]}
+        for name in {*used, *(package if wanted in used else ())} - {"__main__"}:
             sys.modules.pop(name, None)
-            _imported.pop(name, None)
         importlib.invalidate_caches()

@@ -24,22 +24,20 @@ class Standing(NamedTuple):
 
 def ranked(cohort: Cohort) -> list[Standing]:
     """First the doubtful results and then the rest, each with the least sure first."""
-    confidences = [each.confidence for each in cohort.summaries]
-    unsure, odd = _unsure(confidences), _odd_volumes(cohort)
-    standings, keys = [], []
+    unsure, odd = _unsure([each.confidence for each in cohort.summaries]), _odd_volumes(cohort)
+    has_labels = [row.any() for row in cohort.sizes]
+    is_empty_usual = 0 < 2 * sum(has_labels) < len(has_labels)  # as where most scans have no lesion
+    empty, others = [], []
     for row, (entry, summary) in enumerate(zip(cohort.entries, cohort.summaries, strict=True)):
-        is_empty = not cohort.sizes[row].any() and not summary.is_edited
-        reasons = (
-            ["nothing was labelled"] if is_empty else list(filter(None, [unsure[row], *summary.doubts, odd.get(row)]))
-        )
-        remarks = ["Its labels were edited after they were made."] * summary.is_edited
-        standings.append(Standing(entry, summary.confidence, reasons, remarks))
-        # Where most scans have nothing to find, an empty result is as expected.
-        is_odd_if_empty = is_empty and numpy.median(cohort.sizes.any(1)) > 0
-        keys.append((not is_odd_if_empty, is_empty or not reasons, is_empty, summary.confidence or math.inf, row))
-        if is_empty and not is_odd_if_empty and cohort.sizes.any():
-            standings[-1] = Standing(entry, None, [], ["Nothing was labelled, as in most of these scans."])
-    return [standings[key[-1]] for key in sorted(keys)]
+        if has_labels[row] or summary.is_edited:
+            reasons = list(filter(None, [unsure[row], *summary.doubts, odd.get(row)]))
+            remarks = ["Its labels were edited after they were made."] if summary.is_edited else []
+            others.append(Standing(entry, summary.confidence, reasons, remarks))
+        elif is_empty_usual:
+            others.append(Standing(entry, None, [], ["Nothing was labelled, as in most of these scans."]))
+        else:
+            empty.append(Standing(entry, None, ["nothing was labelled"], []))
+    return [*empty, *sorted(others, key=lambda each: (not each.reasons, each.confidence or math.inf))]
 
 
 def _unsure(confidences: Sequence[float | None]) -> list[str | None]:
