@@ -11,6 +11,7 @@ import nibabel
 import numpy
 import pytest
 import torch
+import torchscript
 from scipy import ndimage
 
 from voxboost.core.settings import Settings
@@ -261,7 +262,7 @@ def test_weights_as_the_bundle_loads_them(tmp_path):
     bundle.save({"weight": state["weight"]}, "weight.pt")
     bundle.save({"model": {"bias": state["bias"]}}, "bias.pt")
     (network := torch.nn.Conv3d(1, 3, 3, padding=1)).load_state_dict(state)
-    torch.jit.save(torch.jit.script(network), bundle.root / "models" / "model.ts")
+    torchscript.save(torchscript.script(network), bundle.root / "models" / "model.ts")
     read = "torch.load(@bundle_root + '/models/best.pt', map_location='cuda:0')"
     ways = {
         "best.pt": {"initialize": [f"$@network.load_state_dict({read}['best'])"]},
