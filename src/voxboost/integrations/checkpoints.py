@@ -17,8 +17,13 @@ _WRAPPERS = ("state_dict", "model_state_dict", "network_weights", "model", "net"
 _LIGHTNING = "pytorch-lightning_version"
 
 
-def load_into(network: torch.nn.Module, path: Path, title: str, key: str | None = None) -> None:
-    fit(network, state_dict(path, network.state_dict().keys(), key), path, title)
+def load_into(network: torch.nn.Module, path: Path, title: str) -> None:
+    fit(network, state_dict(path, network.state_dict().keys()), path, title)
+    check_weights(network, path)
+
+
+def check_weights(network: torch.nn.Module, path: Path) -> None:
+    """`path` is the file that they came from."""
     if fault := fault_in(network):
         raise ValueError(f"{path}: {fault}")
 

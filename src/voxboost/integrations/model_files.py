@@ -29,8 +29,8 @@ def load(name: str, weights: Path | None = None) -> nn.Module:
     if path.is_file():
         if weights:
             raise ValueError(f"--weights goes with module:factory, but {path} holds its own")
-        if fault := checkpoints.fault_in(model := _load_file(path)):
-            raise ValueError(f"{path}: {fault}")
+        model = _load_file(path)
+        checkpoints.check_weights(model, path)
         return model
     if not _FACTORY.fullmatch(name):
         raise ValueError(f"{name} is neither a model file nor module:factory")

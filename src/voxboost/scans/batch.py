@@ -114,7 +114,7 @@ def failure(case: Case, error: Exception) -> Outcome:
         raise error
     text = "it does not fit in memory" if isinstance(error, MemoryError) else cause(error)
     is_named = any(str(source) in text for source in case.sources)
-    return Outcome(case, error=text if is_named else f"{next(iter(case.sources), case.name)}: {text}")
+    return Outcome(case, error=text if is_named else f"{case.title}: {text}")
 
 
 def _outcome(case: Case, future: Future[Outcome]) -> Outcome:

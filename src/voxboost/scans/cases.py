@@ -28,6 +28,11 @@ class Case(NamedTuple):
     def files(self) -> list[Path]:
         return [file for each in self.sources for file in (each.files if isinstance(each, Series) else [each])]
 
+    @property
+    def title(self) -> str:
+        """For messages: its first source, or its name if it was given in memory."""
+        return str(self.sources[0]) if self.sources else self.name
+
     def beside(self, ending: str) -> Path:
         """Another of this case's outputs."""
         return self.labels.with_name(names.stem(self.labels) + ending)

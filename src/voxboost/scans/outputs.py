@@ -55,7 +55,7 @@ def _tilt_notes(results: Results, grid: Grid) -> list[str]:
         return []
     remedy = f"open {case.outputs['for_itk']}" if results.want_if_free("for_itk") else "write .nrrd"
     return [
-        f"{next(iter(case.sources), case.name)}: its slices are tilted by {grid.tilt:.2g}°, as by a gantry. NIfTI "
+        f"{case.title}: its slices are tilted by {grid.tilt:.2g}°, as by a gantry. NIfTI "
         f"holds that only in its sform, which nibabel reads and ITK refuses; for ITK or 3D Slicer, {remedy}"
     ]
 

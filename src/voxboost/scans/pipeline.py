@@ -73,7 +73,7 @@ class Pipeline:
             advice = "If the model was trained otherwise, pass --orientation; auto looks for it."
             yield f"turned {case.name} from {grid.orientation} to {choice.orientation}. {advice}"
         if not grid.is_oriented and not grid.is_picture:
-            cause = f"{next(iter(case.sources), case.name)}: its header does not say which way it lies"
+            cause = f"{case.title}: its header does not say which way it lies"
             if recipe.orientation and not recipe.is_orientation_unknown:
                 yield f"{cause}, so it was not turned to {recipe.orientation}"
             elif recipe.seeks_orientation and recipe.trained_on not in names.TIFF:

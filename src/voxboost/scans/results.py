@@ -40,6 +40,12 @@ class Request(NamedTuple):
     voxel_size: Sequence[float] | None = None  # for scans that state none
 
 
+def extras_for(*, probabilities: bool, npz: bool, masks: bool) -> set[str]:
+    """The roles that these options ask for."""
+    asked = {"probabilities": probabilities, "npz": npz, "pkl": npz, "masks": masks}
+    return {role for role, is_asked in asked.items() if is_asked}
+
+
 def inputs_of(case: Case, voxel_size: Sequence[float] | None) -> Inputs:
     """A voxel size counts only for a scan that needs it, so that giving one for it redoes no other."""
     with contextlib.suppress(ValueError):  # reading its voxels will say why
@@ -77,9 +83,9 @@ class Results:
         receipt = receipts.read(self.case)
         if not receipt or not os.path.isfile(self.case.labels) or not self._is_unchanged(receipt):
             return False
-        made = set(receipt.outputs)
-        if isinstance(origin := receipt.origin, EarlierOrigin) and self._maker.made_earlier(self.case, origin, True):
-            made |= {"probabilities"} if origin.version == 1 else set()
+        made, origin = set(receipt.outputs), receipt.origin
+        if isinstance(origin, EarlierOrigin) and origin.version == 1:  # only its digest says whether it had them
+            made |= {"probabilities"} if self._maker.made_earlier(self.case, origin, True) else set()
         return all(role in made or self._belongs(role) for role in FROM_THE_NETWORK if self.wants(role))
 
     def _is_unchanged(self, receipt: Receipt) -> bool:

@@ -169,10 +169,8 @@ class Segmenter:
             raise ValueError("--match is for the scans in a folder")
         if npz and not method.recipe.for_nnunet:
             raise ValueError("--npz is only for an nnU-Net results folder")
-        asked = {"probabilities": probabilities, "npz": npz, "pkl": npz, "masks": masks}
-        request = results.Request(
-            self._maker, set(filter(asked.get, asked)), overwrite, is_named, _voxel_size(voxel_size)
-        )
+        extras = results.extras_for(probabilities=probabilities, npz=npz, masks=masks)
+        request = results.Request(self._maker, extras, overwrite, is_named, _voxel_size(voxel_size))
         plan = cases.plan(paths, target, self._channels, method.files, ending, match, method.recipe.trained_on)
         for text in (*plan.notes, *plan.failures) if _crew.rank == 0 else ():
             watcher.warn(text)

@@ -12,6 +12,7 @@ import torch
 
 from voxboost.core.settings import Settings
 from voxboost.scans import label_names
+from voxboost.scans.orientation.evidence import anatomical_axes
 from voxboost.windows import labelling
 
 MOST_VOXELS = 2_000_000_000
@@ -120,7 +121,7 @@ def _overlap(name: str, value: Any) -> float:
 def _orientation(name: str, value: Any) -> str:
     if value in ("stored", "auto"):
         return str(value)
-    if not isinstance(value, str) or sorted(value.upper().translate(str.maketrans("LPI", "RAS"))) != sorted("RAS"):
+    if not isinstance(value, str) or sorted(anatomical_axes(value.upper())) != sorted("RAS"):
         raise ValueError(f"{name} must be 'stored', 'auto' or three directions such as RAS or LPS, not {value!r}")
     return value.upper()
 

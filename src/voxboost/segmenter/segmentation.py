@@ -13,7 +13,7 @@ from voxboost.scans.cases import Case
 from voxboost.scans.formats import images, names, nifti
 from voxboost.scans.origins import Inputs
 from voxboost.scans.pipeline import Labelled
-from voxboost.scans.results import Maker, Request, Results
+from voxboost.scans.results import Maker, Request, Results, extras_for
 from voxboost.segmenter import runs
 from voxboost.segmenter.method import Method
 
@@ -86,8 +86,8 @@ class Segmentation:
         case = self._case._replace(labels=output, name=self._case.name if self._case.sources else names.stem(output))
         if clashes := cases.collisions([case], self._protected):
             raise ValueError(clashes[0])
-        asked = {"probabilities": self.probabilities is not None, "npz": npz, "pkl": npz, "masks": masks}
-        request = Request(self._maker, set(filter(asked.get, asked)), overwrite, is_named=True)
+        extras = extras_for(probabilities=self.probabilities is not None, npz=npz, masks=masks)
+        request = Request(self._maker, extras, overwrite, is_named=True)
         runs.prepare_output(output, True, set())
         results, (scan, labels, record) = Results(case, request, self._inputs), self._labelled
         results.check_replaceable()

@@ -185,10 +185,14 @@ def _activated(logits: torch.Tensor, regions: Sequence[int] | None) -> torch.Ten
     return logits.sigmoid_() if _checked_regions(regions, logits.shape[-1]) else logits.softmax(-1)
 
 
-def _check_range(sweep: blending.Sweep, extremes: torch.Tensor) -> None:
+def check_finite(extremes: torch.Tensor, is_half: bool) -> None:
     if not extremes.isfinite().all():
-        advice = " in half precision: try float32" if sweep.ensemble.is_half else ""
+        advice = " in half precision: try float32" if is_half else ""
         raise ValueError(f"the model gave NaN or infinite logits{advice}")
+
+
+def _check_range(sweep: blending.Sweep, extremes: torch.Tensor) -> None:
+    check_finite(extremes, sweep.ensemble.is_half)
     if sweep.ensemble.gives_probabilities and not is_within_unit(extremes):
         raise ValueError("the model gave probabilities at first, and then values that are not between 0 and 1")
 

@@ -175,9 +175,7 @@ class Pipeline:
         if not is_volume:
             return
         scores = scores.as_subclass(torch.Tensor)
-        if not torch.stack(scores.aminmax()).isfinite().all():
-            advice = " in half precision: try float32" if inference.settings.precision == "half" else ""
-            raise ValueError(f"the model gave NaN or infinite logits{advice}")
+        labelling.check_finite(torch.stack(scores.aminmax()), inference.settings.precision == "half")
         is_sigmoid = self.ending.activation == "sigmoid" or len(scores) == 1
         is_sigmoid = is_sigmoid or (self.ending.gives_masks and not self.ending.activation)
         is_activated = not self.ending.activation and are_probabilities(scores)

@@ -1,9 +1,6 @@
 """voxboost reads a bundle's scans itself, and hands them over as MONAI's `LoadImaged` would."""
 
-import contextlib
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy
@@ -13,7 +10,6 @@ from monai.utils import get_equivalent_dtype
 
 from voxboost.integrations.bundles.steps import TRUTH, stock_name
 from voxboost.scans import recipes
-from voxboost.scans.formats import nifti
 from voxboost.scans.scan import Grid, Scan
 
 _ROUNDING = 5e-3  # voxels
@@ -86,18 +82,10 @@ def _as_itk_rounds(grid: Grid) -> Grid:
     """ITK's affine for a NIfTI header differs from nibabel's in its last digits, which decide ties and sizes."""
     if grid.header is None:
         return grid
-    import SimpleITK
-
     from voxboost.scans.formats import itk
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(RuntimeError):
-        path, reader = Path(folder, "header.nii"), SimpleITK.ImageFileReader()
-        path.write_bytes(nifti.header_for(grid, grid.size[::-1], numpy.uint8))
-        reader.SetFileName(str(path))
-        reader.ReadImageInformation()
-        theirs = grid._replace(affine=itk.grid_of(reader).affine)
-        return theirs if theirs.orientation == grid.orientation and grid.offset_of(theirs) < _ROUNDING else grid
-    return grid
+    theirs = grid._replace(affine=itk.reading_of_header(grid).affine)
+    return theirs if theirs.orientation == grid.orientation and grid.offset_of(theirs) < _ROUNDING else grid
 
 
 def _check(loader: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from voxboost.core.messages import counted
+from voxboost.integrations import checkpoints
 from voxboost.integrations.nnunet import networks, postprocessing, trainers, validation
 from voxboost.integrations.nnunet.labels import Labels
 from voxboost.integrations.nnunet.plans import Unsupported, check_supported, configuration_of
@@ -69,7 +70,8 @@ def load(folder: Path, choices: Choices) -> Recipe:
     )
     earlier_labels = labels.foreground if previous else []
     sizes = channels + len(earlier_labels), labels.classes
-    models = _networks(dict(zip(paths, saved, strict=True)), plans, dataset, sizes, choices.any_trainer)
+    is_planned = choices.any_trainer or saved[0].trainer in trainers.FAMILIAR
+    models = _networks(dict(zip(paths, saved, strict=True)), plans, dataset, sizes, is_planned)
     if max(mirror, default=0) >= len(configuration["patch_size"]):
         raise ValueError(f"{paths[0]}: its mirroring axes {mirror} do not fit a 2D configuration")
     recipe = Recipe(
@@ -94,10 +96,9 @@ def load(folder: Path, choices: Choices) -> Recipe:
         for_nnunet=NnunetExport(reader.properties, {"plans.json": plans, "dataset.json": dataset}),
         needs_voxel_size=reader.needs_voxel_size,
         trained_on=reader.trained_on(dataset.get("file_ending")),
-        has_own_trainer=not choices.any_trainer and saved[0].trainer not in trainers.FAMILIAR,
+        has_own_trainer=not is_planned,
+        trainer_files=() if is_planned else trainers.external_source(saved[0].trainer),
     )
-    if recipe.has_own_trainer:
-        recipe.trainer_files = trainers.external_source(saved[0].trainer)
     if previous:
         _make_alike(recipe, [previous])
     if choices.postprocess and (path := postprocessing.find(folder, folds)):
@@ -110,11 +111,10 @@ def _networks(
     plans: Mapping[str, Any],
     dataset: Mapping[str, Any],
     sizes: tuple[int, int],
-    any_trainer: bool,
+    is_planned: bool,
 ) -> dict[Path, nn.Module]:
     """For each checkpoint, with these numbers of channels and classes. As in nnU-Net, the first names the trainer."""
     path, first = next(iter(saved.items()))
-    is_planned = any_trainer or first.trainer in trainers.FAMILIAR
     with blaming(path.parents[1] / "plans.json"):
         configuration = configuration_of(plans, first.configuration)
         configuration.pop("inherits_from", None)
@@ -132,8 +132,7 @@ def _networks(
             given = f"{counted(sizes[0], 'input channel')} and {counted(sizes[1], 'class')}"
             detail = " ".join(str(error).split())[:300]
             raise ValueError(f"{path}, plans.json and dataset.json ({given}) do not fit together: {detail}") from None
-        with blaming(path):
-            validation.check_weights(network.float().eval())
+        checkpoints.check_weights(network.float().eval(), path)
         for values in (*network.parameters(), *network.buffers()) if is_planned else ():
             values.data = values.data.clone()  # they are mapped from the file, which training may overwrite
     return dict(zip(saved, built, strict=True))

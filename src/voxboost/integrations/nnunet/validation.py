@@ -70,11 +70,6 @@ def read_checkpoint(path: Path) -> Checkpoint:
         return Checkpoint(saved["trainer_name"], name, mirror, checkpoints.without_wrapper_names(weights))
 
 
-def check_weights(network: torch.nn.Module) -> None:
-    if fault := checkpoints.fault_in(network):
-        raise ValueError(fault)
-
-
 def channels_of(dataset: Mapping[str, Any]) -> int:
     key = "modality" if "modality" in dataset and not dataset.get("channel_names") else "channel_names"
     _require(dataset, key, "a name for each channel", lambda names: isinstance(names, (dict, list)) and bool(names))

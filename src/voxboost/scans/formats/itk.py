@@ -153,8 +153,11 @@ def _held(path: Path, header: bytes, start: int) -> int:
 
 def reading_of(grid: Grid) -> Grid:
     """The grid that ITK reads from a NIfTI header that states several, if it reads any."""
-    if grid.header is None or nifti.states_one_grid(grid):
-        return grid
+    return grid if grid.header is None or nifti.states_one_grid(grid) else reading_of_header(grid)
+
+
+def reading_of_header(grid: Grid) -> Grid:
+    """With the voxel size and the affine that ITK reads from its NIfTI header, if ITK opens that."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "header.nii")
         path.write_bytes(nifti.header_for(grid, grid.size[::-1], numpy.uint8))

@@ -35,6 +35,11 @@ def orders(orientation: str) -> list[str]:
     return list(map("".join, itertools.permutations(orientation)))
 
 
+def in_order_of(orientation: str, other: str) -> str:
+    """Its three directions, with its axes in the other's order."""
+    return next(each for each in orders(orientation) if anatomical_axes(each) == anatomical_axes(other))
+
+
 def all_orientations(first: str) -> list[str]:
     flips = [axes for count in range(4) for axes in itertools.combinations(range(3), count)]
     return [reflected(order, *axes) for order in orders(first) for axes in flips]

@@ -41,9 +41,7 @@ class Poll:
 
     def like(self, orientation: str) -> str:
         """Where only the order of the axes counts, none is reflected."""
-        order = evidence.anatomical_axes(orientation)
-        own = next(each for each in evidence.orders(self.usual) if evidence.anatomical_axes(each) == order)
-        return own if self._ignores_reflections else orientation
+        return evidence.in_order_of(self.usual, orientation) if self._ignores_reflections else orientation
 
     def ask(self, probe: Probe, likely: str | None, announce: Callable[[], None]) -> Verdict | None:
         """`likely` is what scans that are stored otherwise have shown. `announce` is called before a long search."""

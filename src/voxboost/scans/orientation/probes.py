@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from voxboost.scans.orientation.evidence import Entropies, anatomical_axes, orders
+from voxboost.scans.orientation.evidence import Entropies, anatomical_axes, in_order_of
 from voxboost.scans.prediction import Predictor
 from voxboost.scans.scan import Scan
 from voxboost.windows import labelling
@@ -52,7 +52,7 @@ class Probe:
             yield Probe(self._predictor, self._scan, {**_CENTRE, axis: share})
 
     def _window(self, orientation: str) -> torch.Tensor | None:
-        order = next(each for each in orders(self._usual) if anatomical_axes(each) == anatomical_axes(orientation))
+        order = in_order_of(self._usual, orientation)
         if order not in self._windows:
             try:
                 self._windows[order] = self._cut(order)
