@@ -27,6 +27,7 @@ OTHER_VENV := .other-torch/$(or $(RELEASE),newest)
 OTHER_INSTALL := $(BIN)/uv pip install --quiet --python $(OTHER_VENV)/bin/python
 SHORT_SUITE := $(addprefix tests/,platforms core/test_unseen_torch.py launch/test_enable.py \
 	eager/test_unwatched_code.py eager/test_stocks_layout.py eager/test_saved_tensors.py eager/test_backward_passes.py \
+	eager/test_tape.py eager/test_random_replays.py \
 	graph/test_entrances.py graph/test_torchscript.py modules/test_behaviour.py modules/test_training.py \
 	integrations/test_nnunet_hooks.py)
 

@@ -61,8 +61,24 @@ def _remove_operator(name):
     vars(torch.ops.aten).pop(name, None)
 
 
+def _rename(name):
+    """Torch spells a bare name throughout its own code. So voxboost gets another spelling, which comes to the same."""
+    from voxboost.core import torch_bindings
+
+    def spelled(given):
+        return f"_former{given}" if given == name else given
+
+    needed_attribute = torch_bindings.needed_attribute
+    torch_bindings.needed_attribute = lambda example, given: needed_attribute(example, spelled(given))
+    torch_bindings.unchecked_name = spelled
+    assert "voxboost.core.torch_private" not in sys.modules
+
+
 def alter(path, change):
     """False if this torch has no such name, or the change does not apply to it."""
+    if change == "renamed":
+        _rename(path)
+        return True
     try:
         owner, name = _owner(path)
         original = getattr(owner, name)
@@ -110,7 +126,7 @@ class Entrances:
             return self.model(self.x) + self.script(self.x)
 
     def unpickle(self, voxboost):
-        return (pickle.loads(self.pickled) if voxboost else self.model)(self.x)
+        return pickle.loads(self.pickled if voxboost else pickle.dumps(self.model))(self.x)
 
     def torchscript(self, voxboost):
         return (voxboost.accelerate(self.script) if voxboost else self.script)(self.x)

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from voxboost.core import ledger, torch_scripts
-from voxboost.eager import watching
-from voxboost.jit import buffers, machine
+from voxboost.eager import tape, watching
+from voxboost.jit import machine
+from voxboost.plan import cache
 
+pytest.register_assert_rewrite("random_programs")
 torch_scripts.let_monai_import()
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
@@ -18,9 +20,9 @@ if not torch.cuda.is_available():
 def pytest_configure(config):
     """Parallel workers inherit this kernel cache."""
     if "VOXBOOST_CACHE_DIR" not in os.environ:
-        cache = tempfile.TemporaryDirectory(prefix="voxboost-")
-        config.add_cleanup(cache.cleanup)
-        os.environ["VOXBOOST_CACHE_DIR"] = cache.name
+        folder = tempfile.TemporaryDirectory(prefix="voxboost-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["VOXBOOST_CACHE_DIR"] = folder.name
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +57,14 @@ def small_tensors_reach_the_kernels(monkeypatch):
     monkeypatch.setattr("voxboost.ops.handover.ENABLED", False)
 
 
+@pytest.fixture(autouse=True)
+def nothing_is_planned():
+    """Tests change the constants and rules that plans follow from."""
+    yield
+    cache.forget()
+    tape.entries.clear()
+
+
 def pytest_addoption(parser):
     parser.addoption("--guard", choices=["before", "after"], help="put a forbidden page beside every buffer")
     parser.addoption("--tiles-of", help="use this row of the machine table, on this processor's instructions")
@@ -71,5 +81,6 @@ def altered_machine(request):
             host = dataclasses.replace(machine.host(), isa=isa)
             patch.setattr(machine, "host", lambda: host)
         if side := request.config.getoption("--guard"):
-            guard_pages.install(patch, side, buffers)
+            guard_pages.install(patch, side)
+        cache.forget()
         yield

@@ -12,6 +12,7 @@ import torch
 
 import voxboost
 from voxboost.core import recorder
+from voxboost.cpu.convolution import balance, pairs, pointwise
 
 CHANNELS_LAST = torch.channels_last_3d
 ROOT = Path(__file__).parents[1]
@@ -97,6 +98,34 @@ def python(*arguments, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+HALF_PRECISION_KERNELS = {pairs.narrow_weights, balance._measure, balance._scale, pointwise._judge}
+
+
+def only_plan(monkeypatch):
+    """Nothing is compiled or launched. Gives the set that each planned routine and spec is added to."""
+    planned = set()
+
+    class Idle:
+        def __init__(self, steps, openmp):
+            planned.update((step.routine, step.spec) for step in steps if step.routine)
+
+        def run(self, addresses):
+            pass
+
+        def stepper(self, addresses):
+            return lambda step: True
+
+    monkeypatch.setattr("voxboost.plan.plans.Program", Idle)
+    monkeypatch.setattr("voxboost.cpu.self_test.failure", lambda: None)
+    return planned
+
+
+def plan_for_threads(monkeypatch, count):
+    """Plans are made for this many threads, and one thread runs them."""
+    monkeypatch.setattr("voxboost.plan.threads.count", lambda: count)
+    monkeypatch.setattr("voxboost.runtime.team.run", lambda function, frame, *_: function.call(frame))
 
 
 @contextlib.contextmanager

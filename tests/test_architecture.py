@@ -2,6 +2,9 @@ import ast
 import re
 from pathlib import Path
 
+import private_names
+import pytest
+import torch
 from support import python
 
 import voxboost
@@ -18,7 +21,10 @@ LAYERS = [
         "eager",
         "ops",
         "pending",
+        "ir",
         "cpu cuda mps",
+        "plan",
+        "runtime",
         "jit",
         "core",
     ),
@@ -42,9 +48,63 @@ def test_imports_point_down():
             assert other == own or DEPTH[other] > DEPTH[own], f"{file} imports {other}"
 
 
-def test_private_torch_is_kept_in_core():
-    users = [file for file in PACKAGE.rglob("*.py") if re.search(r"(torch|aten)\._[a-zA-Z]", file.read_text("utf-8"))]
-    assert users and all(file.match("core/torch_*.py") for file in users), users
+MOST_PRIVATE_NAMES = 78  # lower it whenever one goes
+# Words with a leading underscore that are not torch's. Any other is taken to be.
+NOT_TORCHS = {
+    "voxboost": r"_voxboost_\w+ _first_verdict _crew _watcher _network _runnable _read_checkpoint"
+    " _evaluator_requires _masks _probabilities",
+    "Python": "_replace _asdict _fields _field_defaults _make _getframe _xoptions _exit _reconstructor"
+    " _thread _queue _asyncio _lsprof _greenlet",
+    "MONAI": "_target_ _meta_ _mode_ _requires_ _loader",
+    "nnU-Net": r"_internal_\w+ _kw_requires_import _best_ema _get_deep_supervision_scales _finish _warmup"
+    r" _DASeg\w+ _MOSAIC\w+ _noDummy2DDA _onlyMirror\w+ _probabilistic\w+",
+    "other libraries": r"_reconstruct _core _configthreadlocale _load_virtual_frames _ALLOC\w+",
+    "the ends of longer words": "_norm _LabelValue",
+}
+
+
+def test_private_names_of_torch_are_few():
+    """Each lookup in `core/torch_private.py` counts as one name, whether it is needed, optional or only compared.
+
+    So do those for one version of torch alone, those without an underscore in a private module, and the beginnings of
+    names. The modules on a name's path, an operator's overloads and a private object's public members are not counted.
+    """
+    tree = ast.parse(private_names.HOME.read_text("utf-8"))
+    names = [text for _, text in private_names.declarations(tree)]
+    assert all(isinstance(text, ast.Constant) for text in names)
+    assert len({text.value for text in names}) == len(names) == MOST_PRIVATE_NAMES
+    for text in names:
+        text.value = ""
+    assert not list(private_names.private_words(tree))
+
+
+def test_private_names_of_torch_are_spelled_in_one_module():
+    allowed = re.compile("|".join(" ".join(NOT_TORCHS.values()).split()))
+    bases = torch.nn.Module(), torch.Tensor, torch.autograd.Function
+    inherited = {name for base in bases for name in dir(base) if re.match("_[a-zA-Z]", name)}
+    bare = {name.rpartition(".")[2] for name in private_names.declared() if not name.endswith("__")}
+    distinctive = {name for name in bare if re.search("[a-z]_[a-z]|[a-z][A-Z]", name)}  # unlike `load`
+    trees = {file: ast.parse(file.read_text("utf-8")) for file in PACKAGE.rglob("*.py") if file != private_names.HOME}
+    members = set().union(*map(private_names.defined_in, trees.values()))
+    for file, tree in trees.items():
+        own = private_names.defined_in(tree) - inherited - bare
+        words = set(private_names.private_words(tree, members)) - own
+        strings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+        assert not [word for word in words if not allowed.fullmatch(word)], file
+        assert not inherited.intersection(private_names.members_of_subclasses(tree)), file
+        assert not strings & distinctive, file
+        assert file.name == "torch_bindings.py" or not list(private_names.declarations(tree)), file
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        *("torch._a.b", "x._a", "self._a", "import torch._a", "from torch._a import b", "from torch import _a"),
+        *("getattr(x, '_a')", "name == 'aten::_a'", "f'{x}._a'", "f(_a=1)"),
+    ],
+)
+def test_the_search_finds_every_way_of_naming_a_private_part(code):
+    assert list(private_names.private_words(ast.parse(code))) == ["_a"]
 
 
 def test_the_package_needs_none_of_its_extras():

@@ -111,12 +111,15 @@ MONAI = {
 
 # At these sizes the shipped rule rightly leaves many of their layers to stock, or for the last group, all of them.
 SMALL_NETWORKS = {
-    *("AutoEncoder", "AutoencoderKL", "Classifier", "ControlNet", "Critic", "DAF3D", "DiNTS", "MedNeXt"),
-    *("DiffusionModelUNet", "Discriminator", "EfficientNetBN", "GlobalNet", "MultiScalePatchDiscriminator", "UNet"),
+    *("AutoEncoder", "AutoencoderKL", "Classifier", "ControlNet", "Critic", "DAF3D", "DiNTS"),
+    *("DiffusionModelUNet", "Discriminator", "GlobalNet", "MultiScalePatchDiscriminator", "UNet"),
     *("Regressor", "ResNet", "SPADEAutoencoderKL", "SPADEDiffusionModelUNet", "VQVAE", "VarAutoEncoder"),
     *("VISTA3D", "VoxelMorphUNet"),
 }
-TINY_NETWORKS = {"ConvNeXt", "DenseNet", "MaskedAutoEncoderViT", "PatchDiscriminator", "SPADENet", "ViT", "ViTAutoEnc"}
+TINY_NETWORKS = {
+    *("ConvNeXt", "DenseNet", "EfficientNetBN", "MaskedAutoEncoderViT", "MedNeXt", "PatchDiscriminator", "SPADENet"),
+    *("ViT", "ViTAutoEnc"),
+}
 
 
 def tensors(result):

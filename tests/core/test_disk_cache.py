@@ -8,8 +8,8 @@ import torch
 from voxboost.core import disk_cache
 from voxboost.jit import machine
 from voxboost.jit.builder import Builder
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Pointer
+from voxboost.plan.kernel import Kernel
 
 
 @pytest.fixture(autouse=True)

@@ -1,16 +1,15 @@
 """On a torch whose private parts differ, a program gets stock's results and one warning, and never an error."""
 
-import ast
 import json
 import os
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import altered_torch
 import nibabel
 import numpy
+import private_names
 import pytest
 import torch
 import torchscript
@@ -21,43 +20,14 @@ from voxboost.core import torch_storage
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="each case runs in a forked child")
 
-CLASSES = {"Tensor": torch.Tensor, "UntypedStorage": torch.UntypedStorage, "nn.Module": torch.nn.Module}
+
+def names_for(*lookups):
+    """Each private name that goes through a lookup that begins so, with that lookup."""
+    return {name: lookup for name, lookup in sorted(private_names.declared().items()) if lookup.startswith(lookups)}
 
 
-def is_private(name):
-    return name.startswith("_") and not name.endswith("__")
-
-
-def names_in(node):
-    """Those below `torch` that this node of our source uses, and whether it says that it can do without each."""
-    if isinstance(node, ast.Call) and node.args and isinstance(node.args[0], ast.Constant):
-        lookup = ast.unparse(node.func).rpartition(".")[2]
-        if lookup.startswith(("needed", "optional")):
-            yield node.args[0].value, lookup.startswith("optional")
-    elif isinstance(node, ast.Attribute) and is_private(node.attr):
-        for owner, kind in CLASSES.items():
-            if hasattr(kind, node.attr):
-                yield f"{owner}.{node.attr}", False
-    if isinstance(node, ast.Attribute):
-        written = [ast.unparse(node).replace("aten.", "torch.ops.aten.", ast.unparse(node).startswith("aten."))]
-    elif isinstance(node, (ast.Import, ast.ImportFrom)):
-        written = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
-    else:
-        written = []
-    for path in written:
-        if path.startswith("torch.") and path.replace(".", "").isidentifier():
-            yield path.removeprefix("torch."), False
-
-
-def private_names():
-    """Each path, and whether it is optional."""
-    files = Path(voxboost.__file__).parent.rglob("*.py")
-    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text("utf-8"))))
-    found = {}
-    for path, is_optional in (each for node in nodes for each in names_in(node)):
-        if any(map(is_private, path.split("."))):
-            found[path] = found.get(path, False) or is_optional
-    return dict(sorted(found.items()))
+BARE_NAMES = names_for("needed_attribute", "unchecked_name")
+PATHS = {name: lookup for name, lookup in names_for("").items() if name not in BARE_NAMES}
 
 
 def observed(folder, cases):
@@ -90,35 +60,31 @@ def is_on_stock(seen):
     return is_said and status == 1 and not seen["launches"]
 
 
-def test_the_search_finds_every_way_of_naming_a_private_part():
-    code = """
-from torch.utils._a import b
-torch._C._c, aten._d.default, tensor._version, torch.nn.Conv3d
-needed("_C._e"), torch_bindings.optional_variable("f._g", 0)
-"""
-    found = {each for node in ast.walk(ast.parse(code)) for each in names_in(node)}
-    needed = ["utils._a.b", "_C._c", "ops.aten._d.default", "Tensor._version", "_C._e"]
-    assert found >= {*((path, False) for path in needed), ("f._g", True)}
-
-
 @needs_fork
 def test_each_private_name_removed_in_turn(tmp_path):
-    names = private_names()
-    results = observed(tmp_path, with_every_entrance(names, "removed"))
-    assert len(results) > 0.8 * len(names) > 40
+    results = observed(tmp_path, with_every_entrance(PATHS, "removed"))
+    assert len(results) > 0.8 * len(PATHS) > 30
     for (path, *_), seen in results:
         if not seen["ran"]:  # torch itself can run nothing without it
             assert seen["info"][0] == 1, path
-        elif names[path] or not seen["warnings"]:  # some are needed only where a newer name is absent
+        elif PATHS[path].startswith("optional"):
             assert is_on_kernels(seen), (path, seen)
         else:
             assert is_on_stock(seen) and f"torch.{path} is missing" in seen["warnings"][0], (path, seen)
 
 
 @needs_fork
+def test_each_bare_name_renamed_in_turn(tmp_path):
+    results = observed(tmp_path, with_every_entrance(BARE_NAMES, "renamed"))
+    assert len(results) == len(BARE_NAMES)
+    for (name, *_), seen in results:
+        assert is_on_stock(seen) or (BARE_NAMES[name] == "unchecked_name" and is_on_kernels(seen)), (name, seen)
+
+
+@needs_fork
 @pytest.mark.parametrize("change", ["raises", "does nothing"])
 def test_each_private_function_changed_in_turn(tmp_path, change):
-    results = observed(tmp_path, with_every_entrance(private_names(), change))
+    results = observed(tmp_path, with_every_entrance(PATHS, change))
     assert len(results) > 20
     for (path, *_), seen in results:
         assert not seen["ran"] or is_on_stock(seen) or is_on_kernels(seen), (path, seen)
@@ -136,7 +102,7 @@ def test_each_entrance_checks_for_itself(tmp_path):
 
 PROGRAM = """
 import torch
-del torch._C._set_throw_on_mutable_data_ptr
+torch.Tensor._base = None  # names are looked up as torch is imported, so it is too late to remove one
 model, x = torch.nn.Sequential(torch.nn.Conv3d(16, 16, 3), torch.nn.ReLU()), torch.randn(1, 16, 32, 32, 32)
 assert all(torch.equal(model(x), model[0].forward(x).relu()) for _ in range(2))
 """
@@ -147,7 +113,7 @@ def test_run_says_so_once_and_the_program_goes_on():
     done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300)
     assert done.returncode == 0, done.stderr
     warning, summary = done.stderr.splitlines()
-    assert "torch._C._set_throw_on_mutable_data_ptr is missing" in warning and "accelerated nothing" in summary
+    assert "views has changed" in warning and "accelerated nothing" in summary
 
 
 def test_segment_writes_stocks_labels_from_a_torchscript_file(tmp_path):

@@ -27,4 +27,4 @@ def test_host_costs_are_measured_without_a_gpu(tmp_path):
     suite = json.loads((tmp_path / "host.json").read_text("utf-8"))["suites"]["gpu-host"]
     launches = {name: row["Triton launches"] for name, row in suite["rows"].items()}
     assert [launches[name] for name in ("max pooling", "instance norm", "instance norm, both passes")] == [1, 3, 6]
-    assert len(suite["targets"]) == 4 and "launches nothing" in suite["method"]
+    assert len(suite["targets"]) == 5 and "launches nothing" in suite["method"]

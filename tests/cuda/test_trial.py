@@ -283,9 +283,9 @@ def test_a_network_keeps_one_layout(first_layer, keeps_ours, device, monkeypatch
 
 @pytest.mark.parametrize(
     ("stocks_block", "trains", "keeps_ours"),
-    [(0.9e-3, False, False), (1.2e-3, False, True), (1.8e-3, True, False), (2.4e-3, True, True)],
+    [(0.55e-3, False, False), (0.7e-3, False, True), (1.7e-3, True, False), (2.0e-3, True, True)],
 )
-def test_the_host_is_charged_a_millisecond_a_block_in_each_pass(stocks_block, trains, keeps_ours, device, monkeypatch):
+def test_the_host_is_charged_for_each_block(stocks_block, trains, keeps_ours, device, monkeypatch):
     def verdict(name, key, device, setting, prepare):
         return contest.Verdict(next(iter(prepare().candidates)), "", 1e-6, stocks_block / 2)
 

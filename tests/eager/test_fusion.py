@@ -49,9 +49,7 @@ def steps_of(request):
             results = ours(x)
         for mine, stock in zip(results, expected, strict=True):
             assert distance(mine, stock) < tolerance and distance(x, exact) < tolerance
-        writing = [
-            step for step in steps if step.operator != "convert" and (step.kernels or "norm" not in step.operator)
-        ]
+        writing = [step for step in steps if step.operator != "convert" and step.method != "in its reader"]
         return [(step.operator, *(name for name in step.fused if name != "bias")) for step in writing]
 
     return run
@@ -139,22 +137,17 @@ def test_slices_and_elementwise_calls_need_no_conversion():
 @pytest.mark.parametrize("poisoned", [False, True])
 @pytest.mark.parametrize("entrance", ["accelerate", "compile"])
 @torch.no_grad()
-def test_a_spent_input_is_given_back_slab_by_slab(entrance, poisoned, monkeypatch):
-    released = []
-
-    def release(volume, start, stop):
-        released.append(stop - start)
-        volume.permute(0, 2, 3, 4, 1).view(-1)[start // 4 : stop // 4] = 1e9
-
-    monkeypatch.setattr(slabs, "SLAB_BYTES", 4000)
-    monkeypatch.setattr("voxboost.jit.buffers.release", release)
-    model, x = Layers(lambda m, x: F.group_norm(m.b(m.instance(m.a(x))) + x, 1)).eval(), torch.randn(2, 5, 23, 8, 9)
+def test_a_result_lies_over_its_spent_input(entrance, poisoned, monkeypatch):
+    monkeypatch.setattr(slabs, "SLAB_BYTES", 40_000)
+    monkeypatch.setattr("voxboost.plan.placement._LEAST_SHARED_BYTES", 0)
+    model, x = Layers(lambda m, x: m.a(m.b(m.instance(m.a(x)))) + x).eval(), torch.randn(2, 5, 230, 16, 18)
     if poisoned:
-        model.body = lambda m, x: m.b(m.a(x)) + x
-        x[1, 0, 15, 4, 4] = torch.nan
-    ours = ENTRANCES[entrance](copy.deepcopy(model), x)(x)
-    torch.testing.assert_close(ours, model(x), atol=1e-4, rtol=1e-4, equal_nan=True)
-    assert len(released) == 12 and sum(released) == 2 * x.nbytes  # the input's copy, and the first result
+        model.body = lambda m, x: m.a(m.b(m.a(x))) + x
+        x[1, 0, 150, 4, 4] = torch.nan
+    ours = ENTRANCES[entrance](copy.deepcopy(model), x)
+    with on_kernels() as steps:
+        torch.testing.assert_close(ours(x), model(x), atol=1e-4, rtol=1e-4, equal_nan=True)
+    assert steps[0].plan.arena_bytes < 2.9 * x.nbytes  # the two copies of the input, and little more
 
 
 def every_order_of_operands(model, x):

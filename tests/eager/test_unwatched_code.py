@@ -19,7 +19,7 @@ from torch import nn
 import voxboost
 from voxboost.core import recorder, torch_storage
 from voxboost.eager import session
-from voxboost.pending import fusion, placeholders
+from voxboost.pending import computing, placeholders
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -191,7 +191,7 @@ def test_pending_work_is_launched_before_a_stream_or_an_event_is_used(name):
 @torch.no_grad()
 def test_pending_work_stays_on_its_stream_after_a_switch_that_no_call_shows(monkeypatch):
     default, side = SimpleNamespace(cuda_stream=0), SimpleNamespace(cuda_stream=1)
-    entered, launched_on, compute = [default], [], fusion.compute
+    entered, launched_on, compute = [default], [], computing.compute_all
 
     @contextlib.contextmanager
     def enter(stream):
@@ -207,7 +207,7 @@ def test_pending_work_stays_on_its_stream_after_a_switch_that_no_call_shows(monk
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: entered[-1])
     monkeypatch.setattr(torch.cuda, "default_stream", lambda: default)
     monkeypatch.setattr(torch.cuda, "stream", enter)
-    monkeypatch.setattr(fusion, "compute", lambda value: launched_on.append(entered[-1]) or compute(value))
+    monkeypatch.setattr(computing, "compute_all", lambda value: launched_on.append(entered[-1]) or compute(value))
     (ours, exact), x = twins(Around(on_the_side)), torch.randn(1, 2, 7, 8, 9)
     assert distance(ours(x), exact(x.double())) < 1e-5
     assert launched_on and side not in launched_on

@@ -13,8 +13,10 @@ import voxboost
 from voxboost import functional
 from voxboost.core import ledger
 from voxboost.cpu import convolution, self_test
-from voxboost.jit import compiler, machine, threads
-from voxboost.jit.kernel import Kernel
+from voxboost.jit import compiler, machine
+from voxboost.plan import threads
+from voxboost.plan.kernel import Kernel
+from voxboost.runtime import team
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch may not export its runtime")
@@ -34,7 +36,7 @@ def test_own_thread_pool(monkeypatch):
     monkeypatch.setattr(threads, "openmp", lambda: None)
     with thread_count(4):
         check("conv3d", volume(1, 16, 20, 20, 20), torch.randn(16, 16, 3, 3, 3))
-    assert threads._own_pool.cache_info().currsize == 1
+    assert team._own_pool.cache_info().currsize == 1
 
 
 def test_several_python_threads_share_a_model():
@@ -61,7 +63,7 @@ def test_forked_loader_worker():
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_a_forked_child_runs_serially_whatever_torch_says():
     code = (
-        "import os, torch; from voxboost.jit import threads; torch.set_num_threads(4)\n"
+        "import os, torch; from voxboost.plan import threads; torch.set_num_threads(4)\n"
         "if os.fork() == 0: print(threads.count(), flush=True); os._exit(0)\n"
         "os.wait(); print(threads.count())"
     )
@@ -74,7 +76,7 @@ def test_a_thousand_new_sizes_compile_nothing_and_hold_no_more_memory(monkeypatc
         *(nn.MaxPool3d(3, 2, 1), nn.AvgPool3d(1), nn.ConvTranspose3d(8, 8, 2, 2), nn.Conv3d(8, 2, 1)),
     )
     ours = voxboost.accelerate(model)
-    sizes = list(itertools.product(range(31, 42), repeat=3))
+    sizes = list(itertools.product(range(31, 43), repeat=3))
     random.Random(0).shuffle(sizes)
 
     def run(sizes):
@@ -83,6 +85,9 @@ def test_a_thousand_new_sizes_compile_nothing_and_hold_no_more_memory(monkeypatc
                 ours(torch.ones(1, 1, *size))
         gc.collect()
 
+    # Entries differ in size, so what two large caches hold would vary by more than a leak.
+    monkeypatch.setattr("voxboost.eager.tape._MOST_ENTRIES", 64)
+    monkeypatch.setattr("voxboost.plan.cache._MOST_LAUNCHES", 200)
     run([(64, 48, 40)])
     monkeypatch.setattr(Kernel, "_load", lambda *_: pytest.fail("a new kernel was needed"))
     run(sizes[:1000])  # which fills the bounded caches of plans

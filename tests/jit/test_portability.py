@@ -9,7 +9,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import pytest
 import torch
-from support import python, twins, volume
+from support import HALF_PRECISION_KERNELS, only_plan, python, twins, volume
 from torch import nn
 
 from voxboost import functional
@@ -17,11 +17,12 @@ from voxboost.bench.studies import neon
 from voxboost.core.geometry import Samples
 from voxboost.core.settings import Settings
 from voxboost.cpu import labels, layout
-from voxboost.cpu.convolution import pairs
 from voxboost.eager import watching
 from voxboost.jit import compiler, machine, symbols
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.machine import KernelUnavailable, Machine
+from voxboost.plan import buffers, releasing
+from voxboost.plan.kernel import Kernel
+from voxboost.runtime import loop
 
 PROPERTIES = str(Path(__file__).parents[1] / "ops" / "test_properties.py")
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
@@ -91,7 +92,7 @@ def exercise_inference_kernels():
     def layers(x, weight):
         y = torch.conv3d(nn.functional.gelu(torch.conv3d(x, weight)), weight)
         tokens = (y * y.mean(1, keepdim=True).sqrt().sigmoid()).flatten(2).mT[..., :8]
-        return torch.conv3d(y, weight).movedim(1, -1) * 1, (tokens @ tokens.mT).softmax(-1) @ tokens
+        return torch.conv3d(y, weight).movedim(1, -1) * 1, (tokens @ tokens.mT).softmax(-1) @ tokens, y.softmax(1)
 
     for precision in ("float32", "half"):
         operands = volume(1, 64, 4, 4, 4), torch.ones(64, 64, 1, 1, 1)
@@ -116,10 +117,8 @@ def exercise_fused_steps(x):
 def test_every_kernel_compiles_without_unresolved_symbols(name, monkeypatch):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    launched = set()
+    launched = only_plan(monkeypatch)
     monkeypatch.setattr(machine, "host", lambda: TARGETS[name])
-    monkeypatch.setattr("voxboost.cpu.self_test.failure", lambda: None)
-    monkeypatch.setattr(Kernel, "__call__", lambda kernel, spec, *_, **__: launched.add((kernel, spec)))
     with fresh_plans():
         exercise_every_kernel()
         exercise_inference_kernels()
@@ -129,13 +128,13 @@ def test_every_kernel_compiles_without_unresolved_symbols(name, monkeypatch):
             watching.call(
                 torch.conv3d, (volume(1, 40, 18, 18, 18), torch.randn(32, 40, 3, 3, 3)), {}, Settings(precision="half")
             )
-        monkeypatch.setattr("voxboost.jit.threads.count", lambda: 64)
+        monkeypatch.setattr("voxboost.plan.threads.count", lambda: 64)
         functional.conv3d(
             volume(1, 256, 10, 10, 10), torch.randn(256, 256, 3, 3, 3, requires_grad=True)
         ).sum().backward()
-    unused = set() if TARGETS[name].isa.pair_multiplier else {pairs.narrow_weights}
+    unused = set() if TARGETS[name].isa.pair_multiplier else HALF_PRECISION_KERNELS
     assert {kernel.name for kernel, _ in launched} == {kernel.name for kernel in set(all_kernels()) - unused}
-    for kernel, spec in launched:
+    for kernel, spec in [*launched, (loop.replay, None), releasing.launch(buffers.empty((1,)))[:2]]:
         assert symbols.unresolved(kernel.compile(spec, TARGETS[name])) == []
 
 

@@ -2,12 +2,15 @@
 
 import pytest
 import torch
-from support import thread_count, volume
+from support import plan_for_threads, thread_count, volume
 
 from voxboost import functional
 from voxboost.bench.studies import scaling
-from voxboost.jit import machine, resources, threads
+from voxboost.jit import machine, resources
 from voxboost.ops import handover
+from voxboost.plan import threads
+from voxboost.plan.plans import Plan
+from voxboost.runtime.loop import IF_SET
 
 
 def write(root, files):
@@ -98,10 +101,13 @@ def test_more_threads_leave_more_small_calls_to_stock(monkeypatch):
 
 def test_a_deep_layer_has_work_for_64_threads(monkeypatch):
     x, weight, counts = volume(1, 256, 16, 16, 16), torch.randn(256, 256, 3, 3, 3, requires_grad=True), []
-    monkeypatch.setattr(threads, "count", lambda: 64)
-    monkeypatch.setattr(
-        threads, "run", lambda function, frame, _: counts.append(len(scaling.task_seconds(function, frame)))
-    )
+    monkeypatch.setattr(Plan, "_link", lambda plan, launches, link=Plan._link: link(plan, note(launches)))
+    plan_for_threads(monkeypatch, 64)
+
+    def note(launches):
+        counts.extend(each.tasks for each in launches if each.work > 1e6 and each.context.when != IF_SET)
+        return launches
+
     y = functional.conv3d(x, weight, padding=1)
     assert min(counts[-3:]) >= 48 and torch.allclose(y, torch.conv3d(x, weight, padding=1), atol=2e-2)
     y.sum().backward()

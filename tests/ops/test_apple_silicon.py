@@ -9,6 +9,7 @@ from support import distance, twins, volume
 from torch import nn
 
 from voxboost.core import recorder
+from voxboost.eager import tape
 from voxboost.jit import machine
 from voxboost.ops import handover
 
@@ -44,7 +45,9 @@ OTHERS = {
 def multiplies_on_a_kernel(case, is_apple, monkeypatch):
     monkeypatch.setattr(handover, "ENABLED", True)
     monkeypatch.setattr(handover, "_answers", {})
+    tape.entries.clear()
     monkeypatch.setattr(machine.Machine, "is_apple_silicon", is_apple)
+    monkeypatch.setattr(machine.Machine, "is_intel", False)
     (ours, exact), x = twins(case[0]()), case[1]()
     with recorder.recording() as steps:
         assert distance(ours(x), exact(x.double())) < 1e-5

@@ -144,15 +144,13 @@ def operator_samples():
     return {
         "convolve": (x, tensor(4, 4, 3, 3, 3), tensor(4), geometry, float32, True),
         "weight_gradient": (x, tensor(2, 4, 3, 3, 3), geometry, float32, True),
-        "normalize": (x, tensor(4), tensor(4), None, None, None, 2, 1e-5, "silu", 0.0),
         "normalize_backward": (
             x.detach(),
             x.detach(),
             None,
             None,
             None,
-            statistics,
-            statistics,
+            torch.stack([statistics] * 2, 1),
             2,
             1e-5,
             "relu",

@@ -9,7 +9,7 @@ from support import volume
 
 from voxboost import functional
 from voxboost.cpu import self_test
-from voxboost.jit.kernel import Kernel
+from voxboost.plan.kernel import Kernel
 
 X, W, ONES = volume(2, 4, 5, 5, 5), torch.randn(6, 4, 3, 3, 3), torch.ones(4)
 BAD_CALLS = [

@@ -129,7 +129,7 @@ def test_values_that_are_not_finite_land_where_stock_puts_them(value, where):
 
 
 def test_the_largest_possible_sum_fits(monkeypatch):
-    monkeypatch.setattr("voxboost.cpu.convolution.is_learned", lambda _: True)  # or else these weights stay float32
+    monkeypatch.setattr("voxboost.cpu.convolution.filters.find_written_down", lambda *_: None)  # which these are
     for inputs in (16, 32, 128, 256):
         layer, x = nn.Conv3d(inputs, 32, 3, bias=False), torch.ones(1, inputs, 18, 18, 18)
         layer.weight.fill_(1)

@@ -4,14 +4,13 @@ import random
 
 import pytest
 import torch
-from support import VIEWS, as_view, distance, is_last, twins, volume
+from support import VIEWS, as_view, distance, is_last, only_plan, twins, volume
 from torch import nn
 
 import voxboost
 from voxboost import functional
 from voxboost.bench import networks
 from voxboost.core import recorder
-from voxboost.jit.kernel import Kernel
 from voxboost.ops import handover
 
 LAYERS = {
@@ -93,7 +92,7 @@ def test_a_small_frozen_batch_norm_needs_no_conversion(monkeypatch):
     layer = nn.BatchNorm3d(8).eval()
     layer.running_mean.fill_(100)
     ours, exact = twins(layer)
-    monkeypatch.setattr("voxboost.ops.layout.quickly_as", None)
+    monkeypatch.setattr("voxboost.ops.conversions.quickly_as", None)
     assert is_last(ours(x)) and distance(ours(x), exact(x.double())) < 2e-5
 
 
@@ -135,18 +134,16 @@ def test_changed_options_and_half_precision_are_asked_afresh():
 
 
 @pytest.mark.parametrize("trains", [False, True])
-def test_nnunet_keeps_all_but_its_deepest_layers_on_kernels(trains, monkeypatch):
-    monkeypatch.setattr(Kernel, "__call__", lambda *_, **__: None)  # only the decisions matter
-    monkeypatch.setattr("voxboost.cpu.self_test.failure", lambda: None)
+def test_nnunet_keeps_all_its_layers_on_kernels(trains, monkeypatch):
+    only_plan(monkeypatch)
     with torch.set_grad_enabled(trains), recorder.recording() as records:
         voxboost.accelerate(networks.nnunet())(torch.zeros(1, 1, 64, 64, 64))
     convolutions = [record.fallback for record in records if record.operator == "convolution"]
-    assert convolutions[:6] == [None] * 6 and convolutions[-8:] == [None] * 8
+    assert convolutions == [None] * 28
 
 
 def test_a_large_first_layer_stays_on_kernels(monkeypatch):
-    monkeypatch.setattr(Kernel, "__call__", lambda *_, **__: None)
-    monkeypatch.setattr("voxboost.cpu.self_test.failure", lambda: None)
+    only_plan(monkeypatch)
     x = torch.empty(2, 4, 128, 128, 128, memory_format=torch.channels_last_3d)
     assert reasons(functional.conv3d, x, torch.zeros(32, 4, 3, 3, 3), None, 1, 1) == {None}
 
@@ -167,3 +164,26 @@ def test_a_bilinear_layer_that_is_one_matrix_product(batch, outputs, monkeypatch
     assert [step.fallback for step in steps] == ["one matrix product is faster for this shape"]
     results = [(each, *torch.autograd.grad(each.sin().sum(), tensors)) for each in (y, torch.bilinear(*tensors))]
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("channels", [2, 8, 15])
+def test_a_strided_pointwise_layer_of_few_channels_is_not_trained_by_stock(channels):
+    ours, exact = twins(nn.Conv2d(channels, 16, 1, 2))
+    x = torch.randn(7, channels, 16, 16).contiguous(memory_format=torch.channels_last)
+    assert set(reasons(ours, x)) == {None}
+    for model, given in ((ours, x), (exact, x.double())):
+        model(given).sum().backward()
+    assert distance(ours.weight.grad, exact.weight.grad) < 1e-5
+
+
+@pytest.mark.parametrize(("width", "is_intel", "is_ours"), [(48, True, True), (128, True, False), (128, False, True)])
+@torch.no_grad()
+def test_wide_linear_layers_are_mkls_on_intel(width, is_intel, is_ours, monkeypatch):
+    monkeypatch.setattr("voxboost.jit.machine.Machine.is_intel", is_intel)
+    monkeypatch.setattr("voxboost.jit.machine.Machine.is_apple_silicon", False)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    ours, exact = twins(nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)))
+    x = torch.randn(6000, width)
+    with recorder.recording() as steps:
+        assert distance(ours(x), exact(x.double())) < 1e-5
+    assert any(step.kernels for step in steps) == is_ours

@@ -13,7 +13,7 @@ from torch import nn
 
 import voxboost
 from voxboost.core import recorder
-from voxboost.jit.kernel import Kernel
+from voxboost.plan.kernel import Kernel
 
 SEEDS = range(*map(int, os.environ.get("VOXBOOST_TEST_SEEDS", "0:24").split(":")))
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

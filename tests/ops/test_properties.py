@@ -10,7 +10,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import VIEWS, as_view, check, distance, last, on_kernels
+from support import VIEWS, as_view, check, distance, last, on_kernels, plan_for_threads
 from torch import nn
 
 from voxboost import functional
@@ -245,8 +245,7 @@ def test_many_threads_change_no_bit_of_a_deep_layer(draw, monkeypatch):
         return F.conv3d(torch.cat([F.relu(F.instance_norm(x)), x], 1), weight, stride=stride, padding=1)
 
     for count in (1, draw.choice([16, 64])):
-        monkeypatch.setattr("voxboost.jit.threads.count", lambda count=count: count)
-        monkeypatch.setattr("voxboost.jit.threads.run", lambda function, frame, _: function.call(frame))
+        plan_for_threads(monkeypatch, count)
         y = watching.call(layer, (x, weight.requires_grad_()), {}, Settings())
         results.append((y, *torch.autograd.grad(y, weight, y.detach().sin())))
     assert torch.equal(results[0][0], results[1][0]) and distance(results[1][1], results[0][1]) < 1e-5
@@ -271,6 +270,7 @@ def test_a_head_writes_channels_first(draw, monkeypatch):
 
 @torch.no_grad()
 def test_an_upsampled_volume_is_never_written(draw, monkeypatch):
+    monkeypatch.setattr("voxboost.ops.convolution._FEW_WEIGHTS", math.inf)
     monkeypatch.setattr(slabs, "SLAB_BYTES", 64)
     stride, middle = three(draw, 1, 2, 2, 3), draw.choice(CHANNELS[1:])
     x = random_volume(draw, draw.choice(CHANNELS[1:]), (3, 3, 3), ["last"])
@@ -279,7 +279,6 @@ def test_an_upsampled_volume_is_never_written(draw, monkeypatch):
     skip[-1, 0, -1, 0, 0] = draw.choice([0.0, torch.nan])
     window = {"kernel_size": draw.choice([2, 3]), "stride": draw.choice([1, 1, 2]), "padding": draw.randint(0, 3)}
     after = nn.Conv3d(middle + 3 * (len(parts) - 1), draw.choice(CHANNELS[6:]), **window)
-    monkeypatch.setattr("voxboost.ops.convolution._FEW_WEIGHTS", math.inf)
 
     def decode(x, skip):
         both = up(F.relu(F.instance_norm(x))), skip

@@ -6,16 +6,15 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, distance, on_kernels, volume
+from support import HALF_PRECISION_KERNELS, check, distance, on_kernels, plan_for_threads, volume
 from torch import nn
 
 from voxboost.core.geometry import Samples
 from voxboost.core.settings import Settings
-from voxboost.cpu.convolution import pairs
 from voxboost.eager import watching
-from voxboost.jit import machine, threads
-from voxboost.jit.kernel import Kernel
+from voxboost.jit import machine
 from voxboost.ops import labels
+from voxboost.plan.kernel import Kernel
 
 
 def watched(function, *operands, precisions=("float32",)):
@@ -46,8 +45,7 @@ def both_precisions():
 
 def a_deep_layer_on_many_threads():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(threads, "count", lambda: 64)
-        patch.setattr(threads, "run", lambda function, frame, _: function.call(frame))
+        plan_for_threads(patch, 64)
         watched(
             lambda x, weight: F.conv3d(x, weight, padding=1), volume(1, 192, 4, 4, 4), torch.randn(160, 192, 3, 3, 3)
         )
@@ -80,6 +78,7 @@ def fusions():
     watched(
         lambda x, layer: (y := layer(x)) * y.mean(1, keepdim=True).sigmoid(), volume(1, 8, 3, 4, 5), nn.Conv3d(8, 8, 1)
     )
+    watched(lambda x, head: head(x).softmax(1), volume(1, 8, 3, 4, 5), nn.Conv3d(8, 9, 1))
     watched(lambda x, head: head(x), torch.randn(1, 8, 2, 16, 16), nn.Conv3d(8, 3, 1))
     watched(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *torch.randn(3, 2, 20, 8))
 
@@ -101,5 +100,5 @@ def test_every_kernel_runs_and_is_right(monkeypatch):
         case()
     modules = [module for name, module in sys.modules.items() if name.startswith("voxboost.cpu")]
     kernels = {value for module in modules for value in vars(module).values() if isinstance(value, Kernel)}
-    unused = set() if machine.host().isa.pair_multiplier else {pairs.narrow_weights}
+    unused = set() if machine.host().isa.pair_multiplier else HALF_PRECISION_KERNELS
     assert sorted(each.name for each in kernels - launched - unused) == []

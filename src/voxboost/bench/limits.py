@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from voxboost.jit import buffers, machine
+from voxboost.jit import machine
 from voxboost.jit.builder import Builder
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Real, Value
+from voxboost.plan import allocation
+from voxboost.plan.kernel import Kernel
 
 _CHAINS = 12
 _STEPS = 2_000_000
@@ -45,5 +46,5 @@ def measure() -> Limits:
     threads, floats = torch.get_num_threads(), _CHAINS * machine.host().isa.lanes
     operations = 2 * floats * _STEPS * threads
     arithmetic = _fastest(lambda: _multiply_add(None, threads, operations, floats, steps=_STEPS, factor=0.5))
-    source, target = buffers.flat(_COPIED_FLOATS).fill_(1), buffers.flat(_COPIED_FLOATS)
+    source, target = allocation.flat(_COPIED_FLOATS).fill_(1), allocation.flat(_COPIED_FLOATS)
     return Limits(operations / arithmetic, 2 * source.nbytes / _fastest(lambda: target.copy_(source)))

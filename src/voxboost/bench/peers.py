@@ -13,7 +13,7 @@ from torch import nn
 from voxboost.accelerate import accelerate
 from voxboost.bench.workloads import COMPILED, EINSUMS, HALF, INT8, ONE_THREAD, OURS, Workload
 from voxboost.core import torch_scripts
-from voxboost.jit import buffers
+from voxboost.plan import allocation
 
 NO_NNCF_TELEMETRY = (("NNCF_CI", "1"),)
 
@@ -52,7 +52,7 @@ def _memory_floor(setting: Setting) -> Callable[..., torch.Tensor]:
 
     def run(x: torch.Tensor) -> torch.Tensor:
         x.sum()
-        return buffers.allocate(x.shape, x.stride(), x.dtype).copy_(x)
+        return allocation.allocate(x.shape, x.stride(), x.dtype).copy_(x)
 
     return run
 

@@ -11,8 +11,9 @@ import torch
 import voxboost
 from voxboost.core import disk_cache, last_resort
 from voxboost.cpu import self_test
-from voxboost.jit import compiler, machine, threads
+from voxboost.jit import compiler, machine
 from voxboost.launch import status
+from voxboost.plan import threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 from voxboost.core import kinds
 from voxboost.core.messages import counted, duration
 from voxboost.graph import entrance as graphs
-from voxboost.jit import threads
+from voxboost.plan import threads
 from voxboost.scans.prediction import Stage
 
 # From nnU-Nets and MONAI's networks on two Zen 3 cores.

@@ -1,15 +1,18 @@
 """Descriptions of the work that a kernel can do while it writes its output."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+
+Memory = Any  # a buffer while a plan is being made, and otherwise a tensor; or None
+OVER_BATCH, FROZEN = 0, -1  # a norm's groups, where they are not a count of groups in each sample
 
 
 class Activation(NamedTuple):
     kind: str = "identity"  # or relu, leaky_relu, prelu, elu, silu, gelu, gelu_tanh
     alpha: float = 0.0  # the slope of leaky_relu, or the scale of elu
-    slopes: torch.Tensor | None = None  # the weight of prelu
+    slopes: Memory = None  # the weight of prelu
 
     def stock(self, x: torch.Tensor) -> torch.Tensor:
         """The definition that kernels must match. It never writes to `x`."""
@@ -30,19 +33,19 @@ DEFERRED_ACTIVATIONS = ("identity", "relu", "leaky_relu", "prelu")
 class Epilogue(NamedTuple):
     """activation(x · scale + shift + residual), with a scale and a shift for each channel."""
 
-    scale: torch.Tensor | None = None
-    shift: torch.Tensor | None = None
+    scale: Memory = None
+    shift: Memory = None
     activation: Activation = IDENTITY
-    residual: torch.Tensor | None = None
-    moments: torch.Tensor | None = None  # float64 [samples, 2, channels], to which the result's Σx and Σx² are added
+    residual: Memory = None
+    moments: Memory = None  # float64 [samples, 2, channels], to which the result's Σx and Σx² are added
     checks_range: bool = False  # the result stands only if float16 holds its values well
 
 
 class Source(NamedTuple):
     """A volume, and the norm and activation that whoever reads it has still to apply."""
 
-    volume: torch.Tensor
-    affine: torch.Tensor | None = None  # float32 [samples, 2, channels]: a scale and a shift
+    volume: Memory
+    affine: Memory = None  # float32 [samples, 2, channels]: a scale and a shift
     activation: Activation = IDENTITY  # only after an affine map
 
     @property

@@ -17,11 +17,18 @@ def dense_strides(shape: Sequence[int], channels_first: bool) -> tuple[int, ...]
     return depth * plane * channels, 1, plane * channels, width * channels, channels
 
 
-def is_dense(volume: torch.Tensor, channels_first: bool) -> bool:
+def viewed(x: torch.Tensor, rank: int) -> torch.Tensor:
+    """An image's height is a volume's depth, which has the long tiles and the slabs. A line lies along the width."""
+    while x.dim() != rank:
+        x = x.unsqueeze(-2) if x.dim() < rank else x.squeeze(-2)
+    return x
+
+
+def is_dense(volume: Any, channels_first: bool) -> bool:
     return volume.is_contiguous() if channels_first else volume.is_contiguous(memory_format=torch.channels_last_3d)
 
 
-def has_adjacent_channels(volume: torch.Tensor) -> bool:
+def has_adjacent_channels(volume: Any) -> bool:
     """Whether a batched or unbatched volume keeps each voxel's channels side by side."""
     return bool(volume.stride()[-4] == 1 or volume.shape[-4] == 1)
 

@@ -8,11 +8,24 @@ from typing import Any
 import torch
 from torch import nn
 
+from voxboost.core import torch_private
+
+# Their code calls only torch's operators, takes one path for inputs of one shape, and keeps no tensor.
+PLAIN_LAYERS = (
+    *("torch.nn.modules.", "dynamic_network_architectures."),
+    *(
+        f"monai.networks.nets.{name}"
+        for name in ("attentionunet", "basic_unet", "dynunet", "segresnet", "unet", "vnet")
+    ),
+    *(f"monai.networks.blocks.{name}" for name in ("acti_norm", "convolutions", "dynunet", "segresnet", "upsample")),
+)
+
 _VOLUME_LAYERS = (
     *(nn.Conv3d, nn.ConvTranspose3d, nn.BatchNorm3d, nn.InstanceNorm3d, nn.Bilinear),
     *(nn.MaxPool3d, nn.AdaptiveMaxPool3d, nn.AvgPool3d, nn.AdaptiveAvgPool3d),
     *(nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d),  # an image is a thin volume
 )
+_LAYERS_WITH_A_CONVOLUTION = 6
 _UNPOOLINGS = (nn.MaxUnpool1d, nn.MaxUnpool2d, nn.MaxUnpool3d)
 _NAMES_OF_INDICES = {
     "return_indices",
@@ -29,6 +42,28 @@ def is_volume_layer(module: nn.Module) -> bool:
 
 def may_take_volumes(module: nn.Module) -> bool:
     return isinstance(module, (nn.GroupNorm, nn.Upsample, torch.jit.ScriptModule)) or is_volume_layer(module)
+
+
+def is_made_of(model: nn.Module, modules: tuple[str, ...]) -> bool:
+    """Whether all its layers are classes from these Python modules, with no hook and nothing in place of `forward`."""
+    waiting, seen = [model], set()
+    while waiting:
+        if (layer := waiting.pop()) is not None and id(layer) not in seen:
+            state = vars(layer)
+            is_altered = "forward" in state or state[torch_private.FORWARD_HOOKS] or state[torch_private.PRE_HOOKS]
+            if is_altered or state.get(torch_private.COMPILED_CALL) or not type(layer).__module__.startswith(modules):
+                return False
+            seen.add(id(layer))
+            waiting += state[torch_private.CHILDREN].values()
+    return not (torch_private.global_hooks() or torch_private.global_pre_hooks())
+
+
+def light_layers(model: nn.Module) -> int:
+    """About how many of its layers can gain only passes over memory, and have no dense convolution to pay for them."""
+    holders = (each for each in model.modules() if any(map(is_volume_layer, each.modules())))  # the rest step out
+    layers = sum(next(child.children(), None) is None for each in holders for child in each.children())
+    shapes = (each.shape for each in weights(model) if not nn.parameter.is_lazy(each))
+    return max(layers - _LAYERS_WITH_A_CONVOLUTION * sum(each[2:].numel() > 1 and each[1] > 1 for each in shapes), 0)
 
 
 def weights(model: nn.Module) -> Iterator[torch.Tensor]:

@@ -23,6 +23,14 @@ class Conversion(NamedTuple):
     bytes: int
 
 
+@dataclass(eq=False)
+class PlanSummary:
+    """Of one run."""
+
+    launches: int
+    arena_bytes: int
+
+
 @dataclass
 class Step:
     operator: str
@@ -36,6 +44,13 @@ class Step:
     fallback: str | None = None  # why PyTorch ran an operator that we have kernels for
     is_uncovered: bool = False  # we have no kernel for it
     products: int = 0  # of a convolution, counted as the direct method's; tests weigh a network's coverage by it
+
+    plan: PlanSummary | None = None  # that its launches belong to
+
+    def note_launch(self, name: str, seconds: float, method: str, conversion: Conversion | None) -> None:
+        self.kernels.append((name, seconds))
+        self.method = method or self.method
+        self.conversions += [conversion] if conversion else []
 
     @property
     def runs_on(self) -> str:
@@ -71,7 +86,7 @@ def _count(step: Step) -> None:
 
 _current = _Current()
 _NOTHING = contextlib.nullcontext()
-_NOWHERE = Origin()
+NOWHERE = Origin()
 
 
 @contextlib.contextmanager
@@ -97,7 +112,7 @@ def wants_every_call() -> bool:
 
 def here() -> Origin:
     recorder = _current.recorder
-    return recorder.locate() if recorder and recorder.locate else _NOWHERE
+    return recorder.locate() if recorder and recorder.locate else NOWHERE
 
 
 def step(operator: str, origin: Origin | None = None) -> contextlib.AbstractContextManager[Any]:
@@ -115,11 +130,10 @@ def note_fallback(reason: str) -> None:
         step.fallback = reason
 
 
+def conversion(channels_first: bool, size: int) -> Conversion:
+    return Conversion("channels-first" if channels_first else "channels-last", size)
+
+
 def note_conversion(channels_first: bool, size: int) -> None:
     if step := open_step():
-        step.conversions.append(Conversion("channels-first" if channels_first else "channels-last", size))
-
-
-def note_fused(layer: str) -> None:
-    if (step := open_step()) and layer != "identity" and layer not in step.fused:
-        step.fused.append(layer)
+        step.conversions.append(conversion(channels_first, size))

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from voxboost.core.torch_private import BUFFERS, CHILDREN, PARAMETERS, UNSAVED_BUFFERS
+
 
 class StandIn(nn.Module):
     """Shares the original's parameters, buffers, submodules and attributes, under the same names."""
@@ -13,8 +15,9 @@ class StandIn(nn.Module):
     def __init__(self, original: nn.Module) -> None:
         super().__init__()
         vars(self).update(original=original, training=getattr(original, "training", False))
-        for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
-            vars(self)[name] = getattr(original, name)
+        for name in (PARAMETERS, BUFFERS, CHILDREN, UNSAVED_BUFFERS):
+            if hasattr(original, name):  # or else this torch has a fault, and only the original is called
+                vars(self)[name] = getattr(original, name)
 
     def train(self, mode: bool = True) -> Any:
         self.training = mode

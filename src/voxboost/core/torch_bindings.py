@@ -66,6 +66,24 @@ def optional_variable(path: str, otherwise: Any) -> Callable[[], Any]:
     return functools.partial(getattr, _find(owner), name, otherwise)
 
 
+def needed_name(path: str) -> str:
+    """The last part of a needed path, for what is reached through an instance or recognised by its name."""
+    needed(path)
+    return path.rpartition(".")[2]
+
+
+def needed_attribute(example: object, name: str) -> str:
+    """The name of an attribute that only instances have. Its absence from the example is a fault."""
+    if not hasattr(example, name):
+        faults.append(f"{type(example).__name__}.{name} is missing")
+    return name
+
+
+def unchecked_name(name: str) -> str:
+    """Marks a name that cannot be looked up ahead. Its users must cope with never meeting it."""
+    return name
+
+
 def _find(path: str) -> Any:
     found: Any = torch
     try:

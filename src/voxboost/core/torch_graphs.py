@@ -1,4 +1,4 @@
-"""Private torch APIs for tracers, graphs and nested arguments."""
+"""Tracers, graphs and nested arguments."""
 
 import contextlib
 import copy
@@ -8,42 +8,28 @@ from typing import Any
 
 import torch
 
-from voxboost.core import trees
-from voxboost.core.torch_bindings import faults, needed, optional
+from voxboost.core import torch_private, torch_versions, trees
+from voxboost.core.torch_bindings import faults
 
-_flatten = needed("utils._pytree.tree_flatten")
-_unflatten = needed("utils._pytree.tree_unflatten")
-_flatten_like = needed("fx._pytree.tree_flatten_spec")
 _Overload, _Packet = type(torch.ops.aten.relu.default), type(torch.ops.aten.relu)
-_HigherOrder = needed("_ops.HigherOrderOperator")
-needed("nn.Module._call_impl")
-# Operators that graphs may hold. One that this torch lacks is in none of its graphs.
-CONVOLUTIONS = (
-    optional("ops.aten._convolution.default", object()),
-    optional("ops.aten._convolution.deprecated", object()),
-)
-NEAREST_EXACT = {
-    1: optional("ops.aten._upsample_nearest_exact1d.vec", object()),
-    2: optional("ops.aten._upsample_nearest_exact2d.vec", object()),
-    3: optional("ops.aten._upsample_nearest_exact3d.vec", object()),
-}
-
-_INNER_COMPILERS = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable")  # by the version of torch
+_convolution = getattr(torch.ops.aten, torch_private.CONVOLUTION, None)
+CONVOLUTIONS = tuple(getattr(_convolution, overload, object()) for overload in ("default", "deprecated"))
+NEAREST_EXACT = torch_private.NEAREST_EXACT
 
 
 def has_users_hooks(exported: torch.nn.Module) -> bool:
     """Beyond those with which `torch.export` checks a call."""
-    hooks = [*exported._forward_pre_hooks.values(), *exported._forward_hooks.values()]
+    hooks = torch_versions.forward_hooks(exported)
     return not all(str(getattr(hook, "__module__", "")).startswith("torch.export") for hook in hooks)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """The leaves of nested containers, and the structure that `unflatten` needs."""
-    return _flatten(tree)
+    return torch_private.flatten(tree)
 
 
 def unflatten(leaves: list[Any], structure: Any) -> Any:
-    return _unflatten(leaves, structure)
+    return torch_private.unflatten(leaves, structure)
 
 
 def first_leaf(tree: Any) -> Any:
@@ -59,7 +45,7 @@ def with_copied_tensors(tree: Any) -> Any:
 
 def schema_of(target: Any) -> Any:
     """Of an operator's overload, or None for anything else."""
-    return target._schema if isinstance(target, _Overload) else None
+    return getattr(target, torch_private.SCHEMA, None) if isinstance(target, _Overload) else None
 
 
 def is_operator_packet(target: Any) -> bool:
@@ -67,7 +53,7 @@ def is_operator_packet(target: Any) -> bool:
 
 
 def is_higher_order(target: Any) -> bool:
-    return isinstance(target, _HigherOrder)
+    return getattr(torch.ops.higher_order, target.__name__, None) is target
 
 
 def overload_with(signature: str) -> Any:
@@ -78,42 +64,45 @@ def overload_with(signature: str) -> Any:
         found = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
     except (AttributeError, RuntimeError):
         return None
-    return found if schema_of(found) and str(found._schema) == signature else None
+    return found if str(schema_of(found)) == signature else None
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
-    return "_orig_mod" in vars(module)["_modules"] or vars(module).get("_compiled_call_impl") is not None
+    state = vars(module)
+    is_wrapper = torch_private.UNCOMPILED in state.get(torch_private.CHILDREN, ())
+    return is_wrapper or state.get(torch_private.COMPILED_CALL) is not None
 
 
 def is_exported(module: object) -> bool:
     """Whether this is what `ExportedProgram.module()` returns."""
-    if not isinstance(module, torch.fx.GraphModule) or "_in_spec" not in vars(module):
+    if not isinstance(module, torch.fx.GraphModule) or torch_private.INPUT_STRUCTURE not in vars(module):
         return False
     return any(hasattr(node.target, "overloadpacket") and "val" in node.meta for node in module.graph.nodes)
 
 
 def exported_inputs(module: torch.fx.GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The values of an exported module's placeholders, once its own hooks have checked the call."""
-    for key, hook in module._forward_pre_hooks.items():
-        if key in module._forward_pre_hooks_with_kwargs:
+    for key, hook in getattr(module, torch_private.PRE_HOOKS).items():
+        if key in getattr(module, torch_private.PRE_HOOKS_WITH_KEYWORDS):
             hook(module, args, kwargs)
-    structure: Any = module._in_spec
-    positional, named = _unflatten([None] * structure.num_leaves, structure)
+    structure = getattr(module, torch_private.INPUT_STRUCTURE)
+    positional, named = unflatten([None] * structure.num_leaves, structure)
     given = inspect.signature(module.forward).bind(*args, **kwargs).arguments
     ordered = list(given.values())
-    return _flatten_like((ordered[: len(positional)], {name: given[name] for name in named}), structure)
+    return torch_private.flatten_like((ordered[: len(positional)], {name: given[name] for name in named}), structure)
 
 
 def wrap_what_is_compiled_for(back_end: Callable[..., Any], wrap: Callable[..., Any]) -> None:
     """From now on, `torch.compile` with this back end gives `wrap(compiled, original, options)`."""
-    context_class = optional("_dynamo.eval_frame.OptimizeContext")
+    context_class = torch_private.compile_context()
     if context_class is None:
         return
     stock_call = context_class.__call__
 
     def call(context: Any, original: Any) -> Any:
         compiled, compiler = stock_call(context, original), getattr(context, "callback", None)
-        while inner := next(filter(None, (getattr(compiler, name, None) for name in _INNER_COMPILERS)), None):
+        names = torch_private.INNER_COMPILERS
+        while inner := next(filter(None, (getattr(compiler, name, None) for name in names)), None):
             compiler = inner
         if getattr(compiler, "compiler_fn", None) is not back_end or not inspect.isfunction(compiled):
             return compiled
@@ -130,9 +119,8 @@ def module_behind(function: Any) -> torch.nn.Module | None:
 
 
 def let_dynamo_trace_jit_isinstance() -> None:
-    is_instance = optional("_jit_internal._isinstance")
-    rule_map = optional("_dynamo.trace_rules.get_torch_obj_rule_map")
-    skipped = optional("_dynamo.trace_rules.SkipFunctionVariable")
+    is_instance = torch_private.script_isinstance
+    rule_map, skipped = torch_private.tracing_rules()
 
     def traceable(obj: Any, target_type: Any) -> bool:
         return isinstance(obj, target_type) if target_type is torch.Tensor else is_instance(obj, target_type)

@@ -4,18 +4,16 @@ They need a thread with torch's default state. None runs a backward pass, which 
 forbid it in any child that the program forks later.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from voxboost.core import torch_graphs, torch_storage, torch_versions
+from voxboost.core import torch_dispatch, torch_graphs, torch_storage, torch_versions
 from voxboost.core.messages import cause
-
-_MODULE_STATE = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 
 _PROBES: dict[str, Callable[[], bool]] = {}
 
@@ -62,21 +60,18 @@ def _function_modes() -> bool:
     return is_seen and mode.calls == 1 and torch_versions.function_mode_count() == 0
 
 
-@_probe("dispatch modes")
-def _dispatch_modes() -> bool:
-    x = _ones(1)
-    calls: list[None] = []
-    mode = torch_versions.DispatchWatcher(lambda: calls.append(None))  # kept, or torch 2.6 frees it as it pops it
-    torch_versions.push_dispatch_mode(mode)
+@_probe("dispatch keys")
+def _dispatch_keys() -> bool:
+    hollow, x = torch_storage.hollow((1,), (1,), torch.float32, torch.device("cpu")), _ones(1)
+    storage, thread = torch_versions.storage_of(hollow), threading.get_ident()
+    waiting = [lambda: torch_storage.fill(storage, x)]
+    torch_dispatch.when_sprung(lambda: waiting.pop()() if waiting and threading.get_ident() == thread else None)
+    torch_dispatch.set_trap(True)
     try:
-        is_seen = torch_versions.dispatch_mode_count() == 1 and torch_versions.is_intercepted()
-        x.neg()
-        with torch_versions.without_dispatch_modes():
-            x.neg()
+        return hollow.neg().tolist() == [-1] and torch_versions.dispatch_mode_count() == 0
     finally:
-        torch_versions.pop_dispatch_mode()
-    x.neg()
-    return is_seen and len(calls) == 1 and torch_versions.dispatch_mode_count() == 0
+        torch_dispatch.set_trap(False)
+        waiting.clear()
 
 
 @_probe("tracers and transforms")
@@ -117,8 +112,6 @@ def _saved_tensors() -> bool:
 def _versions() -> bool:
     x = _ones(2)
     before = torch_versions.version_of(x)
-    with torch_versions.keeping_version(x):
-        x.neg_()
     torch_versions.count_a_write(x)
     is_counted = torch_versions.version_of(x) == before + 1
     return is_counted and torch_versions.is_view(x[:1]) and not torch_versions.is_view(x)
@@ -176,13 +169,7 @@ def _softmax_gradient() -> bool:
     return bool(torch_versions.softmax_gradient(gradient, weights, -1, torch.float32).tolist() == [-0.25, 0.25])
 
 
-@_probe("CUDA's flags")
-def _cuda_flags() -> bool:
-    cudnn = torch.backends.cudnn
-    return torch_versions.cuda_flags()[:2] == (cudnn.benchmark, cudnn.deterministic)
-
-
 @_probe("modules")
 def _modules() -> bool:
     """No module is called, since the program's global hooks would see that."""
-    return vars(nn.Module()).keys() >= _MODULE_STATE and torch_versions.BEFORE_BACKWARD_HOOKS is not None
+    return torch_versions.BEFORE_BACKWARD_HOOKS is not None

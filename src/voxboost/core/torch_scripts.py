@@ -6,11 +6,11 @@ from typing import IO, Any
 
 import torch
 
-from voxboost.core.torch_bindings import optional
+from voxboost.core import torch_private
 
-_LOAD = optional("jit.load") or optional("jit._serialization.load")
-_SCRIPT = optional("jit.script") or optional("jit._script.script")
-_OPTIMISE = optional("jit.optimize_for_inference") or optional("jit._freeze.optimize_for_inference")
+_LOAD = getattr(torch.jit, "load", torch_private.load_script)
+_SCRIPT = getattr(torch.jit, "script", torch_private.script)
+_OPTIMISE = getattr(torch.jit, "optimize_for_inference", None)
 
 
 def load(file: IO[bytes]) -> Any:

@@ -1,4 +1,4 @@
-"""Private torch APIs for tensors that get their memory later, and that refuse to be read until then."""
+"""Tensors that get their memory later, and that refuse to be read until then."""
 
 import ctypes
 import functools
@@ -8,17 +8,11 @@ from typing import Any
 
 import torch
 
-from voxboost.core.torch_bindings import needed, optional
+from voxboost.core import torch_private
 
 UNREADABLE = "Cannot access data pointer"  # how torch's error begins
 
-_swap_memory = optional("UntypedStorage._swap_data_ptr_")
-_storage_at = needed("_C._construct_storage_from_data_pointer")
-_forbid_writing = needed("_C._set_throw_on_mutable_data_ptr")
-needed("UntypedStorage._cdata")
-SWAPS_MEMORY = _swap_memory is not None
-if SWAPS_MEMORY:  # torch 2.6 for the CPU alone has neither
-    _count_owners = needed("_C._storage_Use_Count")
+SWAPS_MEMORY = bool(torch_private.swap_memory and torch_private.count_storage_owners)
 _STORAGE_BYTES = 96  # of torch's C++ object, within which its flags lie
 
 
@@ -39,7 +33,7 @@ def never_filled(
     """It takes no memory on a GPU. Older builds of torch for the CPU alone give it untouched pages."""
     if device.type == "cpu" and not SWAPS_MEMORY:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    storage = _storage_at(0, device, math.prod(shape) * dtype.itemsize)
+    storage = torch_private.storage_at(0, device, math.prod(shape) * dtype.itemsize)
     tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
     if SWAPS_MEMORY:
         _forbid_access(tensor, _guard_flags())
@@ -56,7 +50,7 @@ def fill(storage: torch.UntypedStorage, donor: torch.Tensor) -> None:
     if not donor.numel():
         return
     if SWAPS_MEMORY:
-        _swap_memory(storage, donor.untyped_storage())
+        torch_private.swap_memory(storage, donor.untyped_storage())
     else:
         _allow_access(storage)
         storage.copy_(donor.untyped_storage())
@@ -67,14 +61,20 @@ def can_donate(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()
     if storage.nbytes() != tensor.nbytes:
         return False
-    return not SWAPS_MEMORY or (storage.resizable() and _count_owners(storage._cdata) <= 2)  # with `storage`
+    # The second owner is `storage` itself.
+    return not SWAPS_MEMORY or (storage.resizable() and torch_private.count_storage_owners(_address(storage)) == 2)
+
+
+def _address(storage: torch.UntypedStorage) -> int:
+    """Of torch's C++ object."""
+    return getattr(storage, torch_private.STORAGE_ADDRESS)
 
 
 def follow(reference: Callable[[], Any]) -> Any:
     """A weak reference to a tensor or a storage. Older torch must be told, if only C++ has been keeping that alive."""
     found = reference()
-    if hasattr(found, "_fix_weakref"):
-        found._fix_weakref()
+    if fix := getattr(found, torch_private.FIX_WEAK_REFERENCE, None):
+        fix()
     return found
 
 
@@ -85,13 +85,13 @@ def guards_hollow_tensors() -> bool:
 
 def _forbid_access(tensor: torch.Tensor, flags: Sequence[int]) -> None:
     if flags:
-        ctypes.c_bool.from_address(tensor.untyped_storage()._cdata + flags[-1]).value = True
-    _forbid_writing(tensor)  # last, since it also turns on the checks for both flags
+        ctypes.c_bool.from_address(_address(tensor.untyped_storage()) + flags[-1]).value = True
+    torch_private.forbid_writing(tensor)  # last, since it also turns on the checks for both flags
 
 
 def _allow_access(storage: torch.UntypedStorage) -> None:
     for offset in _guard_flags():
-        ctypes.c_bool.from_address(storage._cdata + offset).value = False
+        ctypes.c_bool.from_address(_address(storage) + offset).value = False
 
 
 @functools.cache
@@ -115,7 +115,7 @@ def _guard_flags() -> Sequence[int]:
 def _flags_set_by_forbidding(known: Sequence[int]) -> tuple[torch.Tensor, list[int], bytes]:
     """A new tensor that has been forbidden, the offsets that this turned from 0 to 1, and its storage's bytes."""
     tensor = torch.ones(2, device="cpu")
-    address = tensor.untyped_storage()._cdata
+    address = _address(tensor.untyped_storage())
     before = ctypes.string_at(address, _STORAGE_BYTES)
     _forbid_access(tensor, known)
     after = ctypes.string_at(address, _STORAGE_BYTES)

@@ -1,114 +1,71 @@
-"""Private torch APIs for eager calls and autograd, and what differs between its versions."""
+"""Torch's state in eager calls and autograd, and what differs between its versions."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function_unary
+from torch.utils.module_tracker import ModuleTracker
 
-from voxboost.core.torch_bindings import faults, needed, needed_variable, optional, optional_variable
+from voxboost.core import torch_private
+from voxboost.core.torch_bindings import faults
 
 VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
-OPERATOR_NAMESPACES = "torch._ops."  # how the module of every registered operator begins
-NATIVE_OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
-
-# A mode's own methods would also tell Dynamo about it, and cost as much as a small operator.
-push_function_mode = needed("_C._push_on_torch_function_stack")
-pop_function_mode = needed("_C._pop_torch_function_stack")
-function_mode_count = needed("_C._len_torch_function_stack")
-push_dispatch_mode = needed("_C._push_on_torch_dispatch_stack")
-_pop_dispatch_mode = needed("_C._pop_torch_dispatch_stack")
-dispatch_mode_count = needed("_C._len_torch_dispatch_stack", tried_with=())
-_has_function_modes = needed("_C._is_torch_function_mode_enabled", tried_with=())
-_DispatchMode: Any = needed("utils._python_dispatch.TorchDispatchMode")
-_disable_dispatch_modes = needed("utils._python_dispatch._disable_current_modes")
-_DisableFunctions = needed("_C.DisableTorchFunction")
-_DisableSubclasses = needed("_C.DisableTorchFunctionSubclass")
-
-_is_tracing = needed("_C._is_tracing", tried_with=())
-_has_func_transforms = needed("_C._are_functorch_transforms_active", tried_with=())
-_dual_level = needed_variable("autograd.forward_ad._current_level")
-_is_forward_mode_on = needed("_C._is_fwd_grad_enabled")
-_backward_pass_id = needed("_C._current_graph_task_id")
-_engine_will_run = optional("_C._will_engine_execute_node", lambda _: True)
-_preserve_version = needed("autograd._unsafe_preserve_version_counter")
-_saved_tensor_hooks = optional("_C._autograd._top_saved_tensors_default_hooks", tried_with=(True,))
-TELLS_HOOKS_APART = _saved_tensor_hooks is not None
-if not TELLS_HOOKS_APART:
-    _allows_hooks = needed("_C._autograd._saved_tensors_hooks_is_enabled")
-    _forbid_hooks = needed("_C._autograd._saved_tensors_hooks_disable")
-    _allow_hooks = needed("_C._autograd._saved_tensors_hooks_enable")
-
-_has_storage = needed("_C._has_storage")
-_make_wrapper_subclass = needed("Tensor._make_wrapper_subclass")
-needed("Tensor._version")
-needed("Tensor._base")
-_select_convolution = needed("_C._select_conv_backend")
-_convolution_format = needed("_C._conv_determine_backend_memory_format")
-softmax_gradient = needed("ops.aten._softmax_backward_data")
-
-_cudnn_searches = needed("_C._get_cudnn_benchmark")
-_cudnn_repeats = needed("_C._get_cudnn_deterministic")
-_fp32_precision = optional("_C._get_fp32_precision_getter", tried_with=("cuda", "conv"))
-if _fp32_precision is None:
-    _cudnn_allows_tf32 = needed("_C._get_cudnn_allow_tf32")
-    _cublas_allows_tf32 = needed("_C._get_cublas_allow_tf32")
-
+OPERATOR_NAMESPACES = torch.ops.aten.relu.__module__.removesuffix("aten")  # how every operator's module begins
+NATIVE_OPERATOR_MODULES = tuple(
+    each.__module__ for each in (torch.nn.functional.linear, torch.linalg.norm, torch.fft.fft, torch.special.erf)
+)
+TELLS_HOOKS_APART = torch_private.saved_tensor_hooks is not None
 # A module runs this code only if it has backward hooks.
-BEFORE_BACKWARD_HOOKS = getattr(needed("nn.Module._get_backward_hooks"), "__code__", None)
-_global_hooks = optional_variable("nn.modules.module._global_forward_hooks", True)
-_global_pre_hooks = optional_variable("nn.modules.module._global_forward_pre_hooks", True)
-is_profiling = optional_variable("autograd.profiler._is_profiler_enabled", False)
+BEFORE_BACKWARD_HOOKS = getattr(torch_private.backward_hooks, "__code__", None)
 
-_frame_callback = optional("_C._dynamo.eval_frame.get_eval_frame_callback", tried_with=())
-dynamo_callback = _frame_callback or (lambda: None)  # set in compiled code
+push_function_mode = torch_private.push_function_mode
+pop_function_mode = torch_private.pop_function_mode
+function_mode_count = torch_private.function_mode_count
+push_dispatch_mode = torch_private.push_dispatch_mode
+dispatch_mode_count = torch_private.dispatch_mode_count
+is_profiling = torch_private.is_profiling
+softmax_gradient = torch_private.softmax_gradient
+dynamo_callback = torch_private.frame_callback or (lambda: None)  # set in compiled code
 
-
-class DispatchWatcher(_DispatchMode):
-    """Calls `notice` before each operator, even one from TorchScript or C++, which no torch function mode sees."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, notice: Callable[[], None]) -> None:
-        super().__init__()
-        self._notice = notice
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or else torch would import it
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._notice()
-        with without_function_modes():
-            return function(*args, **kwargs or {})
+_tracker = ModuleTracker()  # never entered, so it installs no hooks
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Dynamo then runs it as it is, and compiles what it calls. The function must ask `dynamo_callback` first."""
-    set_strategy = optional("_C._dynamo.eval_frame.set_code_exec_strategy")
-    strategy = optional("_C._dynamo.eval_frame._FrameExecStrategy")
-    action = optional("_C._dynamo.eval_frame._FrameAction")
-    if _frame_callback:
+    strategy, action = torch_private.FrameStrategy, torch_private.FrameAction
+    if torch_private.frame_callback:
         with contextlib.suppress(AttributeError, TypeError):  # Dynamo then traces it, which is only slower
-            set_strategy(function.__code__, strategy(action.SKIP, action.DEFAULT))
+            torch_private.set_frame_strategy(function.__code__, strategy(action.SKIP, action.DEFAULT))
 
 
 def pop_dispatch_mode() -> Any:
-    return _pop_dispatch_mode(None)
+    return torch_private.pop_dispatch_mode(None)
 
 
 def without_function_modes() -> contextlib.AbstractContextManager[Any]:
-    return _DisableFunctions()
+    return torch_private.DisableFunctions()
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    return _disable_dispatch_modes() if dispatch_mode_count() else contextlib.nullcontext()
+    return _dispatch_modes_popped() if dispatch_mode_count() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _dispatch_modes_popped() -> Iterator[None]:
+    modes = [pop_dispatch_mode() for _ in range(dispatch_mode_count())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            push_dispatch_mode(mode)
 
 
 def is_outside_autograd_function() -> bool:
     """False in the `forward` of a custom function, and in inference mode."""
-    return _is_forward_mode_on()
+    return torch_private.is_forward_mode_on()
 
 
 def may_be_in_checkpoint() -> bool:
@@ -120,11 +77,17 @@ def may_be_in_checkpoint() -> bool:
 
 
 def is_in_backward_pass() -> bool:
-    return bool(_backward_pass_id() != -1)
+    return _tracker.is_bw
 
 
-def has_global_module_hooks() -> bool:
-    return bool(_global_hooks() or _global_pre_hooks())
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """Its own, for before and after `forward`."""
+    return [*getattr(module, torch_private.PRE_HOOKS).values(), *getattr(module, torch_private.FORWARD_HOOKS).values()]
+
+
+def has_children(module: torch.nn.Module) -> bool:
+    """Faster than `children`, for every call of a layer. False on a torch that keeps them elsewhere."""
+    return bool(getattr(module, torch_private.CHILDREN, None))
 
 
 def suggests_channels_last(volume: torch.Tensor) -> bool:
@@ -146,8 +109,8 @@ def suggests_channels_last(volume: torch.Tensor) -> bool:
 
 def convolves_to_channels_last(x: torch.Tensor, weight: torch.Tensor, *window: Any) -> bool:
     """`window` is the stride, padding, dilation, whether it is transposed, the output padding and the groups."""
-    back_end = _select_convolution(x, weight, None, *window)
-    return _convolution_format(x, weight, back_end) != torch.contiguous_format
+    back_end = torch_private.select_convolution(x, weight, None, *window)
+    return torch_private.convolution_format(x, weight, back_end) != torch.contiguous_format
 
 
 @functools.cache
@@ -168,12 +131,12 @@ def count_a_write(tensor: torch.Tensor) -> None:
 
 def saved_result(tensor: torch.Tensor) -> Any:
     """Autograd's record of this result, if the stock operator that made it keeps it for the backward pass."""
-    return getattr(tensor.grad_fn, "_raw_saved_result", None)
+    return getattr(tensor.grad_fn, torch_private.SAVED_RESULT, None)
 
 
 def extension_path() -> str:
     """The shared library whose symbols resolve to the OpenMP runtime that torch loaded."""
-    return optional("_C.__file__", "")
+    return torch_private.EXTENSION_PATH
 
 
 def is_intercepted() -> bool:
@@ -181,21 +144,21 @@ def is_intercepted() -> bool:
     return bool(
         torch.compiler.is_compiling()
         or faults
-        or _is_tracing()
+        or torch.jit.is_tracing()
         or dispatch_mode_count()
-        or _has_function_modes()
+        or has_torch_function_unary(None)  # which is true of anything under a function mode
         or is_transformed()
     )
 
 
 def are_all_threads_intercepted() -> bool:
     """Torch keeps one flag for compiling, and one level of forward-mode differentiation, for the whole process."""
-    return torch.compiler.is_compiling() or _dual_level() >= 0
+    return torch.compiler.is_compiling() or torch_private.dual_level() >= 0
 
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
-    return _has_func_transforms() or _dual_level() >= 0
+    return torch_private.has_func_transforms() or torch_private.dual_level() >= 0
 
 
 def forbids_own_operators() -> bool:
@@ -206,27 +169,23 @@ def forbids_own_operators() -> bool:
 
 def owns_memory(tensor: torch.Tensor) -> bool:
     """False for the batched gradients of `is_grads_batched`, for sparse tensors, and on a torch with a fault."""
-    return not faults and bool(_has_storage(tensor))
+    return not faults and bool(torch_private.has_storage(tensor))
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
-    with _DisableFunctions():
+    with torch_private.DisableFunctions():
         return tensor.untyped_storage()
 
 
 def saved_tensor_hooks() -> Any:
     """Those in force, or None. Before 2.8, torch does not say which they are, and this gives True."""
     if TELLS_HOOKS_APART:
-        return _saved_tensor_hooks(True)
-    if not _allows_hooks():
-        return None
+        return torch_private.saved_tensor_hooks(True)
     try:
-        _forbid_hooks("")  # which it refuses while there are any
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):  # which it refuses while there are any
+            return None
     except RuntimeError:
         return True
-    finally:
-        _allow_hooks()
-    return None
 
 
 def saved_tensors_are_hooked() -> bool:
@@ -234,12 +193,8 @@ def saved_tensors_are_hooked() -> bool:
     return saved_tensor_hooks() is not None
 
 
-def keeping_version(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    return _preserve_version(tensor)
-
-
 def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
+    return getattr(tensor, torch_private.VERSION_COUNTER, 0)  # a bundle asks on a torch with a fault too
 
 
 def wanted_gradients(ctx: Any) -> list[bool]:
@@ -254,13 +209,13 @@ def wanted_gradients(ctx: Any) -> list[bool]:
 
 def _will_run(node: Any) -> bool:
     try:
-        return _engine_will_run(node)
+        return torch_private.engine_will_run(node)
     except (RuntimeError, TypeError):  # torch refuses to say for the very leaves that `autograd.grad` is after
         return True
 
 
 def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._base is not None
+    return getattr(tensor, torch_private.VIEW_BASE) is not None
 
 
 def mps_folds_batch_norm() -> bool:
@@ -270,19 +225,21 @@ def mps_folds_batch_norm() -> bool:
 
 def allows_tf32(operation: str) -> bool:
     """For CUDA's "conv" or "matmul". The old flags raise an error once a program has set the new ones."""
-    if _fp32_precision:
-        return _fp32_precision("cuda", operation) == "tf32"
-    return _cudnn_allows_tf32() if operation == "conv" else _cublas_allows_tf32()
+    if torch_private.fp32_precision:
+        return torch_private.fp32_precision("cuda", operation) == "tf32"
+    return (torch.backends.cudnn if operation == "conv" else torch.backends.cuda.matmul).allow_tf32
 
 
 def cuda_flags() -> tuple[bool, ...]:
-    """Those that decide which of cuDNN's and cuBLAS's kernels run. Their public properties are slower to read."""
-    return _cudnn_searches(), _cudnn_repeats(), allows_tf32("conv"), allows_tf32("matmul")
+    """Those that decide which of cuDNN's and cuBLAS's kernels run."""
+    cudnn = torch.backends.cudnn
+    return cudnn.benchmark, cudnn.deterministic, allows_tf32("conv"), allows_tf32("matmul")
 
 
 def tensor_without_data(kind: Any, shape: Sequence[int], like: torch.Tensor, requires_grad: bool) -> Any:
-    return _make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device, requires_grad=requires_grad)
+    make = getattr(torch.Tensor, torch_private.MAKE_WRAPPER_SUBCLASS)
+    return make(kind, shape, dtype=like.dtype, device=like.device, requires_grad=requires_grad)
 
 
 def without_subclass_handling() -> contextlib.AbstractContextManager[Any]:
-    return _DisableSubclasses()
+    return torch_private.DisableSubclasses()

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 _LEAVES = {int, float, bool, str, type(None)}
@@ -39,6 +40,15 @@ def _items(node: Any) -> Iterable[Any]:
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return [getattr(node, field.name, None) for field in dataclasses.fields(node)]
     return ()
+
+
+def may_hide_tensors(tree: Any) -> bool:
+    """Whether it has a container that `tensors_in` does not open, such as a deque or a class of the user's."""
+    if type(tree) in _LEAVES or isinstance(tree, (torch.Tensor, np.ndarray, np.generic, range, bytes)):
+        return isinstance(tree, np.ndarray) and tree.dtype == object
+    if isinstance(tree, (tuple, list, dict)):
+        return any(map(may_hide_tensors, _items(tree)))
+    return hasattr(tree, "__getitem__") or hasattr(tree, "__iter__")
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:

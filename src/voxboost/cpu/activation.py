@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from voxboost.core.fusion import Activation, Epilogue
+from voxboost.cpu import strided
 from voxboost.jit.values import Operand, Pointer, Value
+from voxboost.plan.buffers import Buffer
 
 _UNDERFLOW = -87.0  # exp of anything lower is not a normal float32
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
@@ -93,11 +95,9 @@ def backpropagate(kind: str, x: Value, alpha: Operand, gradient: Value) -> Value
     return gradient * gate * (x * (1 - gate) * steepness + 1)
 
 
-def per_channel(values: torch.Tensor | None, channels: int) -> torch.Tensor | None:
+def per_channel(values: Buffer | None, channels: int) -> Buffer | None:
     """`values` as kernels read them: dense float32, one for each channel."""
-    if values is None or (values.dtype == torch.float32 and values.numel() == channels and values.is_contiguous()):
-        return values
-    return values.detach().float().expand(channels).contiguous()
+    return values and strided.contiguous(values.expand(channels), torch.float32)
 
 
 def activation_arguments(activation: Activation, channels: int) -> dict[str, Any]:

@@ -12,10 +12,11 @@ from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.cpu import layout, microkernel
 from voxboost.cpu.activation import exp_of_negative
 from voxboost.cpu.microkernel import LINE_FLOATS, Accumulator, Matrix
-from voxboost.jit import buffers, machine
+from voxboost.jit import machine
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Index, Pointer, Real, Table, Value
+from voxboost.plan import allocation
+from voxboost.plan.kernel import Kernel
 
 LEAST_KEYS = 16  # a whole vector
 _STRIP = 24  # queries, which is a whole number of register tiles
@@ -165,7 +166,7 @@ def attend(
     for x, own in zip(operands, offsets, strict=True):
         tables.extend((x.data_ptr(), x.stride(-2), own.data_ptr()))
     spec, (queries, keys) = _Spec(query.shape[-1], values.shape[-1], len(addends)), (query.shape[-2], key.shape[-2])
-    y, not_finite = buffers.beside(query, (*query.shape[:-1], spec.value_features)), array("q", [0])
+    y, not_finite = allocation.beside(query, (*query.shape[:-1], spec.value_features)), array("q", [0])
     scratch = sum(_floats(spec, keys, microkernel.panel_width(machine.host().isa))[1:])
     tasks = len(offsets[0]) * ceil_div(queries, _STRIP * _TASK_STRIPS)
     arguments = {"tables": tables, "y": y, "queries": queries, "keys": keys, "scale": scale, "not_finite": not_finite}

@@ -12,10 +12,11 @@ from voxboost.core.arithmetic import ceil_div, even_block
 from voxboost.cpu import microkernel
 from voxboost.cpu.layout import transpose_block
 from voxboost.cpu.microkernel import LINE_FLOATS, Accumulator, Matrix
-from voxboost.jit import buffers, machine, threads
+from voxboost.jit import machine
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Index, Pointer, Value
+from voxboost.plan import allocation, threads
+from voxboost.plan.kernel import Kernel
 
 BLOCK = 256  # of q and of r
 BATCH_BLOCK = 192
@@ -244,8 +245,8 @@ def contract(
     if shares == 1:
         blocks = min(ceil_div(blocks, count) * count, ceil_div(batch, tall))
     batch_block = min(even_block(batch, ceil_div(batch, blocks), tall // 3), BATCH_BLOCK)
-    result_p = None if factor_r is None else buffers.flat(batch * size_p).zero_().view(batch, size_p)
-    result_r = None if factor_p is None else buffers.flat(shares * batch * size_r).view(shares, batch, size_r)
+    result_p = None if factor_r is None else allocation.flat(batch * size_p).zero_().view(batch, size_p)
+    result_r = None if factor_p is None else allocation.flat(shares * batch * size_r).view(shares, batch, size_r)
     flipped = size_r > 1 and core.stride(2) != 1
     _contract(
         _ContractSpec(core.dtype, result_p is not None, result_r is not None, flipped, batch < 3),
@@ -276,7 +277,7 @@ def outer(
     tasks *= ceil_div(core.shape[1], sizes["block_q"]) * ceil_div(core.shape[2], sizes["block_r"])
     # A small core gives too few tasks, so the batch is divided as well.
     parts = min(ceil_div(2 * threads.count(), tasks), ceil_div(len(factor_p), BATCH_BLOCK))
-    result = core if parts == 1 else buffers.flat(parts * core.numel()).view(parts, *core.shape)
+    result = core if parts == 1 else allocation.flat(parts * core.numel()).view(parts, *core.shape)
     _outer(
         _OuterSpec(core.dtype, result.dtype, add and parts == 1),
         parts * tasks,

@@ -8,12 +8,14 @@ import torch
 
 from voxboost.core.arithmetic import ceil_div
 from voxboost.core.fusion import Source
-from voxboost.cpu import layout
+from voxboost.cpu import layout, strided
 from voxboost.cpu.activation import activate, sigmoid
-from voxboost.cpu.sources import Addresses, Reader, SourceSpec
+from voxboost.cpu.sources import Reader, SourceSpec, addresses
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Index, Pointer, Table, Value
+from voxboost.plan import buffers, draft
+from voxboost.plan.buffers import Buffer
+from voxboost.plan.kernel import Kernel
 
 _TASK_ELEMENTS = 1 << 16
 _PREFETCHED_ELEMENTS = 512
@@ -30,16 +32,16 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-class Step(NamedTuple):
+class Term(NamedTuple):
     """`name` is "source", "constant", "sum", one of the functions, or an activation, which also takes its slope."""
 
     name: str
-    operands: tuple[int, ...]  # earlier steps; or the number of a source or of a constant
+    operands: tuple[int, ...]  # earlier terms; or the number of a source or of a constant
     is_wide: bool  # or else it has one value for each voxel
 
 
 class _Spec(NamedTuple):
-    steps: tuple[Step, ...]  # the last is the result
+    terms: tuple[Term, ...]  # the last is the result
     sources: tuple[SourceSpec, ...]
     constants: int
     channels: int
@@ -50,16 +52,16 @@ class _Spec(NamedTuple):
 
 
 class _Voxel:
-    """Steps with one value are computed once. Wide ones are computed anew for each sum, from the first cache."""
+    """Terms with one value are computed once. Wide ones are computed anew for each sum, from the first cache."""
 
     def __init__(
         self, k: Builder, spec: _Spec, readers: Sequence[Reader], constants: Pointer, sample: Value, voxel: Value
     ) -> None:
         self._k, self._spec, self._readers, self._sample, self._voxel = k, spec, readers, sample, voxel
         self._constants, self._known = constants + sample * (spec.constants * spec.channels), dict[int, Value]()
-        for index, step in enumerate(spec.steps):
-            if not step.is_wide:
-                self._known[index] = self._sum(step.operands[0]) if step.name == "sum" else self.value(index, 0, 1)
+        for index, term in enumerate(spec.terms):
+            if not term.is_wide:
+                self._known[index] = self._sum(term.operands[0]) if term.name == "sum" else self.value(index, 0, 1)
 
     def _sum(self, index: int) -> Value:
         k = self._k
@@ -73,7 +75,7 @@ class _Voxel:
 
         def of(index: int) -> Value:
             if index not in known:
-                name, operands, is_wide = self._spec.steps[index]
+                name, operands, is_wide = self._spec.terms[index]
                 if name in ("source", "constant"):
                     known[index] = self._read(name, operands[0], is_wide, channel, lanes)
                 else:
@@ -104,24 +106,20 @@ def _evaluate(k: Builder, spec: _Spec, sources: Table, constants: Pointer, y: Po
         for voxel in k.range(sample * voxels + start, sample * voxels + stop):
             own = _Voxel(k, spec, readers, constants, sample, voxel)
             for channel, lanes in k.vectors(spec.channels):
-                (y + voxel * spec.channels + channel).store(own.value(len(spec.steps) - 1, channel, lanes), lanes)
+                (y + voxel * spec.channels + channel).store(own.value(len(spec.terms) - 1, channel, lanes), lanes)
 
 
 def evaluate(
-    steps: Sequence[Step],
-    sources: Sequence[Source],
-    constants: Sequence[torch.Tensor | float],
-    shape: Sequence[int],
-    spent: int | None,
-) -> torch.Tensor:
-    """All is float32. A constant broadcasts to [samples, channels]. The source numbered `spent` may be overwritten."""
+    terms: Sequence[Term], sources: Sequence[Source], constants: Sequence[Buffer], shape: Sequence[int]
+) -> Buffer:
+    """All is float32. A constant broadcasts to [samples, channels]."""
     sources = [source._replace(volume=layout.dense_as(source.volume, channels_first=False)) for source in sources]
-    table = torch.empty(shape[0], len(constants), shape[1], dtype=torch.float32)
+    table = buffers.empty((shape[0], len(constants), shape[1]))
     for index, constant in enumerate(constants):
-        table[:, index] = constant
-    spec = _Spec(tuple(steps), tuple(map(SourceSpec.of, sources)), len(constants), shape[1])
-    y = layout.empty(shape, torch.float32) if spent is None else sources[spent].volume
-    voxels, addresses = math.prod(shape[2:]), Addresses(sources, [None] * len(sources))
-    tasks = shape[0] * ceil_div(voxels, spec.task_voxels)
-    _evaluate(spec, tasks, y.numel(), sources=addresses.words, constants=table, y=y, voxels=voxels)
+        strided.copy(table[:, index], constant)
+    spec = _Spec(tuple(terms), tuple(map(SourceSpec.of, sources)), len(constants), shape[1])
+    y, voxels = buffers.volume(shape, torch.float32), math.prod(shape[2:])
+    tasks, words = shape[0] * ceil_div(voxels, spec.task_voxels), addresses(sources)
+    with draft.noting(overwritable=(y, [source.volume for source in sources])):
+        _evaluate(spec, tasks, y.numel(), sources=words, constants=table, y=y, voxels=voxels)
     return y

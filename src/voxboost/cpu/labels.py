@@ -9,10 +9,10 @@ import torch
 from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.core.geometry import Samples
 from voxboost.cpu.microkernel import LINE_FLOATS
-from voxboost.jit import buffers
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Pointer, Table, Value
+from voxboost.plan import allocation
+from voxboost.plan.kernel import Kernel
 
 _TASK_ROWS = 16
 _VOXELS = 4  # compared side by side, since each comparison waits for the one before
@@ -80,7 +80,7 @@ def label(logits: torch.Tensor, samples: Sequence[Samples], regions: bool) -> to
     """Of dense float32 [depth, height, width, classes]."""
     _, height, width, classes = logits.shape
     size = [len(axis.share) for axis in samples]
-    labels = buffers.flat(math.prod(size), torch.int32).view(size)
+    labels = allocation.flat(math.prod(size), torch.int32).view(size)
     below, above, shares = (torch.cat(column) for column in zip(*samples, strict=True))
     _label(
         _Spec(classes, regions),

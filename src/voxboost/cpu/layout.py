@@ -8,16 +8,20 @@ import torch
 
 from voxboost.core import recorder
 from voxboost.core.arithmetic import ceil_div
-from voxboost.core.geometry import dense_strides, has_adjacent_channels, is_dense
+from voxboost.core.fusion import Memory
+from voxboost.core.geometry import has_adjacent_channels, is_dense
+from voxboost.cpu import strided
 from voxboost.cpu.microkernel import Matrix
-from voxboost.jit import buffers
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Pointer, Value
+from voxboost.plan import buffers, draft
+from voxboost.plan.buffers import Buffer
+from voxboost.plan.cache import planned
+from voxboost.plan.kernel import Kernel
 
 _TASK_VOXELS = 2048
 _STRIP_VOXELS = 64  # whole cache lines of each channel, while the strip's voxels stay in cache
-_SMALLEST_KERNEL_COPY = 1 << 14
+_LEAST_TRANSPOSED = 1 << 14  # elements; fewer do not repay compiling a kernel for their channels
 
 
 def transposed(k: Builder, rows: Sequence[Value]) -> list[Value]:
@@ -66,38 +70,33 @@ def _convert(k: Builder, spec: _Spec, first: Pointer, last: Pointer, voxels: Val
                         transpose_block(k, interleaved, planar, count, channels)
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, channels_first: bool = False) -> torch.Tensor:
-    return buffers.allocate(shape, dense_strides(shape, channels_first), dtype)
-
-
-def convert(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
+@planned
+def convert(x: Memory, channels_first: bool, dtype: torch.dtype | None = None) -> Memory:
     """A dense copy of a batched volume."""
-    y = empty(x.shape, x.dtype, channels_first)
-    if has_adjacent_channels(x) == channels_first:
-        recorder.note_conversion(channels_first, y.nbytes)
+    y = buffers.volume(x.shape, dtype or x.dtype, channels_first)
     first, last = (y, x) if channels_first else (x, y)
-    is_transposition = is_dense(first, True) and is_dense(last, False) and x.is_floating_point()
-    if not is_transposition or x.numel() < _SMALLEST_KERNEL_COPY:
-        return y.copy_(x.detach())
-    voxels = math.prod(x.shape[2:])
-    spec, tasks = _Spec(x.shape[1], x.dtype, not channels_first), len(x) * ceil_div(voxels, _TASK_VOXELS)
-    _convert(spec, tasks, x.numel(), first=first, last=last, voxels=voxels)
+    is_transposition = is_dense(first, True) and is_dense(last, False) and not is_dense(x, channels_first)
+    is_conversion = has_adjacent_channels(x) == channels_first and x.shape[1] > 1
+    with draft.noting(conversion=recorder.conversion(channels_first, y.nbytes) if is_conversion else None):
+        if not (is_transposition and x.dtype == y.dtype and x.dtype.is_floating_point) or x.numel() < _LEAST_TRANSPOSED:
+            return strided.copy(y, x)
+        voxels = math.prod(x.shape[2:])
+        spec, tasks = _Spec(x.shape[1], x.dtype, not channels_first), len(x) * ceil_div(voxels, _TASK_VOXELS)
+        _convert(spec, tasks, x.numel(), first=first, last=last, voxels=voxels)
     return y
 
 
-def dense_as(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
+def dense_as(x: Memory, channels_first: bool) -> Memory:
     return x if is_dense(x, channels_first) else convert(x, channels_first)
 
 
-def dense(x: torch.Tensor) -> tuple[torch.Tensor, bool]:
+def dense(x: Buffer) -> tuple[Buffer, bool]:
     """`x` without gaps, in the layout nearest to its own, and whether that is channels-first."""
-    if is_dense(x, channels_first=False) and not x.is_contiguous():  # the usual case, at least cost
-        return x, False
     channels_first = not has_adjacent_channels(x)
     return dense_as(x, channels_first), channels_first
 
 
-def adjacent_channels(x: torch.Tensor) -> torch.Tensor:
+def adjacent_channels(x: Buffer) -> Buffer:
     """`x` itself if it is any view of a channels-last volume, or else a channels-last copy."""
     return x if has_adjacent_channels(x) else convert(x, channels_first=False)
 

@@ -4,22 +4,23 @@ Stock picks a window's first maximum, or its last NaN. Each candidate therefore 
 its flat index, or for a NaN the index's complement, which is negative. The lowest rank wins.
 """
 
-import functools
 import math
 from array import array
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from voxboost.core.arithmetic import ceil_div, round_up
-from voxboost.core.geometry import Windows, dense_strides
-from voxboost.cpu import layout
+from voxboost.core.fusion import Memory
+from voxboost.core.geometry import Windows
+from voxboost.cpu import layout, strided
 from voxboost.cpu.microkernel import LINE_FLOATS
-from voxboost.jit import buffers, threads
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Pointer, Table, Value
+from voxboost.plan import buffers, threads
+from voxboost.plan.cache import planned
+from voxboost.plan.kernel import Kernel
 
 NO_INDEX = -1  # of a window that holds no input
 _WORST_RANK = 2**31 - 1
@@ -191,14 +192,14 @@ def _unpool(
                 (target + at).store((sums + at).load(lanes), lanes)
 
 
-class _Plan(NamedTuple):
+class _Taps(NamedTuple):
     table: array
-    taps: tuple[int, ...]
+    unrolled: tuple[int, ...]
     scratch: int
     empty: list[tuple[int, int]]  # the axis and position of outputs whose windows hold no input
 
 
-def _plan(windows: Windows, channels: int) -> _Plan:
+def _taps_of(windows: Windows, channels: int) -> _Taps:
     by_axis = [windows.along(axis) for axis in range(3)]
     counts = [max(1, *map(len, each)) for each in by_axis]
     if not windows.adaptive:  # the same kernel then serves inputs smaller than the window
@@ -215,41 +216,28 @@ def _plan(windows: Windows, channels: int) -> _Plan:
             table.extend([*window, *[window[-1] if window else 0] * (count - len(window))])
     taps = tuple(0 if windows.adaptive or axis.kernel > _MOST_UNROLLED_TAPS else axis.kernel for axis in windows.axes)
     empty = [(axis, i) for axis, each in enumerate(by_axis) for i, window in enumerate(each) if not window]
-    return _Plan(table, taps, 2 * (ring_rows + 1) * row_pitch + 2 * ring_rows, empty)
+    return _Taps(table, taps, 2 * (ring_rows + 1) * row_pitch + 2 * ring_rows, empty)
 
 
-@functools.lru_cache(256)
-def _launch_of(
-    windows: Windows, shape: tuple[int, ...], channels_first: bool, dtypes: tuple[Any, ...], thread_count: int
-) -> tuple[_Plan, tuple[Any, ...], int, tuple[tuple[int, ...], tuple[int, ...]]]:
-    """The plan, the launch's header, the parts of an output plane, and the output's shape and strides."""
-    samples, channels = layout.as_channels_last(shape, channels_first)
-    plan, (depth, height, _) = _plan(windows, channels), windows.output_size
-    parts = min(ceil_div(4 * thread_count, samples * depth), height)
-    spec = _Spec(channels, *dtypes)._replace(taps=plan.taps)
-    output = (*shape[:2], *windows.output_size)
-    header = spec, samples * depth * parts, math.prod(shape), plan.scratch
-    return plan, header, parts, (output, dense_strides(output, channels_first))
-
-
-def pool(
-    x: torch.Tensor, windows: Windows, dtype: torch.dtype, index_dtype: torch.dtype | None
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+@planned
+def pool(x: Memory, windows: Windows, dtype: torch.dtype, index_dtype: torch.dtype | None) -> tuple[Memory, Memory]:
     """Values and, if asked, indices, in the layout of `x`."""
     x, channels_first = layout.dense(x)
-    dtypes = x.dtype, dtype, index_dtype
-    plan, header, parts, output = _launch_of(windows, x.shape, channels_first, dtypes, threads.count())
-    y = buffers.allocate(*output, dtype)
-    indices = None if index_dtype is None else buffers.allocate(*output, index_dtype)
-    _pool(*header, x=x, y=y, indices=indices, table=plan.table, parts=parts)
-    for axis, position in plan.empty:
-        y.select(2 + axis, position).fill_(-math.inf)
-        if indices is not None:
-            indices.select(2 + axis, position).fill_(NO_INDEX)
+    samples, channels = layout.as_channels_last(x.shape, channels_first)
+    taps, (depth, height, _) = _taps_of(windows, channels), windows.output_size
+    parts, shape = min(ceil_div(4 * threads.count(), samples * depth), height), (*x.shape[:2], *windows.output_size)
+    y, indices = (each and buffers.volume(shape, each, channels_first) for each in (dtype, index_dtype))
+    spec = _Spec(channels, x.dtype, dtype, index_dtype)._replace(taps=taps.unrolled)
+    _pool(
+        spec, samples * depth * parts, x.numel(), taps.scratch, x=x, y=y, indices=indices, table=taps.table, parts=parts
+    )
+    for axis, position in taps.empty:
+        for result, nothing in ((y, strided.number(-math.inf)), (indices, strided.number(NO_INDEX, "q"))):
+            if result:
+                strided.copy(result[(*[slice(None)] * (2 + axis), position)], nothing)
     return y, indices
 
 
-@functools.lru_cache(256)
 def _slabs(windows: Windows, planes: int) -> array:
     """For each slab of input planes: its first voxel, its voxel count, and the run of outputs that reach it."""
     (depth, *plane), reaches = windows.input_size, windows.along(0)
@@ -263,12 +251,13 @@ def _slabs(windows: Windows, planes: int) -> array:
     return table
 
 
-def unpool(gradient: torch.Tensor, indices: torch.Tensor, windows: Windows, dtype: torch.dtype) -> torch.Tensor:
+@planned
+def unpool(gradient: Memory, indices: Memory, windows: Windows, dtype: torch.dtype) -> Memory:
     """Adds each gradient to the voxel that its index names. The result has the layout of `indices`."""
     indices, channels_first = layout.dense(indices)
     gradient = layout.dense_as(gradient, channels_first)
     samples, channels = layout.as_channels_last(indices.shape, channels_first)
-    result = layout.empty((*indices.shape[:2], *windows.input_size), dtype, channels_first)
+    result = buffers.volume((*indices.shape[:2], *windows.input_size), dtype, channels_first)
     depth, plane = windows.axes[0], math.prod(windows.input_size[1:]) * channels
     # Windows that straddle two slabs are visited twice, so overlapping ones want thick slabs.
     overlap = max((depth.kernel - 1) * depth.dilation + 1 - depth.stride, 0)

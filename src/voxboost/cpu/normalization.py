@@ -6,21 +6,22 @@ nearby value, so a large mean costs no accuracy.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from voxboost.core.arithmetic import ceil_div
-from voxboost.core.fusion import Activation, Source
-from voxboost.cpu import layout
+from voxboost.core.fusion import FROZEN, IDENTITY, Activation, Memory
+from voxboost.cpu import layout, statistics, strided
 from voxboost.cpu.activation import activate, activation_arguments, backpropagate
-from voxboost.cpu.coefficients import Affine, Numbers, quietly
 from voxboost.cpu.microkernel import LINE_FLOATS
-from voxboost.jit import buffers
+from voxboost.cpu.statistics import Scaling, rows_of
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Pointer, Real, Value
+from voxboost.plan import buffers, draft
+from voxboost.plan.buffers import Buffer
+from voxboost.plan.cache import planned
+from voxboost.plan.kernel import Kernel
 
 _RUN = 64  # voxels summed in float32
 _TASK_ELEMENTS = 1 << 17
@@ -197,63 +198,76 @@ def _input_gradient(
                 (result.cast(spec.dtype) + voxel * spec.channels + channel).store(total, lanes)
 
 
-def _launch(kernel: Kernel, x: torch.Tensor, activation: Activation, **arguments: object) -> None:
+def _launch(kernel: Kernel, x: Buffer, activation: Activation, y: Buffer | None = None, **arguments: Any) -> None:
     spec, voxels = _Spec(x.shape[1], x.dtype, activation.kind), math.prod(x.shape[2:])
-    tasks = len(x) * ceil_div(voxels, spec.task_voxels)
-    kernel(spec, tasks, x.numel(), x=x, voxels=voxels, **arguments, **activation_arguments(activation, spec.channels))
+    tasks, arguments = (
+        len(x) * ceil_div(voxels, spec.task_voxels),
+        arguments | activation_arguments(activation, spec.channels),
+    )
+    with draft.noting(overwritable=y and (y, [x])):
+        kernel(spec, tasks, x.numel(), x=x, y=y, voxels=voxels, **arguments)
 
 
-def _reduce(kernel: Kernel, x: torch.Tensor, count: int, activation: Activation, **arguments: object) -> torch.Tensor:
-    batch, channels = x.shape[:2]
-    parts = ceil_div(math.prod(x.shape[2:]), _Spec(channels, x.dtype).task_voxels)
-    totals = buffers.flat(batch * parts * count * channels, torch.float64)
-    _launch(kernel, x, activation, totals=totals, **arguments)
-    return totals.view(batch, parts, count, channels).sum(1)
+def _reduce(kernel: Kernel, x: Buffer, count: int, activation: Activation, **arguments: Any) -> Buffer:
+    (batch, channels), parts = x.shape[:2], ceil_div(math.prod(x.shape[2:]), _Spec(x.shape[1], x.dtype).task_voxels)
+    partials = buffers.empty((batch * parts, count, channels), torch.float64)
+    _launch(kernel, x, activation, totals=partials, **arguments)
+    runs = [range(sample * parts, (sample + 1) * parts) for sample in range(batch)]
+    return strided.add_rows(partials, strided.zeros((batch, count, channels), torch.float64), runs)
 
 
-@quietly
-def _table(x: torch.Tensor, rows: Sequence[Numbers]) -> torch.Tensor:
-    table = np.empty((x.shape[0], len(rows), x.shape[1]), np.float32)
-    for index, row in enumerate(rows):
-        table[:, index] = row
-    return torch.from_numpy(table)
+def _table(scaling: Scaling, rows: int) -> Buffer:
+    """With its first three rows filled."""
+    samples, _, channels = scaling.statistics.shape
+    table = strided.zeros((samples, rows, channels))
+    statistics.centred(rows_of(table)[:_AFFINE_ROWS], *scaling.operands())
+    return table
 
 
-def moments(x: torch.Tensor) -> torch.Tensor:
-    """Σx and Σx² over the voxels, as float64 [samples, 2, channels]. Volumes here are dense channels-last."""
-    return _reduce(_moments, x, 2, Activation())
+def _dense(volume: Buffer) -> Buffer:
+    return layout.dense_as(volume, channels_first=False)
 
 
-def apply(x: torch.Tensor, affine: Affine, activation: Activation, in_place: bool) -> torch.Tensor:
-    y = x if in_place else layout.empty(x.shape, x.dtype)
-    _launch(_apply, x, activation, y=y, table=_table(x, affine))
+@planned
+def moments(x: Memory) -> Memory:
+    """Σx and Σx² over the voxels, as float64 [samples, 2, channels]."""
+    return _reduce(_moments, _dense(x), 2, IDENTITY)
+
+
+@planned
+def apply(x: Memory, scaling: Scaling, activation: Activation) -> Memory:
+    y = buffers.volume(x.shape, x.dtype)
+    _launch(_apply, _dense(x), activation, y, table=_table(scaling, _AFFINE_ROWS))
     return y
 
 
-@quietly
-def deferred(x: torch.Tensor, affine: Affine, activation: Activation) -> Source:
-    """`apply`, left to the reader. It has no centre: the shift rounds no worse than `x` itself did."""
-    scale = affine.scale.astype(np.float32)
-    table = _table(x, [scale, affine.shift - affine.centre * scale])
-    slopes = activation.slopes
-    return Source(x, table, activation._replace(slopes=None if slopes is None else slopes.clone()))
+@planned
+def gradient_sums(x: Memory, gradient: Memory, scaling: Scaling, activation: Activation) -> tuple[Memory, Memory]:
+    """Float64 rows with the gradients of the bias, the weight and any slopes. Then the sums for `input_gradient`."""
+    count, table = _Spec(x.shape[1], x.dtype, activation.kind).gradient_sums, _table(scaling, _AFFINE_ROWS)
+    sums = _reduce(_gradient_sums, _dense(x), count, activation, gradient=_dense(gradient), table=table)
+    weighted = buffers.empty(scaling.statistics.shape, torch.float64)
+    statistics.about_the_mean([sums[:, 1], *rows_of(weighted)], sums[:, 0], sums[:, 1], *scaling.operands())
+    return strided.add_rows(sums, strided.zeros((3, x.shape[1]), torch.float64), [range(len(x))]), weighted
 
 
-def gradient_sums(x: torch.Tensor, gradient: torch.Tensor, affine: Affine, activation: Activation) -> Numbers:
-    """With g the gradient before the activation: Σg, Σg·(x − centre), and PReLU's weight gradient."""
-    count = _Spec(x.shape[1], x.dtype, activation.kind).gradient_sums
-    return _reduce(_gradient_sums, x, count, activation, gradient=gradient, table=_table(x, affine)).numpy()
-
-
-def input_gradient(
-    x: torch.Tensor,
-    gradient: torch.Tensor,
-    affine: Affine,
-    activation: Activation,
-    slope: Numbers,
-    offset: Numbers,
-) -> torch.Tensor:
-    """g · scale + (x − centre) · slope + offset"""
-    result = layout.empty(x.shape, x.dtype)
-    _launch(_input_gradient, x, activation, gradient=gradient, result=result, table=_table(x, [*affine, slope, offset]))
+@planned
+def input_gradient(x: Memory, gradient: Memory, scaling: Scaling, activation: Activation, means: Memory) -> Memory:
+    """`means` are those of the sums, over all that share statistics. Frozen statistics have none."""
+    table, result = _table(scaling, _GRADIENT_ROWS), buffers.volume(x.shape, x.dtype)
+    if means is not None:
+        statistics.through_statistics(rows_of(table)[_AFFINE_ROWS:], *rows_of(means), *scaling.operands())
+    _launch(_input_gradient, _dense(x), activation, gradient=_dense(gradient), result=result, table=table)
     return result
+
+
+@planned
+def backward(
+    x: Memory, gradient: Memory, scaling: Scaling, activation: Activation, groups: int, wanted: tuple[bool, bool]
+) -> tuple[Memory, Memory]:
+    """The input's gradient and the parameters' rows, or None for the one that is not `wanted`."""
+    x, gradient, rows, means = _dense(x), _dense(gradient), None, None
+    if wanted[1] or groups != FROZEN:
+        rows, sums = gradient_sums(x, gradient, scaling, activation)
+        means = None if groups == FROZEN else statistics.shared_means(sums, groups, math.prod(x.shape[2:]))
+    return input_gradient(x, gradient, scaling, activation, means) if wanted[0] else None, rows if wanted[1] else None

@@ -8,11 +8,14 @@ from typing import NamedTuple
 import torch
 
 from voxboost.core.arithmetic import ceil_div
+from voxboost.core.fusion import Memory
 from voxboost.cpu import layout
 from voxboost.cpu.microkernel import LINE_FLOATS
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Index, Pointer, Table, Value
+from voxboost.plan import buffers
+from voxboost.plan.cache import planned
+from voxboost.plan.kernel import Kernel
 
 Weights = list[list[tuple[int, float]]]  # for each output along an axis, its inputs and their weights
 
@@ -20,25 +23,22 @@ _VECTORS = 4  # summed side by side
 _TASK_ROWS = 16
 
 
-class Plan(NamedTuple):
+class Matrices(NamedTuple):
     """Three sparse matrices, stored one after another by rows."""
 
     output_size: tuple[int, ...]
-    sizes: array  # of the input, then of the output
-    starts: array
-    positions: array
-    weights: array
+    starts: tuple[int, ...]
+    positions: tuple[int, ...]
+    weights: tuple[float, ...]
 
     @classmethod
-    def of(cls, input_size: Sequence[int], by_axis: Sequence[Weights]) -> "Plan":
+    def of(cls, by_axis: Sequence[Weights]) -> "Matrices":
         rows = [row for weights in by_axis for row in weights]
-        output_size = tuple(map(len, by_axis))
         return cls(
-            output_size,
-            array("q", [*input_size, *output_size]),
-            array("q", accumulate(map(len, rows), initial=0)),
-            array("q", [position for row in rows for position, _ in row]),
-            array("f", [weight for row in rows for _, weight in row]),
+            tuple(map(len, by_axis)),
+            tuple(accumulate(map(len, rows), initial=0)),
+            tuple(position for row in rows for position, _ in row),
+            tuple(weight for row in rows for _, weight in row),
         )
 
 
@@ -99,12 +99,22 @@ def _resample(
                     sum_columns(w, channel, length, y.cast(spec.output_dtype) + voxel * spec.channels)
 
 
-def resample(x: torch.Tensor, plan: Plan, dtype: torch.dtype) -> torch.Tensor:
+@planned
+def resample(x: Memory, matrices: Matrices, dtype: torch.dtype) -> Memory:
     """The result has the layout of `x`."""
-    x, channels_first = layout.dense(x)
+    (x, channels_first), size = layout.dense(x), matrices.output_size
     samples, channels = layout.as_channels_last(x.shape, channels_first)
-    y = layout.empty((*x.shape[:2], *plan.output_size), dtype, channels_first)
-    tasks = samples * plan.output_size[0] * ceil_div(plan.output_size[1], _TASK_ROWS)
-    scratch = x.shape[4] * channels + LINE_FLOATS
-    _resample(_Spec(channels, x.dtype, dtype), tasks, x.numel() + y.numel(), scratch, x=x, y=y, **plan._asdict())
+    y = buffers.volume((*x.shape[:2], *size), dtype, channels_first)
+    _resample(
+        _Spec(channels, x.dtype, dtype),
+        samples * size[0] * ceil_div(size[1], _TASK_ROWS),
+        x.numel() + y.numel(),
+        x.shape[4] * channels + LINE_FLOATS,
+        x=x,
+        y=y,
+        sizes=array("q", [*x.shape[2:], *size]),
+        starts=array("q", matrices.starts),
+        positions=array("q", matrices.positions),
+        weights=array("f", matrices.weights),
+    )
     return y

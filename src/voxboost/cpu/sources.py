@@ -8,12 +8,15 @@ from typing import NamedTuple
 import torch
 
 from voxboost.core.arithmetic import ceil_div
-from voxboost.core.fusion import IDENTITY, Activation, Source
+from voxboost.core.fusion import IDENTITY, Activation, Memory, Source
 from voxboost.cpu import layout
 from voxboost.cpu.activation import activate, activation_arguments, per_channel
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel, address
 from voxboost.jit.values import Index, Pointer, Real, Table, Value
+from voxboost.plan import buffers, draft
+from voxboost.plan.buffers import Buffer
+from voxboost.plan.cache import planned
+from voxboost.plan.kernel import Kernel
 
 _TASK_ELEMENTS = 1 << 17
 _PREFETCHED_ELEMENTS = 512
@@ -31,19 +34,13 @@ class SourceSpec(NamedTuple):
         return cls(source.volume.shape[1], source.volume.dtype, source.affine is not None, source.activation.kind)
 
 
-class Addresses:
-    """Several sources as one kernel argument. Keep it alive while the kernel runs."""
-
-    def __init__(self, sources: Sequence[Source], tables: Sequence[array | None]) -> None:
-        self._memory = [
-            memory
-            for source, table in zip(sources, tables, strict=True)
-            for memory in (source.volume, source.affine, _slopes(source), table)
-        ]
-        self.words = array("q", map(address, self._memory))
+def addresses(sources: Sequence[Source], tables: Sequence[array | None] = ()) -> list[Buffer | array | None]:
+    """Several sources as one kernel argument, each with its table of offsets if it has one."""
+    pairs = zip(sources, tables or [None] * len(sources), strict=True)
+    return [memory for source, table in pairs for memory in (source.volume, source.affine, _slopes(source), table)]
 
 
-def _slopes(source: Source) -> torch.Tensor | array | None:
+def _slopes(source: Source) -> Buffer | array | None:
     kind, alpha, slopes = source.activation
     if kind in ("leaky_relu", "elu"):
         return array("f", [alpha])
@@ -51,7 +48,7 @@ def _slopes(source: Source) -> torch.Tensor | array | None:
 
 
 class Reader:
-    """One of `Addresses`' sources, inside a kernel."""
+    """One of the sources of `addresses`, inside a kernel."""
 
     def __init__(self, k: Builder, spec: SourceSpec, words: Table, index: int) -> None:
         self.spec = spec
@@ -114,18 +111,14 @@ def _combine(k: Builder, spec: _Spec, sources: Table, y: Pointer, voxels: Value,
                 first_channel += terms[0].spec.channels
 
 
-def combine(
-    sources: Sequence[Source], joined: bool, activation: Activation = IDENTITY, in_place: bool = False
-) -> torch.Tensor:
-    """The sum of volumes of one shape, or with `joined`, their channels side by side. All share a dtype.
-
-    `in_place` lets a sum overwrite the first volume.
-    """
+@planned
+def combine(sources: Sequence[Source], joined: bool, activation: Activation = IDENTITY) -> Memory:
+    """The sum of volumes of one shape, or with `joined`, their channels side by side. All share a dtype."""
     sources = [source._replace(volume=layout.dense_as(source.volume, channels_first=False)) for source in sources]
     spec, first = _Spec(tuple(map(SourceSpec.of, sources)), joined, activation.kind), sources[0].volume
-    y = first if in_place and not joined else layout.empty((len(first), spec.channels, *first.shape[2:]), first.dtype)
-    voxels, addresses = math.prod(y.shape[2:]), Addresses(sources, [None] * len(sources))
+    y, voxels = buffers.volume((len(first), spec.channels, *first.shape[2:]), first.dtype), math.prod(first.shape[2:])
     tasks = len(y) * ceil_div(voxels, spec.task_voxels)
-    arguments = activation_arguments(activation, spec.channels)
-    _combine(spec, tasks, y.numel(), sources=addresses.words, y=y, voxels=voxels, **arguments)
+    arguments = {"sources": addresses(sources), **activation_arguments(activation, spec.channels)}
+    with draft.noting(overwritable=(y, [source.volume for source in sources])):
+        _combine(spec, tasks, y.numel(), y=y, voxels=voxels, **arguments)
     return y

@@ -9,11 +9,10 @@ from typing import NamedTuple
 import torch
 
 from voxboost.core.arithmetic import ceil_div
-from voxboost.cpu import layout
-from voxboost.jit import buffers
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Pointer, Table, Value
+from voxboost.plan import allocation
+from voxboost.plan.kernel import Kernel
 
 _TASK_POINTS = 4096
 _CORNERS = list(itertools.product((0, 1), repeat=3))
@@ -140,20 +139,20 @@ def _tasks(grid: torch.Tensor) -> int:
 
 def sample(x: torch.Tensor, grid: torch.Tensor, spec: Spec) -> torch.Tensor | None:
     """None if a coordinate is not finite. The grid, here and below, is contiguous, as is any gradient."""
-    y, not_finite = layout.empty((*x.shape[:2], *grid.shape[1:4]), x.dtype, channels_first=True), array("q", [0])
+    y, not_finite = allocation.volume((*x.shape[:2], *grid.shape[1:4]), x.dtype, channels_first=True), array("q", [0])
     _sample(spec, _tasks(grid), 8 * y.numel(), x=x, y=y, not_finite=not_finite, **_arguments(x, grid))
     return None if not_finite[0] else y
 
 
 def grid_gradient(x: torch.Tensor, grid: torch.Tensor, gradient: torch.Tensor, spec: Spec) -> torch.Tensor:
-    result = buffers.allocate(grid.shape, grid.stride(), grid.dtype)
+    result = allocation.allocate(grid.shape, grid.stride(), grid.dtype)
     work = 8 * gradient.numel()
     _grid_gradient(spec, _tasks(grid), work, x=x, gradient=gradient, result=result, **_arguments(x, grid))
     return result
 
 
 def volume_gradient(x: torch.Tensor, grid: torch.Tensor, gradient: torch.Tensor, spec: Spec) -> torch.Tensor:
-    result, scratch = layout.empty(x.shape, x.dtype, channels_first=True).zero_(), 2 * len(_CORNERS) * 16
+    result, scratch = allocation.volume(x.shape, x.dtype, channels_first=True).zero_(), 2 * len(_CORNERS) * 16
     tasks, work = math.prod(x.shape[:2]), 8 * gradient.numel()
     _volume_gradient(spec, tasks, work, scratch, gradient=gradient, result=result, **_arguments(result, grid))
     return result

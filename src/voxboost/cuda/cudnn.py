@@ -28,7 +28,7 @@ def padded_input(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def parameters(weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> Parameters:
-    return channels_last(weight, dtype), None if bias is None else bias.to(dtype)
+    return channels_last(weight, dtype), bias if bias is None or bias.dtype == dtype else bias.to(dtype)
 
 
 def padded_parameters(weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> Parameters:

@@ -16,8 +16,8 @@ from voxboost.distributed.team import Team
 from voxboost.distributed.volume import Sharded
 from voxboost.eager import watching
 from voxboost.modules import entrance as modules
-from voxboost.ops import layout
-from voxboost.pending import placeholders
+from voxboost.ops import conversions
+from voxboost.pending import borrowing
 
 
 def shard(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
@@ -73,7 +73,7 @@ class _ShardedModule(StandIn):
             try:
                 return map_tensors(self._leave, self.original(*args, **kwargs))
             finally:
-                placeholders.stop_borrowing()
+                borrowing.stop()
 
     def _problem(self, given: list[torch.Tensor]) -> str | None:
         volumes = [each for each in given if each.dim() == 5]
@@ -97,7 +97,7 @@ class _ShardedModule(StandIn):
 
     def _leave(self, result: torch.Tensor) -> DTensor:
         if isinstance(result, Sharded):
-            return distributed(layout.contiguous(result.local), result.shape, self._team)
+            return distributed(conversions.contiguous(result.local), result.shape, self._team)
         mesh = self._team.mesh
         whole = DTensor.from_local(result, mesh, [Replicate()] * mesh.ndim, run_check=False)
         if result.dim() == 5 and not watching.is_torch_supported():

@@ -1,22 +1,21 @@
 """Norms whose statistics are summed across ranks."""
 
+import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from voxboost.core.fusion import Activation
-from voxboost.cpu import layout
+from voxboost.core.fusion import FROZEN, OVER_BATCH, Activation
 from voxboost.cpu import normalization as kernels
-from voxboost.cpu.coefficients import Numbers
+from voxboost.cpu.statistics import Scaling
 from voxboost.distributed.team import SPATIAL, Team, first_order, shared, summed
 from voxboost.distributed.windowed import has_kernels
 from voxboost.ops import norm_gradients, norms
-from voxboost.ops.norm_gradients import FROZEN, OVER_BATCH
-from voxboost.pending import fusion, norm_history, placeholders
-from voxboost.pending.values import snapshot
+from voxboost.pending import computing, norm_history, placeholders
+from voxboost.pending.lazy import Lazy, snapshot
+from voxboost.pending.placeholders import Shown
 
 
 class Statistics(NamedTuple):
@@ -35,9 +34,6 @@ class Statistics(NamedTuple):
         grouped = summed(sums, self.team, SPATIAL, meets_shards=True).unflatten(-1, (self.groups, -1))
         return grouped.mean(-1, keepdim=True).expand_as(grouped).flatten(-2) / voxels
 
-    def average_numbers(self, sums: Numbers) -> Numbers:
-        return self.average(torch.from_numpy(sums)).numpy()
-
 
 def normalize(label: str, whole: norms.Request, x: torch.Tensor, statistics: Statistics) -> torch.Tensor:
     """Of this rank's part `x`. The statistics are taken now, since all ranks must do so together."""
@@ -49,11 +45,11 @@ def normalize(label: str, whole: norms.Request, x: torch.Tensor, statistics: Sta
         y = y if weight is None else y * _spread(weight, x)
         return (y if bias is None else y + _spread(bias, x)).to(x.dtype)
     source = placeholders.value_of(x)
-    known = _statistics(whole, layout.dense_as(fusion.compute(source), False), statistics, on_kernels=True)
-    recipe = _Pending(
-        label, snapshot(weight), snapshot(bias), whole.groups, whole.eps, known, x.numel() > 0, statistics
-    )
-    return norm_history.record_norm(source.then(recipe), x, weight, bias, channels_first=False)
+    known = Lazy.of(torch.stack(list(_statistics(whole, computing.compute(source), statistics, on_kernels=True)), 1))
+    parameters = [None if each is None else Lazy.of(snapshot(each)) for each in (weight, bias)]
+    value = source.then(norms.NORMALIZE, norms.Norm(label, whole.groups, whole.eps), known, *parameters, None)
+    gradients = functools.partial(_gradients, statistics, whole.eps)
+    return norm_history.record_norm(value, x, weight, bias, Shown(channels_first=False), gradients)
 
 
 def _statistics(
@@ -74,32 +70,27 @@ def _spread(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 def _moments(x: torch.Tensor, statistics: Statistics, on_kernels: bool) -> tuple[torch.Tensor, torch.Tensor]:
     if on_kernels:
-        sums = kernels.moments(x) if x.numel() else x.new_zeros(len(x), 2, x.shape[1], dtype=torch.float64)
+        sums = kernels.moments(x)
         mean, mean_square = statistics.average(sums).unbind(1)
         return mean, (mean_square - mean * mean).clamp_min(0)
     mean = statistics.average(x.sum(SPATIAL, dtype=torch.float64))
     return mean, statistics.average((x - _spread(mean, x)).square().sum(SPATIAL, dtype=torch.float64))
 
 
-@dataclass
-class _Pending(norms.PendingNorm):
-    """A rank's part may be empty."""
-
-    sharing: Any = None
-
-    def apply(self, x: torch.Tensor, activation: Activation, in_place: bool) -> torch.Tensor:
-        return super().apply(x, activation, in_place) if x.numel() else layout.empty(x.shape, x.dtype)
-
-    @first_order
-    def gradients(
-        self, gradient: torch.Tensor, operands: Sequence[Any], activation: Activation, wanted: Sequence[bool]
-    ) -> Sequence[torch.Tensor | None]:
-        x, average = operands[0], None if self.is_frozen else self.sharing.average_numbers
-        if x.numel():
-            saved, options = [*operands, *self.statistics], (self.eps, activation.kind, activation.alpha)
-            for_input, rows = norm_gradients.backward(gradient, saved, options, average, wanted[0], any(wanted[1:]))
-        else:
-            for_input, rows = torch.zeros_like(x), x.new_zeros(3, x.shape[1])
-            if average and wanted[0]:  # the others are waiting for this rank's sums
-                self.sharing.average(x.new_zeros(len(x), 2, x.shape[1], dtype=torch.float64))
-        return for_input if wanted[0] else None, *norm_gradients.parameter_gradients(rows, operands[1:], wanted[1:])
+@first_order
+def _gradients(
+    sharing: Statistics,
+    eps: float,
+    gradient: torch.Tensor,
+    operands: Sequence[Any],
+    known: torch.Tensor,
+    activation: Activation,
+    wanted: Sequence[bool],
+) -> Sequence[torch.Tensor | None]:
+    """A rank whose part is empty takes part too, since the others are waiting for its sums."""
+    x, weight, bias, slopes = operands
+    arguments, for_input = (x, gradient, Scaling(known, weight, bias, eps), activation._replace(slopes=slopes)), None
+    rows, sums = kernels.gradient_sums(*arguments)
+    if wanted[0]:
+        for_input = kernels.input_gradient(*arguments, None if sharing.groups == FROZEN else sharing.average(sums))
+    return for_input, *norm_gradients.parameter_gradients(rows, operands[1:], wanted[1:])

@@ -14,7 +14,7 @@ from voxboost.cpu import convolution as kernels
 from voxboost.cpu import resampling as resampling_kernels
 from voxboost.distributed.halos import Region
 from voxboost.distributed.windowed import Windowed, has_kernels
-from voxboost.ops import layout, max_pooling, resampling_weights, sums
+from voxboost.ops import conversions, max_pooling, resampling_weights, sums
 
 
 class _Sliding(NamedTuple):
@@ -103,7 +103,7 @@ class Convolve(Windowed):
         if weight is None or not has_kernels(block):
             return super().backward(block, region, weight, bias, gradient, wanted)
         geometry, how = self._on(block, region), (block.dtype, self._winograd and kernels.is_learned(weight))
-        gradient = layout.gradient_as(gradient, channels_first=False)
+        gradient = conversions.gradient_as(gradient, channels_first=False)
         return (
             kernels.convolve([Source(gradient)], weight, geometry.adjoint(), Epilogue(), *how) if wanted[0] else None,
             kernels.weight_gradient([Source(block)], gradient, geometry, *how) if wanted[1] else None,
@@ -183,7 +183,7 @@ class Resample(Windowed):
 
 def _weighted_sums(x: torch.Tensor, by_axis: Sequence[resampling_kernels.Weights]) -> torch.Tensor:
     if has_kernels(x):
-        return resampling_kernels.resample(x, resampling_kernels.Plan.of(x.shape[2:], by_axis), x.dtype)
+        return resampling_kernels.resample(x, resampling_kernels.Matrices.of(by_axis), x.dtype)
     for dimension, rows in enumerate(by_axis, 2):
         total = x.new_zeros(*x.shape[:dimension], len(rows), *x.shape[dimension + 1 :])
         for term in range(max(map(len, rows))):

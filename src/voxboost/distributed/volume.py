@@ -12,7 +12,7 @@ from voxboost.distributed.team import Team
 from voxboost.ops.checks import Declined
 from voxboost.ops.operator import Call, Operator
 from voxboost.ops.table import bound
-from voxboost.pending import placeholders
+from voxboost.pending import borrowing, placeholders
 
 _METADATA = {
     *("dim", "size", "numel", "len", "ndimension", "is_floating_point", "is_complex", "hash", "shape", "ndim"),
@@ -169,7 +169,7 @@ def settle(team: Team) -> None:
 def before_writing(team: Team) -> None:
     """Computes every result that could still be read, and whose input the write might change."""
     settle(team)
-    placeholders.stop_borrowing()
+    borrowing.stop()
     while team.taken_over:
         reference, mode = team.taken_over.pop()
         if (volume := reference()) is not None and isinstance(volume.content, Waiting):

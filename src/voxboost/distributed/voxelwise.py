@@ -15,6 +15,7 @@ from voxboost.ops import activations, combination
 from voxboost.ops.checks import Declined
 from voxboost.ops.operator import Call, How
 from voxboost.pending import history
+from voxboost.pending.placeholders import Shown
 
 Stock = Callable[..., Any]
 
@@ -91,7 +92,8 @@ def _activate(call: Call) -> Sharded:
     if in_place:
         before_writing(x.team)
     try:
-        y = activations.activate_later(call.operator.bind(x.held, activation, in_place), How())
+        run, operands = activations.decide(call.operator.bind(x.held, activation, in_place), How())
+        y = run(Shown(channels_first=False), *operands)
     except Declined:
         y = x.local.copy_(activation.stock(x.local.clone())) if in_place else activation.stock(x.local)
     return x if in_place else x.holding(y)
@@ -104,7 +106,8 @@ def _cat(call: Call) -> Sharded:
     like = next(each for each in call.tensors if isinstance(each, Sharded))
     parts = [_local(each, like, may_be_pending=True) for each in call.tensors]
     try:
-        return like.holding(combination.cat_later(call.operator.bind(parts, 1), How()))
+        run, operands = combination.decide_cat(call.operator.bind(parts, 1), How())
+        return like.holding(run(Shown(channels_first=False), *operands))
     except Declined:  # it reveals nothing either, so that all ranks' backward passes stay alike
         return like.holding(torch.cat(list(map(history.operand, parts)), 1))
 

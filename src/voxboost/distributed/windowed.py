@@ -11,12 +11,14 @@ import torch
 
 from voxboost.core import devices
 from voxboost.core.geometry import dense_strides
-from voxboost.cpu import layout, self_test
+from voxboost.cpu import self_test
 from voxboost.distributed import halos
 from voxboost.distributed.halos import Plan, Reach, Region
 from voxboost.distributed.team import Place, Team, first_order, shared
 from voxboost.ops import autocast
-from voxboost.pending import fusion, history, placeholders
+from voxboost.pending import computing, history, placeholders
+from voxboost.pending.kept import Kept
+from voxboost.plan import allocation
 
 
 def has_kernels(x: torch.Tensor) -> bool:
@@ -28,7 +30,9 @@ def has_kernels(x: torch.Tensor) -> bool:
 def empty(like: torch.Tensor, channels: int, size: Sequence[int]) -> torch.Tensor:
     shape = (len(like), channels, *size)
     return (
-        layout.empty(shape, like.dtype) if like.is_cpu else like.new_empty_strided(shape, dense_strides(shape, False))
+        allocation.volume(shape, like.dtype)
+        if like.is_cpu
+        else like.new_empty_strided(shape, dense_strides(shape, False))
     )
 
 
@@ -82,8 +86,8 @@ def run(
     cell, link, kept = placeholders.cell_of(x), history.link(x), None
     value = placeholders.value_of(x) if cell else None
     if operator.needs_input and history.needs_gradient(x, weight, bias):
-        kept = history.Kept.of(x, link, fusion.convolution_readings(value, 1, any_activation=True) if value else [])
-    values = fusion.compute(value) if value else x.detach()
+        kept = Kept.of(x, link, value, in_parts=True)
+    values = computing.compute(value) if value else x.detach()
     with devices.without_autocast(x.device):
         return _OnShard.apply(link, shared(weight, team), shared(bias, team), operator, team, [values], kept)
 

@@ -7,22 +7,26 @@ from typing import Any
 
 import torch
 
-from voxboost.core import operator_names, torch_graphs, torch_versions
-from voxboost.core.geometry import is_channels_last, is_dense, memory_order
-from voxboost.eager import examples, formulas, permuted
-from voxboost.ops import checks, layout
+from voxboost.core import operator_names, torch_graphs, torch_private, torch_versions
+from voxboost.core.geometry import is_channels_last, is_dense, memory_order, viewed
+from voxboost.eager import deferring, examples, permuted
+from voxboost.ops import checks, conversions
 from voxboost.ops.checks import Declined, require
-from voxboost.pending import fusion, history, placeholders, ranks
+from voxboost.pending import computing, history, placeholders, ranks
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 _METADATA = {
     *("dim", "ndim", "ndimension", "size", "shape", "len", "numel", "nelement", "sym_size", "sym_numel", "hash"),
     *("stride", "sym_stride", "storage_offset", "is_contiguous", "element_size", "itemsize", "nbytes"),
-    *("dtype", "device", "layout", "requires_grad", "is_floating_point", "is_complex", "_assert_tensor_metadata"),
+    *("dtype", "device", "layout", "requires_grad", "is_floating_point", "is_complex"),
+    torch_private.ASSERT_METADATA,
     *("is_cpu", "is_cuda", "is_mps", "is_meta", "is_nested", "is_sparse", "is_quantized"),
     *("new_zeros", "new_ones", "new_empty", "zeros_like", "ones_like", "empty_like", "rand_like", "randn_like"),
 }
+# Of those, the commonest ones that dispatch no operator.
+SIZES = {torch.Tensor.dim, torch.Tensor.size, torch.Tensor.numel, torch.Tensor.is_contiguous}
+SIZES |= {getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")}
 _VIEWS = {
     *("permute", "transpose", "swapaxes", "movedim", "unsqueeze", "squeeze", "unflatten", "view", "expand"),
     *("slice", "narrow", "select", "chunk", "split", "split_with_sizes", "unbind", "detach", "alias"),
@@ -45,7 +49,7 @@ class Kind(enum.Enum):
 @functools.lru_cache(4096)
 def classify(function: Any) -> tuple[str | None, Kind]:
     """With its name, if it is one of torch's."""
-    name = operator_names.of_function(function)
+    name = "item" if function is torch.Tensor.__float__ else operator_names.of_function(function)  # and no cast
     if name in _METADATA:
         return name, Kind.METADATA
     is_elementwise = name is not None and operator_names.is_elementwise(name.removesuffix("_"))
@@ -128,11 +132,11 @@ def _run_permuted(function: Callable[..., Any], arguments: Arguments) -> torch.T
         raise Declined("its layout is not known")
     volume = delivered(_as_volume(result), channels_first=True, is_private=_may_be_viewed(result))
     rank = result.dim()
-    return ranks.reshown(volume, lambda x: ranks.viewed(x, rank).movedim(1, -1), _as_volume)
+    return ranks.reshown(volume, lambda x: viewed(x, rank).movedim(1, -1), _as_volume)
 
 
 def _as_volume(permuted: torch.Tensor) -> torch.Tensor:
-    return ranks.viewed(permuted.movedim(-1, 1), 5)
+    return viewed(permuted.movedim(-1, 1), 5)
 
 
 def _may_be_viewed(result: torch.Tensor) -> bool:
@@ -146,13 +150,13 @@ def deferred(function: Callable[..., Any], arguments: Arguments, tensors: list[t
     require(all(map(checks.is_plain, tensors)))
     is_permuted = permuted.decide_layout(tensors)
     require(is_permuted or all(map(_is_channels_first, tensors)))
-    return formulas.later(str(classify(function)[0]), function, *arguments, is_permuted)
+    return deferring.later(str(classify(function)[0]), function, *arguments, is_permuted)
 
 
 def _is_channels_first(x: torch.Tensor) -> bool:
     is_single_channel = x.dim() in (4, 5) and x.shape[1] == 1
     return memory_order(x) == "first" and not (
-        is_single_channel and torch_versions.suggests_channels_last(ranks.viewed(x, 5))
+        is_single_channel and torch_versions.suggests_channels_last(viewed(x, 5))
     )
 
 
@@ -165,9 +169,10 @@ def _opened(arguments: Any) -> Any:
 def _overwrite(function: Callable[..., Any], arguments: Arguments, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     (target, *rest), kwargs = arguments
     cell: Any = placeholders.cell_of(target)
-    require(cell and history.can_overwrite(target) and not any(placeholders.cell_of(x) is cell for x in tensors[1:]))
+    require(cell and target.dim() == 5 and history.can_overwrite(target))
+    require(not any(placeholders.cell_of(x) is cell for x in tensors[1:]))
     rest, kwargs = _opened((rest, kwargs))
-    values = fusion.compute(cell.value)
+    values = computing.compute(cell.value)
     own = history.filled(history.link(target), values if cell.value.has_one_reader else values.clone())
     return history.wrap(function(own, *rest, **kwargs), cell.channels_first, target)
 
@@ -175,11 +180,11 @@ def _overwrite(function: Callable[..., Any], arguments: Arguments, tensors: Sequ
 def delivered(result: torch.Tensor, channels_first: bool, is_private: bool) -> torch.Tensor:
     """A new tensor in stock's layout. If that is not the one that it has, and it may, a placeholder for it."""
     if result.dim() in (3, 4) and is_private and _may_be_viewed(result):
-        volume = ranks.viewed(result, 5)
+        volume = viewed(result, 5)
         if volume.is_cpu and is_channels_last(volume) and is_dense(volume, channels_first=False):
             return ranks.twin(history.wrap(ranks.twin(result, 5), channels_first), result.dim())
     if result.dim() != 5:
         return result.contiguous()
     if is_private and channels_first and result.dtype in checks.DTYPES and is_channels_last(result):
         return history.wrap(result, channels_first)
-    return layout.exactly(result, channels_first)
+    return conversions.exactly(result, channels_first)

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from voxboost.core import torch_versions
+from voxboost.core import torch_private, torch_versions
 
 # Of torch's own bindings, those that only ask or switch a mode that we read at each call.
 _HARMLESS = (
-    *("is_", "get_", "has_", "are_", "len_", "top_", "instancecheck", "log_api", "fx_map", "unwrap_if_dead"),
-    *("set_grad", "autocast_", "set_autocast", "clear_autocast", "pop_torch_function", "push_on_torch_function"),
-    "saved_tensors_hooks_",
+    *("is_", "get_", "has_", "are_", "len_", "top_", "instancecheck"),
+    *("set_grad", "autocast_", "set_autocast", "clear_autocast"),
+    *torch_private.HARMLESS_BINDINGS,
 )
-_TENSOR_METHODS_WITHOUT_MODE = {"as_subclass", "_make_subclass", "_make_wrapper_subclass", "set_"}
+_TENSOR_METHODS_WITHOUT_MODE = {"as_subclass", torch_private.MAKE_SUBCLASS, torch_private.MAKE_WRAPPER_SUBCLASS, "set_"}
 # Any other of torch's objects may order or redirect work, as a stream or an event does.
 _DESCRIPTIONS = (torch.Size, torch.dtype, torch.device, torch.Generator)
 _WAKE_OTHER_CODE = {"_thread", "_queue", "_asyncio", "_lsprof", "_greenlet", "time.sleep", "sys.setprofile"}

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from voxboost.core import kinds, torch_private
+
 
 @dataclass
 class Memory:
@@ -21,6 +23,7 @@ class Memory:
     # For each kind of call, the steps that might have read ties: their names, and how many convolutions came before.
     readers: dict[Hashable, set[tuple[str, int]]] = field(default_factory=dict)
     is_erratic: bool = False  # calls of one kind differ in those
+    light_layers: int | None = None  # as its first call found them
 
 
 _memories: dict[int, Memory] = {}  # by the id of each owner
@@ -37,6 +40,12 @@ def of(model: object) -> Memory:
     return found
 
 
+def light_layers_of(model: nn.Module) -> int:
+    if (memory := of(model)).light_layers is None:
+        memory.light_layers = kinds.light_layers(model)
+    return memory.light_layers
+
+
 def forget(model: object) -> None:
     if found := _memories.get(id(_owner(model))):
         vars(found).update(vars(Memory()))
@@ -46,4 +55,4 @@ def _owner(model: object) -> object:
     """`nn.DataParallel` makes new replicas at every step. They share their original's table of hooks."""
     if inspect.ismethod(model):
         model = model.__self__
-    return vars(model).get("_forward_hooks", model) if isinstance(model, nn.Module) else model
+    return vars(model).get(torch_private.FORWARD_HOOKS, model) if isinstance(model, nn.Module) else model

@@ -3,9 +3,10 @@
 import torch
 
 from voxboost.core import recorder
+from voxboost.core.geometry import dense_strides
 from voxboost.eager import lineage
 from voxboost.eager.lineage import Lost, Result, View
-from voxboost.pending import fusion, placeholders
+from voxboost.pending import computing, placeholders
 
 # By how much of the largest value the noise may move any one. A write that nobody saw would differ by more.
 _TOLERANCE, _HALF_TOLERANCE = 3e-4, 5e-2
@@ -24,7 +25,8 @@ def _overwrite(storage: torch.UntypedStorage, result: Result, exact: torch.Untyp
     cell = placeholders.cell_in(storage)
     with torch.inference_mode(bool(cell and cell.is_inference)), torch.no_grad():
         if cell:
-            ours, view = fusion.compute(cell.value), View(cell.value.dtype, 0, cell.value.shape, cell.strides)
+            ours = computing.compute(cell.value)
+            view = View(ours.dtype, 0, ours.shape, dense_strides(ours.shape, cell.channels_first))
         else:
             view = View.of_all(storage, result.view.dtype)
             ours = view.on(storage)

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 
 import torch
 
-from voxboost.pending import placeholders, ranks
+from voxboost.core.geometry import viewed
+from voxboost.pending import placeholders
 
 
 def _is_permuted(x: torch.Tensor) -> bool:
     cell = placeholders.cell_of(x)
     if not (cell and cell.channels_first and x.dim() in (4, 5) and min(x.shape[1:-1]) > 1):
         return False
-    return cell.is_whole(ranks.viewed(x.movedim(-1, 1), 5))
+    return cell.is_whole(viewed(x.movedim(-1, 1), 5))
 
 
 def decide_layout(operands: Sequence[torch.Tensor]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from voxboost.core import torch_private
 from voxboost.cpu.convolution import is_learned
 from voxboost.eager import lineage, plateaus
 from voxboost.eager.blind import Arguments
@@ -41,7 +42,7 @@ _NEGLIGIBLE = 1e-6  # an epsilon or a threshold this small is lost in the noise
 
 @functools.cache
 def is_convolution(name: str) -> bool:
-    return name.startswith(("conv1d", "conv2d", "conv3d", "conv_transpose", "convolution", "_convolution"))
+    return name.startswith(("conv1d", "conv2d", "conv3d", "conv_transpose", "convolution", torch_private.CONVOLUTION))
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The way into a session, for modules, graphs and windows."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -10,12 +11,13 @@ import torch
 from voxboost.core import devices, kinds, ledger, recorder, torch_storage, torch_versions
 from voxboost.core.settings import Settings
 from voxboost.core.trees import tensors_in
-from voxboost.eager import memory, rehearsal, ties, torch_check
+from voxboost.eager import interrupts, memory, ties, torch_check
+from voxboost.eager.calls import Code
 from voxboost.eager.session import Session, state
 from voxboost.mps import gaps
 from voxboost.ops import autocast
 from voxboost.ops.gpu.networks import Network
-from voxboost.pending import aliases, placeholders
+from voxboost.pending import aliases, borrowing, placeholders
 
 _CALLS_BEFORE_LOOKING_AGAIN = 100  # since the model may have changed
 _REMEMBERED = 64
@@ -105,6 +107,7 @@ def call(
     *,
     is_lone_layer: bool = False,
     minds_ties: bool = True,
+    is_closed: bool = False,
     unhelped: Unhelped | None = None,
     model: torch.nn.Module | None = None,
     network: Network | None = None,
@@ -113,46 +116,103 @@ def call(
 
     `model` is the module whose code it is. A caller that runs it many times on CUDA may keep its `network`.
     """
-    is_outermost, owner = state.watcher is None, function if model is None else model
-    with unwatched():
-        if not is_torch_supported() or needs_stock(owner):
-            return finish(function(*args, **kwargs))
-        unhelped = None if recorder.is_on() else unhelped
-        kind = None if is_lone_layer and unhelped is None else kind_of(args, kwargs)
-        if unhelped and unhelped.get(kind):
-            unhelped[kind] -= 1
-            state.watcher = _Unwatched()
-            try:
-                result = function(*args, **kwargs)
-            finally:
-                state.watcher = None
-            return finish(result)
-        if model is not None and rehearsal.is_due(model, args) and rehearsal.has_no_effects(model):
-            rehearsal.rehearse(model, lambda given, named: call(function, given, named, settings), (args, kwargs))
-        if network is None and is_outermost and not is_lone_layer and _may_choose_layout((args, kwargs)):
-            network = Network()
-        session = Session(settings, is_lone_layer, minds_ties, network)
-        ties_kept = contextlib.nullcontext() if is_lone_layer else keeping_ties(owner, kind, (args, kwargs), settings)
-        if network:
-            network.begin()
+    code = Code(is_lone_layer, minds_ties, is_closed)
+    run = functools.partial(_call, function, args, kwargs, settings, finish, code, unhelped, model)
+    if state.watcher is not None:
+        with state.watcher.suspended():
+            return run(network)
+    if not is_torch_supported():
+        return finish(function(*args, **kwargs))
+    before = interrupts.Snapshot()
+    try:
+        return run(
+            Network() if network is None and not is_lone_layer and _may_choose_layout((args, kwargs)) else network
+        )
+    except BaseException as error:
+        before.restore(error)
+        if isinstance(error, SystemError) and isinstance(error.__cause__, KeyboardInterrupt):
+            raise error.__cause__ from None  # torch's C code went on after it
+        raise
+
+
+def _call(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    settings: Settings,
+    finish: Callable[[Any], Any],
+    code: Code,
+    unhelped: Unhelped | None,
+    model: torch.nn.Module | None,
+    network: Network | None,
+) -> Any:
+    owner = function if model is None else model
+    if needs_stock(owner):
+        return finish(function(*args, **kwargs))
+    unhelped = None if recorder.is_on() else unhelped
+    kind = None if code.is_lone_layer and unhelped is None else kind_of(args, kwargs)
+    if unhelped and unhelped.get(kind):
+        unhelped[kind] -= 1
         try:
-            with ties_kept, aliases.followed():
-                result = finish(_within(session, function, args, kwargs))
-            placeholders.reveal_all()
-        except BaseException:
-            placeholders.reveal_what_can_be()
-            raise
+            state.watcher = _Unwatched()
+            result = function(*args, **kwargs)
         finally:
-            placeholders.stop_borrowing()
-            session.calls.network = None  # a session lives until the collector runs, and this may hold a GPU's memory
-        prefers_stock = network is not None and network.end()
-        has_gained = session.calls.has_used_kernel and not prefers_stock
-        ledger.note_call("" if model is None else kinds.name_of(model), has_gained)
-        if unhelped is not None and kind is not None and (prefers_stock or not session.calls.has_helped):
-            if len(unhelped) >= _REMEMBERED:
-                unhelped.clear()
-            unhelped[kind] = sys.maxsize if prefers_stock else _CALLS_BEFORE_LOOKING_AGAIN
-        return result
+            state.watcher = None
+        return finish(result)
+
+    if model is not None and not code.is_lone_layer:
+        is_closed = code.is_closed or (not torch.is_grad_enabled() and _is_closed(model, args, kwargs))
+        code = code._replace(is_closed=is_closed, light_layers=memory.light_layers_of(model))
+    session = Session(settings, code, network)
+    ties_kept = contextlib.nullcontext() if code.is_lone_layer else keeping_ties(owner, kind, (args, kwargs), settings)
+    if network:
+        network.begin()
+    try:
+        with ties_kept, aliases.followed():
+            result = finish(_within(session, function, args, kwargs))
+        placeholders.reveal_all()
+    except BaseException as error:
+        placeholders.reveal_what_can_be(is_urgent=isinstance(error, KeyboardInterrupt))
+        raise
+    finally:
+        borrowing.stop()
+    prefers_stock = network is not None and network.end()
+    has_gained = session.calls.has_used_kernel and not prefers_stock
+    ledger.note_call("" if model is None else kinds.name_of(model), has_gained)
+    if unhelped is not None and (prefers_stock or not session.calls.helps):
+        _skip(unhelped, kind, sys.maxsize if prefers_stock else _CALLS_BEFORE_LOOKING_AGAIN)
+    return result
+
+
+def call_unless_unhelped(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], unhelped: Unhelped
+) -> Any:
+    """Inside a session with nothing waiting. It steps out for a part whose last such call gained nothing."""
+    if recorder.is_on() or torch_versions.may_be_in_checkpoint():
+        return function(*args, **kwargs)
+    with torch_versions.without_function_modes():
+        calls, kind = state.watcher.calls, kind_of(args, kwargs)
+    if unhelped.get(kind):
+        unhelped[kind] -= 1
+        with unwatched():
+            return function(*args, **kwargs)
+    before, result = calls.helps, function(*args, **kwargs)
+    if calls.helps == before:
+        _skip(unhelped, kind, _CALLS_BEFORE_LOOKING_AGAIN)
+    return result
+
+
+def _skip(unhelped: Unhelped, kind: Hashable | None, calls: int) -> None:
+    if len(unhelped) >= _REMEMBERED:
+        unhelped.clear()
+    if kind is not None:
+        unhelped[kind] = calls
+
+
+def _is_closed(model: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """A tensor subclass would bring code of its own."""
+    are_plain = all(type(each) is torch.Tensor or each is model for each in (*args, *kwargs.values()))
+    return are_plain and kinds.is_made_of(model, kinds.PLAIN_LAYERS)
 
 
 def keeping_ties(
@@ -174,16 +234,13 @@ def _may_be_repeated() -> bool:
 
 
 def _within(session: Session, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    session.start()
     try:
-        return function(*args, **kwargs)
+        return session.run(function, args, kwargs)
     except RuntimeError as error:
         if torch_storage.UNREADABLE in str(error) and _ADVICE not in str(error):
             error.args = (f"{error}\n{_ADVICE}",)
         gaps.add_advice(error)
         raise
-    finally:
-        session.stop()
 
 
 def kind_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable | None:

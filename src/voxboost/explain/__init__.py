@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from voxboost.accelerate import accelerate, restore
-from voxboost.core import torch_graphs
+from voxboost.core import torch_graphs, torch_private
 from voxboost.explain import advice, timing
 from voxboost.explain.report import Report
 from voxboost.graph import entrance as graphs
@@ -29,7 +29,7 @@ def explain(model: nn.Module | torch.export.ExportedProgram, example: Any) -> Re
     try:
         entrance = _entrance(running)
         steps, seconds = timing.watch(running, example if isinstance(example, tuple) else (example,))
-        name = type(getattr(running, "_orig_mod", graphs.leave(running))).__name__
+        name = type(getattr(running, torch_private.UNCOMPILED, graphs.leave(running))).__name__
         return Report(name, entrance, seconds, steps, advice.advise(running, entrance, steps, seconds))
     finally:
         if not is_ready:

@@ -1,5 +1,6 @@
 """The result of `explain`, as data and as a table."""
 
+import dataclasses
 import json
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ class Report:
 
     def __init__(self, model: str, entrance: str, seconds: float, steps: Sequence[Step], advice: Sequence[Advice]):
         convolving = sum(time for step in steps for name, time in step.kernels if name.startswith("convolution."))
+        plans = list(dict.fromkeys(step.plan for step in steps if step.plan))
         self._data: dict[str, Any] = {
             "model": model,
             "entrance": entrance,
@@ -28,7 +30,8 @@ class Report:
             "uncovered_seconds": sum(step.seconds for step in steps if step.is_uncovered),
             "fallback_seconds": sum(step.seconds for step in steps if step.fallback),
             "totals": _totals(steps),
-            "steps": list(map(_describe, steps)),
+            "plans": list(map(dataclasses.asdict, plans)),
+            "steps": [{**_describe(step), "plan": step.plan and plans.index(step.plan)} for step in steps],
             "advice": [each._asdict() for each in advice],
         }
 
@@ -66,19 +69,27 @@ class Report:
             f"{data['convolution_seconds'] / data['seconds']:.0%} in convolution kernels, "
             f"{data['fallback_seconds'] / data['seconds']:.0%} left to PyTorch, "
             f"{data['uncovered_seconds'] / data['seconds']:.0%} in operators that voxboost does not cover. "
-            f"Layout conversions: {conversions}. Fallbacks: {fallbacks}."
+            f"Plans: {len(data['plans'])}. Layout conversions: {conversions}. Fallbacks: {fallbacks}."
         )
 
+    def _opening(self, step: dict[str, Any], before: dict[str, Any] | None) -> str:
+        """For the first step of a plan."""
+        if step["plan"] is None or (before and before["plan"] == step["plan"]):
+            return ""
+        launches, size = self._data["plans"][step["plan"]].values()
+        return f"plan {step['plan'] + 1} begins: {launches} launches in {size / 1e6:,.1f} MB"
+
     def _rows(self) -> list[list[str]]:
+        steps = self._data["steps"]
         return [
             [
                 step["layer"] or "(model)",
                 step["operator"],
                 step["kernel"],
                 f"{step['seconds'] * 1e3:,.2f}",
-                _notes(step),
+                "; ".join(filter(None, [self._opening(step, before), _notes(step)])),
             ]
-            for step in self._data["steps"]
+            for step, before in zip(steps, [None, *steps], strict=False)
         ]
 
     def _advice(self) -> list[str]:
@@ -99,11 +110,11 @@ def _totals(steps: Sequence[Step]) -> list[dict[str, Any]]:
 
 def _describe(step: Step) -> dict[str, Any]:
     kernel = step.method or max(step.kernels, key=lambda launch: launch[1], default=("", 0))[0]
-    is_in_reader = step.operator.endswith("_norm") and not (step.fallback or step.is_uncovered)
     return {
         **step.origin._asdict(),
         "operator": step.operator,
-        "kernel": "PyTorch" if step.fallback else kernel or ("in its reader" if is_in_reader else "PyTorch"),
+        "kernel": "PyTorch" if step.fallback else kernel or "PyTorch",
+        "launches": [name for name, _ in step.kernels],
         "start": step.start,
         "seconds": step.seconds,
         "fused": step.fused,

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from voxboost.core import devices, recorder, torch_graphs
+from voxboost.core import devices, recorder, torch_graphs, torch_private
 from voxboost.core.recorder import Origin, Step
 from voxboost.core.trees import tensors_in
 from voxboost.graph import origins
@@ -24,7 +24,7 @@ _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parent
 
 def watch(model: nn.Module, arguments: tuple[Any, ...]) -> tuple[list[Step], float]:
     """The steps of a second call, since the first compiles; and its seconds. Steps start at 0."""
-    names = {id(module): name.replace("_orig_mod.", "") for name, module in model.named_modules()}
+    names = {id(module): name.replace(f"{torch_private.UNCOMPILED}.", "") for name, module in model.named_modules()}
     device = next((each.device for each in tensors_in(arguments)), torch.device("cpu"))
     wait = functools.partial(devices.synchronize, device)
     with torch.no_grad(), _unchanged(model):
@@ -44,7 +44,8 @@ def watch(model: nn.Module, arguments: tuple[Any, ...]) -> tuple[list[Step], flo
 @contextlib.contextmanager
 def _unchanged(model: nn.Module) -> Iterator[None]:
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
-    held = [(module._buffers, dict(module._buffers.items())) for module in model.modules()]
+    tables: list[Any] = [getattr(module, torch_private.BUFFERS, {}) for module in model.modules()]
+    held = [(table, dict(table.items())) for table in tables]
     gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     try:
         with torch.random.fork_rng(list(gpus)):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from voxboost.core import ledger, operator_names, recorder, torch_graphs
+from voxboost.core import ledger, operator_names, recorder, torch_graphs, torch_private
 from voxboost.core.settings import Settings
 from voxboost.core.stand_in import StandIn
 from voxboost.eager import watching
@@ -75,7 +75,7 @@ class OptimisedModule(StandIn):
 
     def _as_stock(self, *args: Any, **kwargs: Any) -> Any:
         """Not through `__call__`, which `voxboost.enable` would lead back here."""
-        return self.original._call_impl(*args, **kwargs)
+        return getattr(self.original, torch_private.CALL)(*args, **kwargs)
 
     def was_saved_in_training(self) -> bool:
         """An export or a trace fixes its mode, whatever `eval` says later."""

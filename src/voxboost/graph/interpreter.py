@@ -52,7 +52,6 @@ class Interpreter:
                 self._note_attribute(node)
         self._main = self._block(graph, set())
         script_operators.check_edits(nodes)
-        self.is_steered_by_values = script_operators.is_steered_by_values(nodes)
 
     @property
     def attribute_paths(self) -> list[str]:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from voxboost.core import torch_private
 from voxboost.core.recorder import Origin
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _PATH_PART = re.compile(r"\w+")
-_PATH_NOISE = {"L", "G", "self", "_modules", "getattr", "fn", "slice", "None"}
+_PATH_NOISE = {"L", "G", "self", torch_private.CHILDREN, "getattr", "fn", "slice", "None"}
 _LIBRARIES = (f"{Path(torch.nn.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 

@@ -1,6 +1,7 @@
 """Runs a graph in a session, where its calls are fused like any model's."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import checkpoint
 
-from voxboost.core import operator_names, torch_graphs
+from voxboost.core import operator_names, torch_graphs, torch_private
 from voxboost.core.settings import Settings
 from voxboost.eager import watching
 from voxboost.graph.origins import running
@@ -32,15 +33,17 @@ class Program:
             self._dead[user].append(source)
         self._functions = {node: self._function(node) for node in nodes if node.op == "call_function"}
         self._unhelped: watching.Unhelped = {}
+        # An export begins with a module that checks its inputs, at which point nothing waits yet.
+        self._is_closed = all(map(_is_torchs, itertools.dropwhile(lambda node: node.op != "call_function", nodes)))
 
     def _function(self, node: Node) -> Any:
         """A subgraph becomes a program too."""
         target: Any = node.target
-        if not (torch_graphs.is_higher_order(target) and target.__name__ in _CALL_THEIR_SUBGRAPH):
+        if not (getattr(target, "__name__", None) in _CALL_THEIR_SUBGRAPH and torch_graphs.is_higher_order(target)):
             return target
         holder = next(each for each in node.all_input_nodes if each.op == "get_attr")
         inner = operator.attrgetter(str(holder.target))(self.module)
-        if "_checkpoint_context_fn" in inner.meta:  # the user's policy is written for stock operators
+        if torch_private.CHECKPOINT_POLICY in inner.meta:  # the user's policy is written for stock operators
             return target
         if target.__name__ == "tag_activation_checkpoint":  # its own way installs a mode, which kernels avoid
             target = _checkpoint
@@ -49,9 +52,8 @@ class Program:
     def __call__(self, *inputs: Any) -> Any:
         if watching.is_covered(self._settings):
             return self._run(*inputs)
-        return watching.call(
-            self._run, inputs, {}, self._settings, minds_ties=self._reads_indices, unhelped=self._unhelped
-        )
+        options: Any = {"minds_ties": self._reads_indices, "is_closed": self._is_closed, "unhelped": self._unhelped}
+        return watching.call(self._run, inputs, {}, self._settings, **options)
 
     def _run(self, *inputs: Any) -> Any:
         values: dict[Node, Any] = {}
@@ -95,6 +97,16 @@ def _checkpoint(program: Program, *inputs: Any, **options: Any) -> Any:
 
     others = [None if place in buffers else x for place, x in enumerate(inputs)]
     return checkpoint(run, *others, **{**options, "use_reentrant": False})
+
+
+def _is_torchs(node: Node) -> bool:
+    """Whether a session sees all that it does."""
+    if node.op != "call_function":
+        return node.op in ("placeholder", "get_attr", "call_method", "output")
+    is_arithmetic = getattr(operator, getattr(node.target, "__name__", ""), None) is node.target
+    return is_arithmetic or bool(
+        operator_names.of_function(node.target) and not torch_graphs.is_higher_order(node.target)
+    )
 
 
 def _is_index_pool(node: Node) -> bool:

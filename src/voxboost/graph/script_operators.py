@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from voxboost.core import torch_graphs, torch_versions
+from voxboost.core import torch_dispatch, torch_graphs, torch_private, torch_versions
+from voxboost.pending import placeholders
 
 Function = Callable[..., Sequence[Any]]  # from a node's inputs to its outputs
 
@@ -30,20 +31,6 @@ _OBSTACLES = {
     "prim::ConstantMKLDNNTensor": "it is optimised for oneDNN",
 }
 _READ_NO_VALUES = {"size", "dim", "len", "numel", "dtype", "device", "layout", "is_cuda", "is_nested", "requires_grad"}
-_TO_NUMBERS = {
-    "Bool",
-    "Int",
-    "Float",
-    "item",
-    "tolist",
-    "equal",
-    "allclose",
-    "is_nonzero",
-    "nonzero",
-    "IntImplicit",
-    "FloatImplicit",
-    "ScalarImplicit",
-}
 _DTYPES = {5: torch.float16, 6: torch.float32, 15: torch.bfloat16}  # a graph has numbers for them
 _TYPE_VARIABLE = re.compile(r"\b(t|Any)\w*\b")
 _ARITHMETIC = ("aten::add.Tensor(", "aten::sub.Tensor(", "aten::mul.Tensor(", "aten::div.Tensor(")
@@ -102,7 +89,7 @@ _READS: dict[str, Callable[..., Any]] = {
 _EDITS: dict[str, Callable[..., Any]] = {
     "aten::append": _in_place(list.append),
     "aten::add_": _in_place(list.extend),
-    "aten::_set_item": _in_place(operator.setitem),
+    f"aten::{torch_private.SET_ITEM}": _in_place(operator.setitem),
     "aten::extend": list.extend,
     "aten::insert": list.insert,
     "aten::reverse": list.reverse,
@@ -115,13 +102,6 @@ def constant(node: Any) -> Any:
     if kind == "FunctionType":  # left over from inlining
         return None
     return node.t("value") if kind == "TensorType" else node.output().toIValue()
-
-
-def is_steered_by_values(nodes: Sequence[Any]) -> bool:
-    """Whether what is in a tensor might pick a branch, or end a loop."""
-    has_choices = any(node.kind() in ("prim::If", "prim::Loop") for node in nodes)
-    takers = (node for node in nodes if node.kind().partition("::")[2] in _TO_NUMBERS)
-    return has_choices and any("Tensor" in str(value.type()) for node in takers for value in node.inputs())
 
 
 def check_edits(nodes: Sequence[Any]) -> None:
@@ -199,8 +179,12 @@ def _operator(signature: str, has_tensors: bool) -> Callable[..., Any] | None:
         return call
 
     def unwatched(*inputs: Any) -> Any:
-        with torch_versions.without_function_modes():
-            return call(*inputs)
+        torch_dispatch.set_trap(False)
+        try:
+            with torch_versions.without_function_modes():
+                return call(*inputs)
+        finally:
+            torch_dispatch.set_trap(bool(placeholders.current.holdings.cells))
 
     return unwatched
 

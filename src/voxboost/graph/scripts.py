@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from voxboost.core import torch_versions
 from voxboost.core.settings import Settings
-from voxboost.eager import rehearsal, watching
+from voxboost.eager import watching
 from voxboost.graph.interpreter import Interpreter, all_nodes
 from voxboost.graph.script_operators import Unsupported
 from voxboost.ops import checks
@@ -34,26 +35,16 @@ class Script:
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call, ready to be made. This must run outside any session, and may raise `Unsupported`."""
-        if self._obstacle or self._module._forward_hooks or self._module._forward_pre_hooks:
+        if self._obstacle or torch_versions.forward_hooks(self._module):
             raise Unsupported(self._obstacle or "it has hooks")
         if not isinstance(self._module.forward, torch.ScriptMethod):
             raise Unsupported("its forward has been replaced")
-        subclasses = {type(each) for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)} - set(
-            checks.PLAIN
-        )
+        subclasses = {type(each) for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)} - checks.PLAIN
         if len(subclasses) == 1 and checks.only_carries_metadata(kind := subclasses.pop()):
             # TorchScript shows such a class the whole call, and no step of it.
             result = kind.__torch_function__(self._call_without_metadata, (kind,), args, kwargs)
             return lambda: result
         inputs, attributes = list(self._bound(args, kwargs)), [get(self._module) for get in self._attributes]
-
-        if not self._interpreter.is_steered_by_values and rehearsal.is_due(self, inputs):
-            # On copies of all that it could write to.
-            tensors = inputs, attributes, self._interpreter.constants
-            rehearse = functools.partial(
-                watching.call, self._interpreter, kwargs={}, settings=self._settings, minds_ties=False
-            )
-            rehearsal.rehearse(self._module, lambda *copies: rehearse(copies), tensors)
         return functools.partial(self._call, inputs, attributes)
 
     def _call_without_metadata(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +61,7 @@ class Script:
 
         if watching.is_covered(self._settings):
             return run(*inputs)
-        options: Any = {"minds_ties": False, "unhelped": self._unhelped, "model": self._module}
+        options: Any = {"minds_ties": False, "is_closed": True, "unhelped": self._unhelped, "model": self._module}
         return watching.call(run, inputs, {}, self._settings, **options)
 
     def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:

@@ -13,6 +13,8 @@ from typing import Any
 import numpy
 import torch
 
+from voxboost.core import torch_private
+
 _WRAPPERS = ("state_dict", "model_state_dict", "network_weights", "model", "net")
 _LIGHTNING = "pytorch-lightning_version"
 
@@ -89,7 +91,7 @@ def _of_lightning(path: Path) -> Any:
 
 def without_wrapper_names(state: dict[str, Any]) -> dict[str, Any]:
     """Data parallelism and `torch.compile` put their own name before every key."""
-    for prefix in ("module.", "_orig_mod.", "module."):
+    for prefix in ("module.", f"{torch_private.UNCOMPILED}.", "module."):
         if all(str(key).startswith(prefix) for key in state):
             state = {key.removeprefix(prefix): value for key, value in state.items()}
     return state

@@ -1,1 +1,1 @@
-"""The kernel compiler: builds LLVM IR, compiles it for this processor and launches it."""
+"""The kernel compiler: builds LLVM IR and compiles it for this processor. It imports no torch."""

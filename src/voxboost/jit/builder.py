@@ -9,11 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
-
 from voxboost.jit import frame
-from voxboost.jit.machine import InstructionSet
-from voxboost.jit.values import INT, Code, Index, Operand, Pointer, Type, Value
+from voxboost.jit.machine import Machine
+from voxboost.jit.values import INT, Code, Dtype, Index, Operand, Pointer, Type, Value
 
 _FLUSH_BITS = 0x8040  # of x86's control register: one for results, and one for operands
 
@@ -36,13 +34,14 @@ class Variable:
 class Builder:
     """Builds `void kernel(int64 *frame)`, which every thread of a launch runs."""
 
-    def __init__(self, isa: InstructionSet) -> None:
-        self.isa, self.lanes = isa, isa.lanes
-        self._code = Code(isa.lanes)
+    def __init__(self, target: Machine) -> None:
+        self.isa, self.lanes = target.isa, target.isa.lanes
+        self._is_x86 = target.triple.startswith("x86")
+        self._code = Code(self.lanes)
         self._variables: list[str] = []
         self._ending: list[str] = []
-        self._frame = Pointer(self._code, "%frame", torch.int64)
-        self._thread = self._claim(self._frame + frame.NEXT_THREAD)
+        self._frame = Pointer(self._code, "%frame", "int64")
+        self.thread = self._claim(self._frame + frame.NEXT_THREAD)
 
     def integer(self, number: Index) -> Value:
         return self._code.coerce(number, INT)
@@ -58,16 +57,18 @@ class Builder:
         variable.value = initial
         return variable
 
-    def constants(self, numbers: Sequence[float], dtype: torch.dtype) -> Pointer:
+    def constants(self, numbers: Sequence[float], dtype: Dtype) -> Pointer:
         """A read-only array, for constants that a run-time index selects."""
-        type = Type({torch.float32: "float", torch.int32: "i32", torch.int64: "i64"}[dtype])
-        name = self._code.fresh("@table")
+        table = Pointer(self._code, self._code.fresh("@table"), dtype)
+        type = Type(table.element)
         items = ", ".join(str(self._code.coerce(number, type)) for number in numbers)
-        self._code.globals[f"{name} = private constant [{len(numbers)} x {type}] [{items}]"] = None
-        return Pointer(self._code, name, dtype)
+        self._code.globals[f"{table.name} = private constant [{len(numbers)} x {type}] [{items}]"] = None
+        return table
 
     def settle(self, vectors: Sequence[Value]) -> list[Value]:
         """For Arm: the same values, which are all in registers here. No load or store moves across this point."""
+        if len(vectors) == 1:  # LLVM takes no structure of one, and one sum leaves registers to spare
+            return list(vectors)
         results, count = f"{{{', '.join(str(each.type) for each in vectors)}}}", len(vectors)
         constraints = ",".join([*["=w"] * count, *map(str, range(count)), "~{memory}"])
         both = self._code.fresh("%settled")
@@ -144,11 +145,11 @@ class Builder:
         A thread works through its own run of neighbouring tasks, then helps with the others' runs.
         Threads thus stay on separate pages, and two of them never clear the same huge page.
         """
-        count, threads = self._frame[frame.TASKS], self._frame[frame.THREADS]
+        start, count, threads = (self._frame[word] for word in (frame.FIRST_TASK, frame.TASKS, frame.THREADS))
         counters = self._frame + self._frame[frame.COUNTERS]
         for helped in self.range(threads):
-            owner = (self._thread + helped) % threads
-            first, stop = count * owner // threads, count * (owner + 1) // threads
+            owner = (self.thread + helped) % threads
+            first, stop = start + count * owner // threads, start + count * (owner + 1) // threads
             counter = counters + owner * frame.COUNTER_STRIDE
             task = self.variable(first + self._claim(counter))
             for current in self.until(task, stop):
@@ -165,19 +166,30 @@ class Builder:
             dict.fromkeys(f"declare void @llvm.x86.sse.{each}mxcsr(ptr)" for each in ("st", "ld"))
         )
         self._code.lines.append(f"call void @llvm.x86.sse.stmxcsr(ptr {saved})")
-        Pointer(self._code, flushing, torch.int32)[0] = Pointer(self._code, saved, torch.int32)[0] | _FLUSH_BITS
+        Pointer(self._code, flushing, "int32")[0] = Pointer(self._code, saved, "int32")[0] | _FLUSH_BITS
         self._code.lines.append(f"call void @llvm.x86.sse.ldmxcsr(ptr {flushing})")
         self._ending = [f"call void @llvm.x86.sse.ldmxcsr(ptr {saved})"]
 
+    def call(self, function: Value, *arguments: Index) -> None:
+        """Calls the C function at an address. Its arguments are integers or addresses, and its result is dropped."""
+        words = ", ".join(str(self.integer(each)) for each in arguments)
+        self._code.lines.append(f"call void {self.address(function, 'int64').name}({words})")
+
+    def relax(self) -> None:
+        """Tells the processor that this loop only waits."""
+        name, parameters, arguments = ("x86.sse2.pause", "", "") if self._is_x86 else ("aarch64.hint", "i32", "i32 1")
+        self._code.globals[f"declare void @llvm.{name}({parameters})"] = None
+        self._code.lines.append(f"call void @llvm.{name}({arguments})")
+
     def scratch(self) -> Pointer:
         """This thread's private memory, aligned to a cache line. It holds rubbish at first."""
-        start = self._frame[frame.SCRATCH] + self._thread * self._frame[frame.SCRATCH_BYTES]
-        return self.address(start, torch.float32)
+        start = self._frame[frame.SCRATCH] + self.thread * self._frame[frame.SCRATCH_BYTES]
+        return self.address(start, "float32")
 
     def argument(self, index: int, kind: str) -> Value | Pointer:
         word = self._frame[frame.HEADER + index]
         if kind in ("Pointer", "Table"):
-            return self.address(word, torch.int64 if kind == "Table" else torch.float32)
+            return self.address(word, "int64" if kind == "Table" else "float32")
         return word.reinterpret("double").to("float") if kind == "Real" else word
 
     def finish(self) -> str:
@@ -188,12 +200,12 @@ class Builder:
             [*self._code.globals, header, *self._variables, *self._code.lines, *self._ending, "ret void", "}"]
         )
 
-    def address(self, word: Value, dtype: torch.dtype) -> Pointer:
+    def address(self, word: Value, dtype: Dtype) -> Pointer:
         """The memory at an address that was passed as a number."""
         return Pointer(self._code, self._code.assign(f"inttoptr {word} to ptr"), dtype)
 
     def _claim(self, counter: Pointer) -> Value:
-        return self._code.value(INT, f"atomicrmw add ptr {counter.name}, i64 1 monotonic")
+        return counter.update("add", 1, "monotonic")
 
 
 def unravel(index: Value, *inner_sizes: Index) -> list[Value]:

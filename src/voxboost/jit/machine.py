@@ -62,6 +62,11 @@ class Machine:
         return "+amx-bf16" in self.features
 
     @property
+    def is_intel(self) -> bool:
+        """False where an instruction set is forced, since the name is then not the processor's own."""
+        return bool(self.features) and ("lake" in self.cpu or "rapids" in self.cpu)
+
+    @property
     def is_apple_silicon(self) -> bool:
         """Under macOS, where PyTorch multiplies float32 matrices through Accelerate, and so on the matrix unit."""
         return self.triple.startswith(("arm64-apple-", "aarch64-apple-"))
@@ -85,8 +90,7 @@ def host() -> Machine:
         raise KernelUnavailable(f"no kernels for this processor ({triple})")
     widest = Machine(next(iter(usable.values())), triple, llvm.get_host_cpu_name(), features.flatten())
     if not (forced := os.environ.get("VOXBOOST_ISA", "").strip().lower()):
-        is_intel = "lake" in widest.cpu or "rapids" in widest.cpu
-        return replace(widest, isa=replace(_with_own_caches(widest.isa), prefetches_blocks=not is_intel))
+        return replace(widest, isa=replace(_with_own_caches(widest.isa), prefetches_blocks=not widest.is_intel))
     if forced not in usable:
         raise ValueError(f"VOXBOOST_ISA is {forced!r}, but this processor runs only: {', '.join(usable)}")
     return replace(widest, isa=usable[forced], cpu=usable[forced].baseline_cpu, features="")

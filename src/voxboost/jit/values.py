@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
-import torch
+from typing import Any, NamedTuple
 
 
 class Type(NamedTuple):
@@ -29,13 +27,14 @@ class Type(NamedTuple):
 
 
 INT = Type("i64")
+Dtype = Any  # one of torch's, or its name
 _STORED_AS = {
-    torch.float32: "float",
-    torch.float64: "double",
-    torch.float16: "half",
-    torch.bfloat16: "i16",
-    torch.int32: "i32",
-    torch.int64: "i64",
+    "float32": "float",
+    "float64": "double",
+    "float16": "half",
+    "bfloat16": "i16",
+    "int32": "i32",
+    "int64": "i64",
 }
 
 
@@ -193,7 +192,8 @@ class Value:
         return self.code.value(result, f"call {result} @llvm.{intrinsic}({left}, {right})")
 
     def sqrt(self) -> Value:
-        function = f"{self.type} @llvm.sqrt.v{self.type.lanes}f32"
+        vector = f"v{self.type.lanes}" if self.type.lanes else ""
+        function = f"{self.type} @llvm.sqrt.{vector}f{self.type.bits}"
         self.code.globals[f"declare {function}({self.type})"] = None
         return self.code.value(self.type, f"call {function}({self})")
 
@@ -249,18 +249,19 @@ Index = Value | int
 class Pointer:
     """Memory holding one dtype. Half-precision values are float32 from load to store."""
 
-    def __init__(self, code: Code, name: str, dtype: torch.dtype = torch.float32) -> None:
-        self.code, self.name, self.dtype = code, name, dtype
-        self._element = _STORED_AS[dtype]
+    def __init__(self, code: Code, name: str, dtype: Dtype = "float32") -> None:
+        self.code, self.name, self.dtype = code, name, str(dtype).removeprefix("torch.")
+        self.element = _STORED_AS[self.dtype]
+        self.itemsize = Type(self.element).bits // 8
 
-    def cast(self, dtype: torch.dtype) -> Pointer:
+    def cast(self, dtype: Dtype) -> Pointer:
         return Pointer(self.code, self.name, dtype)
 
     def __add__(self, offset: Index) -> Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
         index = self.code.coerce(offset, INT)
-        name = self.code.assign(f"getelementptr {self._element}, ptr {self.name}, {index}")
+        name = self.code.assign(f"getelementptr {self.element}, ptr {self.name}, {index}")
         return Pointer(self.code, name, self.dtype)
 
     def where(self, condition: Value, otherwise: Pointer) -> Pointer:
@@ -297,25 +298,34 @@ class Pointer:
         self.code.globals[f"declare {function}({', '.join(str(each.type) for each in operands)})"] = None
         return f"call {function}({', '.join(map(str, operands))})"
 
+    def acquire(self) -> Value:
+        """The int64 here, after which this thread sees all that its writer had written."""
+        return self.code.value(INT, f"load atomic i64, ptr {self.name} acquire, align 8")
+
+    def update(self, operation: str, operand: Index, ordering: str = "acq_rel") -> Value:
+        """Atomically applies "add" or "xchg" to the int64 here, and gives what it was."""
+        number = self.code.coerce(operand, INT)
+        return self.code.value(INT, f"atomicrmw {operation} ptr {self.name}, {number} {ordering}")
+
     def prefetch(self, level: int = 1) -> None:
         """Asks for this cache line, in the cache of this level. Any address is safe."""
         self.code.globals["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
         self.code.lines.append(f"call void @llvm.prefetch.p0(ptr {self.name}, i32 0, i32 {4 - level}, i32 1)")
 
     def _computed(self, operand: Operand, lanes: int) -> Value:
-        is_half = self.dtype in (torch.float16, torch.bfloat16)
-        return self.code.coerce(operand, Type("float" if is_half else self._element, lanes))
+        is_half = self.dtype in ("float16", "bfloat16")
+        return self.code.coerce(operand, Type("float" if is_half else self.element, lanes))
 
     def _read(self, lanes: int) -> Value:
-        type = Type(self._element, lanes)
-        raw = self.code.value(type, f"load {type}, ptr {self.name}, align {self.dtype.itemsize}")
-        if self.dtype == torch.bfloat16:
+        type = Type(self.element, lanes)
+        raw = self.code.value(type, f"load {type}, ptr {self.name}, align {self.itemsize}")
+        if self.dtype == "bfloat16":
             return (raw.to("i32") << 16).reinterpret("float")
-        return raw.to("float") if self.dtype == torch.float16 else raw
+        return raw.to("float") if self.dtype == "float16" else raw
 
     def _write(self, value: Value) -> None:
-        raw = _round_to_bfloat16(value) if self.dtype == torch.bfloat16 else value.to(self._element)
-        self.code.lines.append(f"store {raw}, ptr {self.name}, align {self.dtype.itemsize}")
+        raw = _round_to_bfloat16(value) if self.dtype == "bfloat16" else value.to(self.element)
+        self.code.lines.append(f"store {raw}, ptr {self.name}, align {self.itemsize}")
 
 
 class Table(Pointer):

@@ -20,17 +20,18 @@ _SERVE = "import sys; sys.path[:] = sys.argv[1:]; from voxboost.jit.workshop imp
 class Workshop:
     """Takes orders until it is closed. Compilers start only as orders come."""
 
-    def __init__(self, target: Machine, most_compilers: int) -> None:
+    def __init__(self, target: Machine) -> None:
         # In an application that embeds Python, the executable is that application.
         is_python = Path(sys.executable or "").name.lower().startswith("python") and not hasattr(sys, "frozen")
-        self._target, self._most = target, most_compilers if is_python else 1
+        self._target, self._has_helpers = target, is_python
         self._orders: queue.SimpleQueue[tuple[str, Callable[[bytes], None]] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._is_cancelled = False
 
-    def order(self, ir: str, deliver: Callable[[bytes], None]) -> None:
+    def order(self, ir: str, deliver: Callable[[bytes], None], compilers: int) -> None:
+        """`compilers` is how many may be at work from now on."""
         self._orders.put((ir, deliver))
-        if len(self._threads) < self._most:
+        if len(self._threads) < (compilers if self._has_helpers else 1):
             work = self._work_through_a_process if self._threads else self._work_here
             self._threads.append(threading.Thread(target=work, name="voxboost-compiler"))
             self._threads[-1].start()

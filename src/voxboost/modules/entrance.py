@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from voxboost.core import kinds
+from voxboost.core import kinds, torch_versions
 from voxboost.core.settings import Settings
 from voxboost.eager import watching
 from voxboost.modules import forwards, swap
@@ -33,7 +33,7 @@ def _enter(module: nn.Module, options: swap.Options, is_root: bool, is_in_watche
     can_be_called = forwards.has_forward(type(module)) and not _manages_its_class(module)
     is_transformer = isinstance(module, forwards.TRANSFORMERS)
     is_watched = not is_transformer and (is_root or any(map(kinds.may_take_volumes, module.modules())))
-    if can_be_called and (is_watched or is_transformer or (is_in_watched and module._modules)):
+    if can_be_called and (is_watched or is_transformer or (is_in_watched and torch_versions.has_children(module))):
         swap.install(module, options._replace(is_watched=is_watched))
     for child in module.children():
         _enter(child, options, is_root and not can_be_called, is_watched if can_be_called else is_in_watched, seen)

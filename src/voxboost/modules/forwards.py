@@ -12,7 +12,8 @@ from voxboost.core.geometry import is_channels_last, is_dense
 from voxboost.core.settings import Settings
 from voxboost.core.trees import map_tensors, tensors_in
 from voxboost.eager import memory, ties, watching
-from voxboost.ops import combination, layout, trilinear
+from voxboost.eager.session import state
+from voxboost.ops import checks, combination, conversions, trilinear
 from voxboost.pending import placeholders
 
 # Under any torch function mode these would leave their fast path, whose results differ at padded positions.
@@ -37,12 +38,12 @@ def watched(stock: Any, settings: Settings) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if watching.is_covered(settings):
             return stock.forward(self, *args, **kwargs)
-        # A checkpoint's code calls parts of a model outside its session, and must see stock's layouts in both runs.
-        is_promised = settings.channels_last and not torch_versions.may_be_in_checkpoint()
+        # A model's own code must see stock's layouts, as must both runs of a checkpoint, which calls parts alone.
+        is_promised = settings.channels_last and not (state.is_inside or torch_versions.may_be_in_checkpoint())
         finish = functools.partial(_in_inputs_layout, args or tuple(kwargs.values()), is_promised)
         return watching.call(
             *(stock.forward, (self, *args), kwargs, settings, finish),
-            is_lone_layer=is_torchs_layer and is_promised and not self._modules,
+            is_lone_layer=is_torchs_layer and is_promised and not torch_versions.has_children(self),
             unhelped=unhelped_calls(self),
             model=self,
         )
@@ -60,24 +61,26 @@ def _bilinear(self: nn.Bilinear, input1: torch.Tensor, input2: torch.Tensor) -> 
 def unwatched(stock: Any) -> Callable[..., Any]:
     @functools.wraps(stock.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not should_step_out(self, args, kwargs):
+        if torch.compiler.is_compiling():
             return stock.forward(self, *args, **kwargs)
-        with watching.unwatched():
-            return stock.forward(self, *args, **kwargs)
+        return call_part(stock.forward, self, *args, **kwargs)
 
     return forward
 
 
-def should_step_out(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """For a part with no volume layers, where watching would cost a few microseconds at each call and gain nothing."""
+def call_part(function: Callable[..., Any], part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """For a part with no volume layers, where watching may cost a few microseconds at each call and gain nothing."""
     if not watching.is_on():
-        return False
-    if isinstance(part, TRANSFORMERS):
-        return True
-    given = tensors_in((args, kwargs))
-    may_gain = placeholders.unrevealed or any(x.dim() == 5 or x.numel() >= _LEAST_WATCHED for x in given)
-    # Only a first call follows tensors, and the two runs of a checkpoint must be alike.
-    return not (may_gain or (ties.follows_any(given) and not torch_versions.may_be_in_checkpoint()))
+        return function(part, *args, **kwargs)
+    if not isinstance(part, TRANSFORMERS):
+        given = tensors_in((args, kwargs))
+        # Only a first call follows tensors, and the two runs of a checkpoint must be alike.
+        if placeholders.unrevealed or (ties.follows_any(given) and not torch_versions.may_be_in_checkpoint()):
+            return function(part, *args, **kwargs)
+        if any(x.dim() == 5 or x.numel() >= _LEAST_WATCHED for x in given):
+            return watching.call_unless_unhelped(function, (part, *args), kwargs, unhelped_calls(part))
+    with watching.unwatched():
+        return function(part, *args, **kwargs)
 
 
 def _in_inputs_layout(arguments: tuple[Any, ...], is_promised: bool, result: Any) -> Any:
@@ -93,7 +96,14 @@ def _in_inputs_layout(arguments: tuple[Any, ...], is_promised: bool, result: Any
             return y
         if any(y is x for x in given):
             return y
-        return combination.copy(y, channels_first) if placeholders.cell_of(y) else layout.quickly_as(y, channels_first)
+        if type(y) not in checks.PLAIN:  # its own code passes its metadata on
+            placeholders.reveal([y])
+            return y.contiguous(memory_format=torch.contiguous_format if channels_first else torch.channels_last_3d)
+        return (
+            combination.copy(placeholders.Shown(channels_first), y)
+            if placeholders.cell_of(y)
+            else conversions.quickly_as(y, channels_first)
+        )
 
     return map_tensors(convert, result)
 

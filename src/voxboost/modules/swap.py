@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, SupportsIndex
 from torch import nn
 from torch.nn.utils import parametrize
 
+from voxboost.core import torch_private
 from voxboost.core.settings import Settings
 from voxboost.eager import memory
 from voxboost.modules import forwards
@@ -86,9 +87,9 @@ def _stock_twin(module: nn.Module) -> nn.Module:
     twin = object.__new__(type(module))
     vars(twin).update(vars(module))
     uninstall(twin)
-    twin._modules = copy.copy(module._modules)
-    for name, child in module._modules.items():
-        twin._modules[name] = child if child is None else _stock_twin(child)
+    children = vars(twin)[torch_private.CHILDREN] = copy.copy(getattr(module, torch_private.CHILDREN))
+    for name, child in list(children.items()):
+        children[name] = child if child is None else _stock_twin(child)
     return twin
 
 

@@ -2,26 +2,30 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from voxboost.core import devices
-from voxboost.core.fusion import Activation
-from voxboost.core.geometry import has_adjacent_channels, memory_order
-from voxboost.ops import autocast, checks, handover, norm_gradients
+from voxboost.core.fusion import FROZEN, IDENTITY, Activation
+from voxboost.core.geometry import has_adjacent_channels, memory_order, viewed
+from voxboost.ir.graphs import Rewriting
+from voxboost.ir.nodes import Node, primitive
+from voxboost.ops import autocast, checks, combination, handover, norm_gradients
 from voxboost.ops.checks import Declined, require
-from voxboost.ops.norm_gradients import FROZEN
-from voxboost.ops.operator import Call, How, aten, binds, operator
-from voxboost.pending import fusion, history, norm_history, placeholders
-from voxboost.pending.values import Activate, Normalize, Value, snapshot
+from voxboost.ops.operator import Call, Decision, How, aten, binds, operator
+from voxboost.pending import borrowing, computing, history, norm_history, placeholders
+from voxboost.pending.kept import Kept
+from voxboost.pending.lazy import Lazy
+from voxboost.pending.placeholders import Shown
+
+_LEAST_TRAINED_CHANNELS = 4  # fewer would leave most of a vector idle
 
 
 def _stock_is_faster(call: Call, how: How) -> bool:
-    cell = placeholders.cell_of(call.input)
-    is_fused = cell is not None and cell.value.tensor is None
-    return not is_fused and (call.inplace or handover.applies(handover.activation, call.input))
+    return not placeholders.cell_of(call.input) and (call.inplace or handover.applies(handover.activation, call.input))
 
 
 @operator("activate", layout=lambda call: memory_order(call.input) == "last", cost=_stock_is_faster, is_public=False)
@@ -83,6 +87,7 @@ def _prelu(input: Any, weight: Any) -> Call | None:
 
 
 def _check(x: torch.Tensor, activation: Activation) -> None:
+    checks.check_tensor(x, x)
     require(isinstance(activation.alpha, (int, float)))
     if (slopes := activation.slopes) is not None:
         checks.check_tensor(slopes, x)
@@ -91,67 +96,92 @@ def _check(x: torch.Tensor, activation: Activation) -> None:
             raise Declined("PReLU would change the dtype")
 
 
-@activate.kernel("cpu")
-def _activate(call: Call, how: How) -> torch.Tensor:
-    x, activation, _ = call
-    if x.shape[1] == 1 or not has_adjacent_channels(x):
-        raise Declined("channels-first input, which stock handles without converting")
-    _check(x, activation)
-
-    def run() -> torch.Tensor:
-        statistics = _unit_statistics(x)
-        return norm_gradients.normalize(x, None, None, *statistics, FROZEN, 0.0, _as_stock_saves(activation))[0]
-
-    if activation.kind == "relu" and history.needs_gradient(x):  # stock saves its result, and lets its input change
-        return history.VoxboostPending.apply(None, lambda: (y := run(), [y]), _relu_gradient, x)
-    return run()
+@primitive("activate")
+def ACTIVATE(activation: Activation, x: torch.Tensor, slopes: torch.Tensor | None) -> torch.Tensor:
+    return activation._replace(slopes=None if slopes is None else slopes.to(x.dtype)).stock(x)
 
 
-def _unit_statistics(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """With these, a norm's kernels apply only their activation."""
-    zeros = torch.zeros(x.shape[:2], dtype=torch.float64)
-    return zeros, zeros + 1
+def _has_room(x: Lazy | Node) -> bool:
+    return x.primitive.takes_activation and x.attributes.activation == IDENTITY
 
 
-def _as_stock_saves(activation: Activation) -> Activation:
-    """PReLU saves a view of its slopes, which does not see new `.data`."""
-    return activation if activation.slopes is None else activation._replace(slopes=activation.slopes[...])
+@ACTIVATE.rewrite
+def _join_the_writer(node: Node, graph: Rewriting) -> Node | None:
+    x, slopes = node.inputs
+    if _has_room(x) and graph.is_private(x):
+        return replace(x, attributes=x.attributes._replace(activation=node.attributes), inputs=(*x.inputs[:-1], slopes))
+    return combination.summed(node, graph, [x], combination.Combination("activate", node.attributes), slopes)
 
 
-@activate.role("cpu")
-@activate.role("cuda")
-def activate_later(call: Call, how: How) -> torch.Tensor:
+@activate.node("cpu")
+@activate.node("cuda")
+def decide(call: Call, how: How) -> Decision:
     x, activation, in_place = call
-    cell = placeholders.cell_of(x)
-    if cell is None or not cell.is_whole(x) or (in_place and not history.can_overwrite(x)):
-        raise Declined("it follows no result of ours")
+    if not ((cell := placeholders.cell_of(x)) and cell.is_whole(x)):
+        if in_place or devices.back_end(x) != "cpu":
+            raise Declined("it follows no result of ours")
+        if x.shape[1] == 1 or not has_adjacent_channels(placeholders.likeness(x)):
+            raise Declined("channels-first input, which stock handles without converting")
     _check(x, activation)
-    source, trains = cell.value, history.needs_gradient(x, activation.slopes)
-    if trains and not norm_history.is_pending_norm(x):
-        if activation.kind == "relu" and not in_place and devices.back_end(x) == "cpu":
-            return _rectify(call, source)
-        raise Declined("only a norm's backward pass takes an activation on")
-    if isinstance(source.recipe, Normalize) and not source.recipe.takes(source.inputs[0], activation, trains):
-        raise Declined("the norm's kernel is faster without it")
-    value = source.then(Activate(activation._replace(slopes=snapshot(activation.slopes))))
-    if trains:
-        return norm_history.record_activation(value, x, _as_stock_saves(activation), in_place)
-    return history.record(value, not activate.layout(call), x if in_place else None)
+    return Decision(functools.partial(_run, activation._replace(slopes=None), in_place), [x, activation.slopes])
 
 
-def _rectify(call: Call, source: Value) -> torch.Tensor:
-    """Like stock, it saves its result, so that the model may go on to change its input."""
-    value, link = source.then(Activate(call.activation)), history.link(call.input)
-    data, value.is_pinned = fusion.compute(value), True
-    channels_first = not activate.layout(call)
-    return history.record(
-        value, channels_first, None, [link], _relu_gradient, lambda y: [history.alias_of_result(y, data)]
-    )
+def _run(activation: Activation, in_place: bool, shown: Shown, x: torch.Tensor, slopes: Any) -> torch.Tensor:
+    require(not in_place or history.can_overwrite(x))
+    source, trains = placeholders.value_of(x, shown.waits), history.needs_gradient(x, slopes)
+    own_slopes, target = borrowing.parameter(slopes, shown.waits), x if in_place else None
+    # PReLU saves a view of its slopes, which does not see new `.data`.
+    as_saved = activation._replace(slopes=slopes[...]) if trains and slopes is not None else activation
+    if source.primitive.is_norm and _has_room(source) and (not trains or norm_history.is_pending_norm(x, source)):
+        if not source.attributes.takes(source.inputs[0].dtype, activation._replace(slopes=slopes)):
+            raise Declined("the norm's kernel is faster without it")
+        value = source.activated(activation, own_slopes)
+        if trains:
+            return norm_history.record_activation(value, x, as_saved, shown, in_place)
+        return history.record(value, shown, target)
+    value = source.then(ACTIVATE, activation, own_slopes)
+    if not trains:
+        return history.record(value, shown, target)
+    require(devices.back_end(x) == "cpu")
+    if activation.kind == "relu" or (in_place and activation.kind == "leaky_relu"):
+        return _saving_the_result(value, x, shown, target)
+    require(not in_place and x.shape[1] >= _LEAST_TRAINED_CHANNELS)
+    return _saving_the_input(value, x, as_saved, shown)
 
 
-def _relu_gradient(gradient: torch.Tensor, saved: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
-    (y,) = saved
-    if torch.is_grad_enabled() or not has_adjacent_channels(y) or handover.applies(handover.activation, y):
-        return [aten.threshold_backward(gradient, y, 0)]
-    operands, options = [y, None, None, None, *_unit_statistics(y)], (FROZEN, 0.0, "relu", 0.0)
-    return norm_gradients.gradients(gradient, operands, options, [True, False, False, False])[:1]
+def _saving_the_result(value: Lazy, x: torch.Tensor, shown: Shown, target: torch.Tensor | None) -> torch.Tensor:
+    """As stock does, so that the model may go on to change the input."""
+    activation, link, data = value.attributes, history.link(x), None
+    if shown.waits:
+        data, value.is_pinned = computing.compute(value), True
+
+    def backward(gradient: torch.Tensor, saved: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        (y,) = saved
+        is_ours = activation.kind == "relu" and has_adjacent_channels(y) and not torch.is_grad_enabled()
+        if is_ours and not handover.applies(handover.activation, y):
+            return _gradients(gradient, y, activation, [True, False])[:1]
+        return [norm_history.from_result(activation, gradient, y)]
+
+    def saved(y: torch.Tensor) -> list[torch.Tensor]:
+        return [history.alias_of_result(y, viewed(y.detach(), 5) if data is None else data, 5)]
+
+    return history.record(value, shown, target, [link], backward, saved)
+
+
+def _saving_the_input(value: Lazy, x: torch.Tensor, activation: Activation, shown: Shown) -> torch.Tensor:
+    link, slopes, kind = history.link(x), activation.slopes, value.attributes
+    kept = Kept.of(x, link, value.inputs[0])
+
+    def backward(gradient: torch.Tensor, saved: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+        return _gradients(gradient, kept.tensor(saved[1:]), kind._replace(slopes=saved[0]), wanted)
+
+    return history.record(value, shown, None, [link, slopes], backward, lambda _: [slopes, *kept.tensors()])
+
+
+def _gradients(
+    gradient: torch.Tensor, x: torch.Tensor, activation: Activation, wanted: Sequence[bool]
+) -> Sequence[Any]:
+    """Of the input and the slopes. With a mean of 0 and a variance of 1, a norm's kernels do only its activation."""
+    unit = torch.arange(2, dtype=torch.float64, device="cpu").view(2, 1).repeat(len(x), 1, x.shape[1])
+    operands, wanted = [x, None, None, activation.slopes], [wanted[0], False, False, wanted[1]]
+    return norm_gradients.gradients(FROZEN, 0.0, gradient, operands, unit, activation, wanted)[::3]

@@ -13,11 +13,14 @@ import torch.nn.functional as F
 from voxboost.core import recorder, torch_versions
 from voxboost.cpu import attention as kernels
 from voxboost.cpu import self_test
+from voxboost.ir.nodes import Primitive
 from voxboost.ops import attention_gradients, checks, handover
+from voxboost.ops.attention_gradients import Scores
 from voxboost.ops.checks import Declined, require
 from voxboost.ops.operator import Call, How, aten, operator
-from voxboost.pending import history, placeholders, ranks
-from voxboost.pending.values import Scores, Value, snapshot
+from voxboost.pending import borrowing, history, placeholders, ranks
+from voxboost.pending.lazy import Lazy, snapshot
+from voxboost.pending.placeholders import Shown
 
 PRODUCTS = {
     *(torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, aten.matmul.default),
@@ -29,6 +32,7 @@ _LEAST_QUERIES = 48  # which share the cost of packing the keys
 _MOST_KEYS = 8192  # for stock's fused call; with more, a strip of scores leaves the cache
 _LEAST_TOKENS_PER_FEATURE = 2
 _RULES: dict[str, Any] = {"ranks": (), "is_public": False}
+SCORES = Primitive("attention scores", Scores.definition, is_only_defined=True)
 _EQUATION = re.compile(r"(\w+)(\w)(\w),\1(\w\w)->\1\2(\w)")
 
 
@@ -101,9 +105,9 @@ def answer(function: Any, name: str | None, args: Sequence[Any], kwargs: dict[st
         left, right = _factors(name, args)
         return _attend(left, right) if _scores_of(left) else _begin(left, right)
     x, *rest = args
-    if (scores := _scores_of(x)) is None or scores.recipe.is_softmax:
+    if (scores := _scores_of(x)) is None or scores.attributes.is_softmax:
         raise Declined("only a product may follow softmax")
-    recipe = scores.recipe
+    recipe = scores.attributes
     if name == "softmax":
         given = {**dict(zip(("dim", "other"), rest, strict=False)), **kwargs}
         require(given.get("out") is None)
@@ -137,11 +141,11 @@ def _factors(name: str | None, args: Sequence[Any]) -> tuple[torch.Tensor, torch
 def _scores_of(x: object) -> Any:
     """Their value, if `x` shows all of them, however it groups their leading axes."""
     cell = placeholders.cell_of(x)
-    if not (cell and isinstance(cell.value.recipe, Scores) and isinstance(x, torch.Tensor)):
+    if not (cell and cell.value.primitive is SCORES and isinstance(x, torch.Tensor)):
         return None
     is_whole = x.is_contiguous() and x.numel() == math.prod(cell.value.shape) and x.dtype == cell.value.dtype
     # After `detach`, or under `no_grad`, gradients must not reach the earlier steps.
-    has_history = history.needs_gradient(x) == any(link.requires_grad for link in cell.value.recipe.links)
+    has_history = history.needs_gradient(x) == any(link.requires_grad for link in cell.value.attributes.links)
     return cell.value if is_whole and has_history and x.shape[-2:] == cell.value.shape[-2:] else None
 
 
@@ -149,9 +153,9 @@ def _is_operand(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and checks.is_plain(x) and x.dtype == torch.float32 and x.numel() > 0
 
 
-def _input(x: torch.Tensor) -> Value:
+def _input(x: torch.Tensor) -> Lazy:
     placeholders.reveal([x])
-    return placeholders.borrowed(x)
+    return borrowing.borrowed(x, waits=True)
 
 
 def _begin(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
@@ -160,7 +164,7 @@ def _begin(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
     require(min(shape[-2:]) >= max(_LEAST_TOKENS_PER_FEATURE * query.shape[-1], kernels.LEAST_KEYS))
     require(math.prod(shape) >= _LEAST_SCORES or not handover.ENABLED)
     require(not handover.stock_multiplies_faster())
-    inputs, links = list(map(_input, (query, key))), list(map(history.link, (query, key)))
+    inputs, links = list(map(_input, (query, key))), [history.link(x, None) for x in (query, key)]
     if not history.needs_gradient(query, key):
         return _placeholder(Scores(), inputs, shape)
     inputs = _copied(inputs)
@@ -179,53 +183,57 @@ def _step(x: torch.Tensor, recipe: Scores, definition: Callable[..., Any], *adde
     inputs, count = [*before.inputs, *map(_input, addends)], len(before.inputs)
     if not history.needs_gradient(x, *addends):
         return _placeholder(recipe, inputs, shape)
-    inputs, earlier, links = _copied(inputs), before.recipe, list(map(history.link, (x, *addends)))
+    inputs, earlier, links = _copied(inputs), before.attributes, [history.link(y, None) for y in (x, *addends)]
 
     def backward(gradient: torch.Tensor, saved: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
         operands = map(history.filled, links, (earlier.definition(*saved[:count]).view(shape), *saved[count:]))
         return history.through_definition(definition, list(operands), wanted, gradient.reshape(shape))
 
-    own = [*(earlier.links or (each.tensor for each in inputs[:count])), *links[1:]]
+    own = [*(earlier.links or (each.values() for each in inputs[:count])), *links[1:]]
     return _placeholder(replace(recipe, links=own, exposures=_exposures(x)), inputs, shape, links, backward)
 
 
-def _copied(inputs: Sequence[Value]) -> list[Value]:
+def _copied(inputs: Sequence[Lazy]) -> list[Lazy]:
     """For a backward pass, since stock saves no bias or mask, and so lets them change."""
-    return [Value.of(snapshot(each.tensor)) if each.is_borrowed else each for each in inputs]
+    return [Lazy.of(snapshot(each.values())) if each.is_borrowed else each for each in inputs]
 
 
 def _exposures(x: torch.Tensor) -> list[placeholders.Exposure]:
     cell: Any = placeholders.cell_of(x)
-    return [*cell.value.recipe.exposures, cell.exposure]
+    return [*cell.value.attributes.exposures, cell.exposure]
 
 
 def _placeholder(
     recipe: Scores,
-    inputs: Sequence[Value],
+    inputs: Sequence[Lazy],
     shape: Sequence[int],
     operands: Sequence[torch.Tensor] = (),
     backward: history.Backward | None = None,
 ) -> torch.Tensor:
-    value = Value((1, 1, math.prod(shape[:-2]), *shape[-2:]), torch.float32, inputs[0].device, recipe, inputs)
-    scores = history.record(value, True, None, operands, backward, lambda _: [x.tensor for x in inputs])
-    return ranks.reshown(scores, lambda x: x.view(shape), lambda gradient: gradient.reshape(value.shape))
+    value = Lazy(SCORES, recipe, inputs, (1, 1, math.prod(shape[:-2]), *shape[-2:]), torch.float32)
+    as_volume = value.shape
+    scores = history.record(
+        value, Shown(channels_first=True), None, operands, backward, lambda _: [x.values() for x in inputs]
+    )
+    return ranks.reshown(scores, lambda x: x.view(shape), lambda gradient: gradient.reshape(as_volume))
 
 
 def _attend(weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     scores = _scores_of(weights)
-    require(scores.recipe.is_softmax and _is_operand(values))
+    require(scores.attributes.is_softmax and _is_operand(values))
     require(values.shape[:-1] == (*weights.shape[:-2], weights.shape[-1]))
     placeholders.reveal([values])
-    if not (recipe := scores.recipe):  # the values were a view of the scores
+    recipe = scores.attributes
+    if not scores.is_pending:  # the values were a view of the scores
         raise Declined("the scores have been computed")
     with recorder.step("attention"), torch.no_grad():
-        query, key, *addends = (each.tensor for each in scores.inputs)
+        query, key, *addends = (each.values() for each in scores.inputs)
         addends = list(map(_expanded, addends, recipe.shapes))
         if (y := kernels.attend(query, key.mT, values, addends, recipe.scale)) is None:
             raise Declined("a result is not finite")
     y.data = y.view(*weights.shape[:-1], values.shape[-1])
     if not history.needs_gradient(weights, values):
         return y
-    inputs = [each.tensor for each in _copied(scores.inputs)]
+    inputs = [each.values() for each in _copied(scores.inputs)]
     values = values.reshape(-1, *values.shape[-2:]).view(values.shape)  # a copy wherever `matmul` would save one
-    return attention_gradients.record(y, history.link(weights), values, recipe, inputs, _exposures(weights))
+    return attention_gradients.record(y, history.link(weights, None), values, recipe, inputs, _exposures(weights))

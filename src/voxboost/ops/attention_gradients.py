@@ -1,6 +1,7 @@
 """The backward pass of attention, which computes the scores again, a few matrices at a time."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,9 +9,28 @@ import torch
 from voxboost.core import torch_versions
 from voxboost.pending import history
 from voxboost.pending.placeholders import Exposure
-from voxboost.pending.values import Scores
 
 _SCORES_AT_ONCE = 1 << 18  # for each thread
+
+
+@dataclass
+class Scores:
+    """query @ key · scale + addends, which are its inputs in that order and need not be volumes."""
+
+    scale: float = 1.0
+    shapes: Sequence[Sequence[int]] = ()  # that the scores had as each addend was added
+    is_softmax: bool = False
+    links: Sequence[torch.Tensor] = ()  # in training, the history of each input
+    exposures: Sequence[Any] = ()  # in training, those of the earlier steps
+
+    def definition(self, query: torch.Tensor, key: torch.Tensor, *addends: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cpu", enabled=False):
+            scores = query @ key
+        if self.scale != 1:
+            scores *= self.scale
+        for addend, shape in zip(addends, self.shapes, strict=True):
+            scores.view(tuple(shape)).add_(addend)
+        return (scores.softmax(-1) if self.is_softmax else scores).view(1, 1, -1, *scores.shape[-2:])
 
 
 def record(

@@ -11,11 +11,12 @@ from voxboost.core import torch_versions
 from voxboost.cpu import self_test
 from voxboost.jit import machine
 from voxboost.jit.machine import KernelUnavailable
+from voxboost.pending.masks import Masked
 
 Sizes = int | Sequence[int]
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = {torch.Tensor, torch.nn.Parameter, Masked}
 _LARGEST_ARGUMENT = 2**31 - 1
 
 

@@ -9,20 +9,23 @@ import torch
 import torch.nn.functional as F
 
 from voxboost.core import torch_graphs, torch_versions
-from voxboost.core.fusion import DEFERRED_ACTIVATIONS, Epilogue, Source
+from voxboost.core.fusion import DEFERRED_ACTIVATIONS
 from voxboost.core.geometry import Axis, Convolution, is_channels_last
-from voxboost.cpu import convolution as kernels
 from voxboost.jit import machine
 from voxboost.ops import autocast, checks, combination, convolution_times, handover
 from voxboost.ops.checks import Declined, Sizes, require, triple
-from voxboost.ops.convolution_gradients import Gradients, convolve_as
-from voxboost.ops.operator import Call, How, aten, binds, operator
-from voxboost.pending import fusion, history, placeholders, ranks
-from voxboost.pending.values import Convolve, Pad, Value, snapshot
+from voxboost.ops.convolution_gradients import Gradients
+from voxboost.ops.convolution_nodes import CONVOLVE, Layer
+from voxboost.ops.operator import Call, Decision, How, aten, binds, operator
+from voxboost.pending import borrowing, computing, history, placeholders
+from voxboost.pending.kept import Kept
+from voxboost.pending.lazy import Lazy
+from voxboost.pending.placeholders import Shown
 
 _GPU_PRODUCTS_PER_READ = 256  # about what tensor cores multiply while one element arrives from memory
 _MOST_TAPS = 4096  # a tile's scratch grows with them
-# A convolution that waits needs a copy of its weights, so it waits only if that is cheap beside its result.
+# Outside closed code a convolution that waits needs a copy of its weights, which must be cheap beside its result.
+_ONEDNN_BLOCK = 16  # channels
 _FEW_WEIGHTS, _RESULT_TO_WEIGHTS = 1 << 15, 4
 
 
@@ -44,20 +47,25 @@ def _stock_is_faster(call: Call, how: How) -> bool:
         return False
     records = torch.is_grad_enabled()
     trains = records and call.weight.requires_grad
-    return handover.applies(_compare, call.input, trains, records, how, call.weight.shape, *_window(call))
+    is_held = placeholders.cell_of(call.input) is not None
+    return handover.applies(_compare, call.input, trains, records, is_held, how, call.weight.shape, *_window(call))
 
 
-def _compare(x: torch.Tensor, trains: bool, weight_trains: bool, records: bool, how: How, *layer: Any) -> bool:
+def _compare(
+    x: torch.Tensor, trains: bool, weight_trains: bool, records: bool, is_held: bool, how: How, *layer: Any
+) -> bool:
     geometry, channels_first = _geometry(checks.batched(x).shape, *layer), not is_channels_last(x)
-    if records and breaks_stock(geometry.axes[0].stride, geometry.axes[0].padding):
+    if records and breaks_stock(geometry, channels_first):
         return False
     trains = trains or weight_trains
-    return convolution_times.stock_is_faster(geometry, how.winograd, trains, channels_first, how.leaves)
+    return convolution_times.stock_is_faster(geometry, how, trains, channels_first, is_held)
 
 
-def breaks_stock(depth_stride: int, depth_padding: int) -> bool:
-    """With AVX-512, oneDNN's weight gradient of such a layer can be wrong, or corrupt the heap, on a thin volume."""
-    return 1 < depth_stride < depth_padding
+def breaks_stock(geometry: Convolution, channels_first: bool) -> bool:
+    """Whether oneDNN's weight gradient can be wrong, or corrupt the heap. docs/operators.md describes both kinds."""
+    depth, channels = geometry.axes[0], geometry.outputs if geometry.transposed else geometry.inputs
+    is_subsampling = all(axis.kernel == 1 for axis in geometry.axes) and any(axis.stride > 1 for axis in geometry.axes)
+    return 1 < depth.stride < depth.padding or (is_subsampling and not channels_first and channels < _ONEDNN_BLOCK)
 
 
 def _gives_channels_last(call: Call) -> bool:
@@ -137,73 +145,55 @@ def _checked(call: Call) -> tuple[Convolution, torch.dtype]:
     return geometry, _result_dtype(call.input, call.weight, call.bias, geometry)
 
 
-@conv3d.kernel("cpu")
-@conv_transpose3d.kernel("cpu")
-def _convolve(call: Call, how: How) -> torch.Tensor:
-    (geometry, dtype), (x, weight, bias) = _checked(call), call[:3]
-    if history.needs_gradient(x, weight, bias):
-        x, weight = _as_stock_saves(call, geometry, dtype)
-        y = convolve_as(checks.batched(x), weight, bias, geometry, dtype, how.may_use_winograd)
-    else:
-        y = kernels.convolve(
-            [Source(checks.batched(x))],
-            weight,
-            geometry,
-            Epilogue(shift=bias),
-            dtype,
-            how.may_use_winograd,
-            half=how.is_half,
-        )
-    return checks.batched_like(y, x)
-
-
-@conv3d.role("cpu")
-@conv_transpose3d.role("cpu")
-def _convolve_later(call: Call, how: How) -> torch.Tensor:
+@conv3d.node("cpu")
+@conv_transpose3d.node("cpu")
+def _decide(call: Call, how: How) -> Decision:
     require(call.input.dim() == 5)
-    (geometry, dtype), (x, weight, bias) = _checked(call), call[:3]
-    channels_first, trains = not _gives_channels_last(call), history.needs_gradient(x, weight, bias)
-    if trains:
-        x, saved_weight = _as_stock_saves(call, geometry, dtype)
-    source = placeholders.value_of(x)
+    (geometry, dtype), trains = _checked(call), history.needs_gradient(*call[:3])
+    layer = Layer(geometry, how.may_use_winograd, how.is_half and not trains)
     if not trains:
-        source, geometry = _with_its_padding(source, geometry)
-    can_wait = weight.numel() <= max(_FEW_WEIGHTS, math.prod(geometry.output_shape) // _RESULT_TO_WEIGHTS)
-    recipe = Convolve(
-        snapshot(weight) if can_wait else weight.detach(),
-        snapshot(bias),
-        geometry,
-        how.may_use_winograd,
-        how.is_half and not trains,
-    )
-    value = Value(geometry.output_shape, dtype, x.device, recipe, [source])
-    if trains:
-        link = history.link(x)
-        kept = history.Kept.of(x, link, fusion.convolution_readings(source, geometry.groups, any_activation=True))
-        gradients = Gradients(geometry, how.may_use_winograd, x.dtype, None if bias is None else bias.dtype)
-        backward = functools.partial(_differentiate, gradients, kept)
-        y = history.record(
-            value, channels_first, None, (link, saved_weight, bias), backward, lambda _: [saved_weight, *kept.tensors()]
-        )
-    else:
-        y = history.record(value, channels_first)
-    if not can_wait:
-        fusion.compute(value)
-    return y
-
-
-def _as_stock_saves(call: Call, geometry: Convolution, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """The input and the weight. Stock saves a copy of what autocast casts, and of an input that it pads unevenly."""
-    x, weight = call.input, ranks.original(call.weight)
+        return Decision(functools.partial(infer, layer, dtype), call[:3])
     is_uneven = call.padding == "same" and any(axis.dilation * (axis.kernel - 1) % 2 for axis in geometry.axes)
-    return (
-        combination.private_copy(x) if is_uneven or x.dtype != dtype else x,
-        weight if weight.dtype == dtype else weight.clone(),
-    )
+    return Decision(functools.partial(_train, layer, dtype, is_uneven), call[:3])
+
+
+def has_few_weights(geometry: Convolution) -> bool:
+    return math.prod(geometry.weight_shape) <= max(_FEW_WEIGHTS, math.prod(geometry.output_shape) // _RESULT_TO_WEIGHTS)
+
+
+def convolved(layer: Layer, dtype: torch.dtype, x: Lazy, weight: torch.Tensor, bias: Any, waits: bool) -> Lazy:
+    inputs = x, borrowing.borrowed(weight, waits), borrowing.parameter(bias, waits)
+    return Lazy(CONVOLVE, layer, inputs, layer.geometry.output_shape, dtype)
+
+
+def infer(layer: Layer, dtype: torch.dtype, shown: Shown, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+    waits = shown.waits and (borrowing.loans.is_trusting or has_few_weights(layer.geometry))
+    value = convolved(layer, dtype, placeholders.value_of(x, waits), weight, bias, waits)
+    if shown.waits and not waits:
+        computing.compute(value)
+    return history.record(value, shown)
+
+
+def _train(
+    layer: Layer, dtype: torch.dtype, is_uneven: bool, shown: Shown, x: torch.Tensor, weight: Any, bias: Any
+) -> torch.Tensor:
+    # Stock saves a copy of what autocast casts, and of an input that it pads unevenly.
+    x = combination.private_copy(x) if is_uneven or x.dtype != dtype else x
+    saved_weight = weight if weight.dtype == dtype else weight.clone()
+    waits = shown.waits and has_few_weights(layer.geometry)
+    source, link = placeholders.value_of(x, waits), history.link(x)
+    value = convolved(layer, dtype, source, weight, bias, waits)
+    kept = Kept.of(x, link, source, in_parts=layer.geometry.groups == 1)
+    if shown.waits and not waits:
+        computing.compute(value)
+    gradients = Gradients(layer.geometry, layer.winograd, x.dtype, None if bias is None else bias.dtype)
+    backward = functools.partial(_differentiate, gradients, kept)
+    operands = link, saved_weight, bias
+    return history.record(value, shown, None, operands, backward, lambda _: [saved_weight, *kept.tensors()])
 
 
 def _differentiate(
-    gradients: Gradients, kept: history.Kept, gradient: torch.Tensor, saved: Sequence[Any], wanted: Sequence[bool]
+    gradients: Gradients, kept: Kept, gradient: torch.Tensor, saved: Sequence[Any], wanted: Sequence[bool]
 ) -> list[torch.Tensor | None]:
     def read(takes_sources: bool) -> Any:
         sources = kept.sources(saved[1:])
@@ -211,14 +201,6 @@ def _differentiate(
         return sources if takes_sources and is_cheap else kept.tensor(saved[1:])
 
     return gradients(gradient, saved[0], read, wanted)
-
-
-def _with_its_padding(x: Value, geometry: Convolution) -> tuple[Value, Convolution]:
-    """A convolution that does not pad takes over a padding of its input."""
-    if not (isinstance(x.recipe, Pad) and geometry.is_unpadded):
-        return x, geometry
-    (source,), mode = x.inputs, "zeros" if x.recipe.mode == "constant" else x.recipe.mode
-    return source, geometry.padded(source.shape[2:], x.recipe.amounts[4::-2], mode)
 
 
 def _geometry(

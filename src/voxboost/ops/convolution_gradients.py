@@ -7,10 +7,9 @@ import torch
 
 from voxboost.core import torch_versions
 from voxboost.core.fusion import Epilogue, Source
-from voxboost.core.geometry import Convolution, has_adjacent_channels
+from voxboost.core.geometry import Convolution, has_adjacent_channels, viewed
 from voxboost.cpu import convolution as kernels
-from voxboost.ops import checks, layout, library, sums
-from voxboost.pending import ranks
+from voxboost.ops import checks, conversions, library, sums
 
 
 def _flatten(geometry: Convolution) -> list[int]:
@@ -42,7 +41,6 @@ def _convolve(
     winograd: bool,
 ) -> torch.Tensor:
     """The weight may be an image's or a line's."""
-    weight = ranks.viewed(weight, 5)
     return kernels.convolve([Source(x)], weight, _unflatten(geometry), Epilogue(shift=bias), dtype, winograd)
 
 
@@ -58,10 +56,10 @@ class Gradients(NamedTuple):
         self, gradient: torch.Tensor, weight: torch.Tensor, read: Callable[[bool], Any], wanted: Sequence[bool]
     ) -> list[torch.Tensor | None]:
         """Of the input, the weight and the bias. `read` gives the input, or if it may, sources that make it up."""
-        gradient = layout.gradient_as(gradient, channels_first=False)
+        gradient = conversions.gradient_as(gradient, channels_first=False)
         for_input = for_weight = for_bias = None
         if wanted[1]:  # first, so that a recomputed input is gone before the input's gradient is allocated
-            for_weight = ranks.viewed(self._of_weight(gradient, read, weight), weight.dim())
+            for_weight = viewed(self._of_weight(gradient, read, weight), weight.dim())
         if wanted[2]:
             for_bias = sums.voxel_sums(gradient).sum(0).to(self.bias_dtype)
         if wanted[0]:
@@ -87,7 +85,7 @@ def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> N
 def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     for_input, *others = ctx.gradients(gradient, weight, lambda _: x, torch_versions.wanted_gradients(ctx))
-    for_input = None if for_input is None else layout.gradient_as(for_input, not has_adjacent_channels(x))
+    for_input = None if for_input is None else conversions.gradient_as(for_input, not has_adjacent_channels(x))
     return for_input, *others, None, None, None
 
 

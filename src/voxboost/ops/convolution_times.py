@@ -14,6 +14,7 @@ from voxboost.core.geometry import Axis, Convolution
 from voxboost.cpu.convolution import costs, depthwise, stems
 from voxboost.jit import machine
 from voxboost.ops import handover
+from voxboost.ops.operator import How
 
 
 class _Rates(NamedTuple):
@@ -43,18 +44,24 @@ _FITTED_LANES = 8
 _CLEAR_WIN = 1.5, 1.8
 _BENEFIT_OF_THE_DOUBT = 0.6
 _SMALL_VOLUME_DOUBT = 1.8
+_ELEMENTS_FOR_A_LIGHT_LAYER = 25_000  # in a model's first layer on a kernel, from which its passes repay watching
 _MOST_UNFOLDED = 20480  # of batch × channels × depth × height, before stock turns to oneDNN
 
 
-def stock_is_faster(geometry: Convolution, winograd: bool, trains: bool, channels_first: bool, leaves: bool) -> bool:
+def stock_is_faster(geometry: Convolution, how: How, trains: bool, channels_first: bool, is_held: bool) -> bool:
     """A result that `leaves` our operators must take the input's layout. Any other is best channels-last."""
+    winograd, leaves = how.winograd, how.leaves
     if geometry.is_pointwise and channels_first and handover.stock_multiplies_faster():
         return True  # for channels-last input, stock would convert the volume there and back
     isa, groups, axes = machine.host().isa, geometry.groups, geometry.axes
     voxels = [geometry.batch * math.prod(sizes) for sizes in zip(*(axis[:2] for axis in axes), strict=True)]
     read, written = voxels[0] * groups * geometry.inputs, voxels[1] * groups * geometry.outputs
+    if read + written < how.light_layers * _ELEMENTS_FOR_A_LIGHT_LAYER:
+        return True
     is_in_model = not (leaves or channels_first) and (groups == 1 or (geometry.is_depthwise and groups >= isa.lanes))
     if is_in_model and read + written >= _STREAMED_ELEMENTS and costs.is_ordinary(geometry):
+        return False
+    if is_in_model and is_held and max(axis.kernel for axis in axes) <= 3:  # stock would cut the plan in two
         return False
     converted_input = read * (channels_first and read > voxels[0])
     converted_output = written * (channels_first and written > voxels[1])

@@ -12,17 +12,18 @@ import torch
 
 from voxboost.core import devices, torch_bindings
 from voxboost.core.geometry import Windows, has_adjacent_channels
-from voxboost.jit import machine, threads
+from voxboost.jit import machine
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.ops.checks import Declined
 from voxboost.pending import placeholders
+from voxboost.plan import threads
 
 ENABLED = True  # tests turn it off, so that their small tensors reach the kernels
 REASON = "stock is faster for this size and layout"
 MATRIX_UNIT = "stock multiplies matrices on this processor's matrix unit"
 
 _REMEMBERED = 1024
-_LAUNCH = {False: 70e3, True: 260e3}  # by whether a backward pass follows
+_LAUNCH = {False: 120e3, True: 320e3}  # by whether a backward pass follows
 _LEAST_NORM = {False: 100_000, True: 200_000}  # elements; a norm is several launches and their small sums
 _FRESH_PAGES = 1 << 23  # elements from which the allocator maps new memory, so that our huge pages count
 _STOCK_LANES = 8
@@ -82,6 +83,11 @@ def stock_multiplies_faster() -> bool:
     return ENABLED and machine.host().is_apple_silicon
 
 
+def has_tuned_matrix_products() -> bool:
+    """MKL is tuned for Intel's processors, where it beats our product unless that is fused or in half precision."""
+    return ENABLED and machine.host().is_intel and torch.backends.mkl.is_available()
+
+
 def is_too_small_to_launch(work: float) -> bool:
     return ENABLED and work < _LEAST_GPU_WORK
 
@@ -117,7 +123,8 @@ def resampling(x: torch.Tensor, trains: bool, method: str, where: Windows) -> bo
     if method in ("max", "average", "area"):
         spans = (axis.input / axis.output if where.adaptive else min(axis.kernel, axis.input) for axis in where.axes)
         each = 0.7 * math.prod(spans) + (7 if is_interleaved else 2)
-        steps = sum(divmod(channels, _STOCK_LANES)) if is_interleaved and method == "max" else channels
+        is_vectorised = is_interleaved and (method == "max" or where.axes[1].input == 1)  # an image's average is too
+        steps = sum(divmod(channels, _STOCK_LANES)) if is_vectorised else channels
         return outputs * steps * each < _launch(trains) + 0.5 * x.numel() * (not is_interleaved)
     if not is_interleaved:  # our pass along the width takes one value at a time, which only beats a trilinear gradient
         return method != "trilinear" or not trains or outputs * channels * 9 < _launch(trains)

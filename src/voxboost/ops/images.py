@@ -10,30 +10,38 @@ import torch.nn.functional as F
 
 from voxboost.core import devices, torch_graphs, torch_versions
 from voxboost.core.geometry import is_dense
-from voxboost.ops import activations, checks, combination, convolution, handover, layout, max_pooling, norms, resampling
+from voxboost.ops import (
+    activations,
+    checks,
+    combination,
+    conversions,
+    convolution,
+    handover,
+    max_pooling,
+    norms,
+    resampling,
+)
 from voxboost.ops.checks import Declined, require
 from voxboost.ops.operator import BINDERS, Call, aten
 from voxboost.pending import history, placeholders, ranks
+from voxboost.pending.placeholders import Shown
 
 
 class Lifted(NamedTuple):
     call: Call  # on volumes
     rank: int
     channels_first: bool | None = None  # stock's result, where its rule is not the one for volumes
-    target: torch.Tensor | None = None  # what the call writes to
 
     def lowered(self, result: Any) -> Any:
         if isinstance(result, tuple):
             return tuple(map(self.lowered, result))
         if result.dim() != 5:  # stock has run the call as it was
             return result
-        if self.target is not None:
-            return ranks.follow_write(self.target, result)
         if (first := self.channels_first) is not None:
             if not (cell := placeholders.cell_of(result)):
-                result = layout.exactly(result, first)
+                result = conversions.exactly(result, first)
             elif cell.channels_first != first:
-                result = combination.copy(result, first)
+                result = combination.copy(Shown(first), result)
         return ranks.twin(result, self.rank)
 
 
@@ -65,7 +73,7 @@ def _volume(x: Any, rank: int) -> torch.Tensor:
     require(isinstance(x, torch.Tensor) and rank in (3, 4) and checks.is_plain(x) and x.dim() == rank)
     require(x.dtype in checks.DTYPES and x.numel() and devices.back_end(x) == "cpu")
     require(rank == 4 or x.is_contiguous())  # stock's layouts for other lines follow no rule
-    return ranks.twin(x, 5)
+    return ranks.lifted(x)
 
 
 def _spread(value: Any, rank: int, unit: Any) -> tuple[Any, ...]:
@@ -95,7 +103,7 @@ def _lifts(lifter: Callable[..., Lifted], name: str, *extra: Any) -> None:
 def _convolution(rank: int, x: Any, weight: Any, bias: Any, *window: Any, output_padding: Any = None) -> Lifted:
     stride, padding, dilation, groups = window
     require(isinstance(weight, torch.Tensor) and checks.is_plain(weight) and weight.dim() == rank)
-    operands = _volume(x, rank), ranks.lifted_weight(weight), bias, _spread(stride, rank, 1)
+    operands = _volume(x, rank), ranks.lifted(weight), bias, _spread(stride, rank, 1)
     padding, dilation = padding if isinstance(padding, str) else _spread(padding, rank, 0), _spread(dilation, rank, 1)
     if output_padding is None:
         call = convolution.conv3d.bind(*operands, padding, dilation, groups)
@@ -191,9 +199,7 @@ def _of_any_rank(bind: Callable[..., Call | None], args: Sequence[Any], kwargs: 
         call = call._replace(pad=[*call.pad[:2], 0, 0, *(call.pad[2:] or (0, 0))])
     else:
         require(call.operator in _ANY_RANK)
-    is_written = getattr(call, "inplace", False)
-    require(not is_written or history.may_be_written(given))
-    return Lifted(call, rank, target=given if is_written else None)
+    return Lifted(call, rank)
 
 
 _lifts(_plain, "conv{}d")

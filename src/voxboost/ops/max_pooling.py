@@ -9,9 +9,10 @@ import torch.nn.functional as F
 
 from voxboost.core.geometry import Windows, has_adjacent_channels
 from voxboost.cpu import max_pooling as kernels
-from voxboost.ops import autocast, checks, handover, library, windows
+from voxboost.ir.nodes import primitive
+from voxboost.ops import autocast, checks, handover, library, nodes, windows
 from voxboost.ops.checks import Declined, Sizes
-from voxboost.ops.operator import Call, How, always_channels_first, aten, binds, cost_rule, operator
+from voxboost.ops.operator import Call, Decision, How, always_channels_first, aten, binds, cost_rule, operator
 
 Pooled = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
@@ -87,6 +88,28 @@ def _slide(call: Call, how: How) -> Pooled:
 @adaptive_max_pool3d.kernel("cpu")
 def _adapt(call: Call, how: How) -> Pooled:
     return _pool(call.input, windows.adaptive(call.input, call.output_size), call.return_indices)
+
+
+@primitive("max_pool")
+def POOL(where: Windows, x: torch.Tensor) -> torch.Tensor:
+    if where.adaptive:
+        return F.adaptive_max_pool3d(x, where.output_size)
+    _, _, kernel, stride, padding, dilation = zip(*where.axes, strict=True)
+    depth, height, width = where.output_size
+    return F.max_pool3d(x, kernel, stride, padding, dilation, ceil_mode=True)[..., :depth, :height, :width]
+
+
+POOL.lowering(lambda node, graph, x: kernels.pool(x, node.attributes, node.dtype, None)[0])
+
+
+@max_pool3d.node("cpu")
+@adaptive_max_pool3d.node("cpu")
+def _decide(call: Call, how: How) -> Decision:
+    x, is_adaptive = call.input, call.operator is adaptive_max_pool3d
+    checks.require(nodes.follows_in_inference(x) and not call.return_indices)
+    where = windows.adaptive(x, call.output_size) if is_adaptive else sliding_windows(call)
+    dtype = autocast.output_dtype(_STOCK[is_adaptive, False], x)
+    return nodes.decision(POOL, where, (*x.shape[:2], *where.output_size), dtype, x)
 
 
 def _pool(x: torch.Tensor, where: Windows, return_indices: bool) -> Pooled:

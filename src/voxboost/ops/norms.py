@@ -3,30 +3,30 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from voxboost.core import torch_versions
-from voxboost.core.fusion import IDENTITY, Activation, Source
+from voxboost.core.fusion import FROZEN, IDENTITY, OVER_BATCH, Activation
 from voxboost.core.geometry import has_adjacent_channels, is_dense
-from voxboost.cpu import layout
 from voxboost.cpu import normalization as kernels
-from voxboost.cpu.coefficients import Affine, affine_of
+from voxboost.cpu import statistics
+from voxboost.ir.graphs import Graph
+from voxboost.ir.nodes import Node, primitive
 from voxboost.ops import checks, combination, handover, norm_gradients
 from voxboost.ops.checks import Declined, require
-from voxboost.ops.norm_gradients import FROZEN, OVER_BATCH
-from voxboost.ops.operator import Call, How, always_channels_first, aten, binds, follows_input, operator
-from voxboost.pending import fusion, history, norm_history, placeholders
-from voxboost.pending.values import Convolve, Normalize, Value, snapshot
+from voxboost.ops.operator import Call, Decision, How, always_channels_first, aten, binds, follows_input, operator
+from voxboost.pending import borrowing, computing, history, norm_history, placeholders
+from voxboost.pending.lazy import Lazy
+from voxboost.pending.placeholders import Shown
+from voxboost.plan import draft
+from voxboost.plan.buffers import Buffer
 
 
 def _stock_is_faster(call: Call, how: How) -> bool:
-    cell = placeholders.cell_of(call.input)
-    is_fused = cell is not None and isinstance(cell.value.recipe, Convolve)
-    return not is_fused and handover.applies(handover.norm, call.input)
+    return not placeholders.cell_of(call.input) and handover.applies(handover.norm, call.input)
 
 
 def _is_stock_safe(call: Call) -> bool:
@@ -126,6 +126,7 @@ class Request(NamedTuple):
 
     def update_running(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
         """From statistics for [samples, channels]."""
+        borrowing.stop(self.running)
         corrections = 1, self.count / (self.count - 1)
         for buffer, observed, correction in zip(self.running, (mean, variance), corrections, strict=True):
             observed = observed[0] if len(observed) == 1 else observed.mean(0)
@@ -149,98 +150,104 @@ def checked(call: Call) -> Request:
         require(x.shape[1] % request.groups == 0 and x.numel() > request.groups)
     else:
         require(mean is not None if request.groups == FROZEN else request.count > 1)
-    return _as_stock_saves(request, call) if history.needs_gradient(x, request.weight, request.bias) else request
+    return request
 
 
-def _as_stock_saves(request: Request, call: Call) -> Request:
-    """With a copy of whatever stock does not save itself, and so lets the model change before the backward pass."""
-    x, weight, bias = request[:3]
-    if call.operator is instance_norm:  # which is a batch norm of the samples side by side
-        x = x[...] if x.is_contiguous() else combination.private_copy(x)
-        weight = None if weight is None else weight.clone()
-    elif call.operator is group_norm and not is_dense(x, channels_first=not call.operator.layout(call)):
-        x = combination.private_copy(x) if torch_versions.group_norm_saves_a_copy() else x
-    return request._replace(x=x, weight=weight, bias=None if bias is None else bias.clone())
+class Saving(NamedTuple):
+    """What stock copies, and so lets the model change before the backward pass. It saves no bias at all."""
 
-
-@batch_norm.kernel("cpu")
-@instance_norm.kernel("cpu")
-@group_norm.kernel("cpu")
-def _normalize(call: Call, how: How) -> torch.Tensor:
-    x, weight, bias, groups, eps, running, _ = request = checked(call)
-    mean, variance = running if groups == FROZEN else (None, None)
-    y, mean, variance = norm_gradients.normalize(x, weight, bias, mean, variance, groups, eps, IDENTITY)
-    if request.updates_running:
-        request.update_running(mean, variance)
-    return y
-
-
-@batch_norm.role("cpu")
-@instance_norm.role("cpu")
-@group_norm.role("cpu")
-def _normalize_later(call: Call, how: How) -> torch.Tensor:
-    request = checked(call)
-    return later(request, PendingNorm.of(call.operator.label, request), not call.operator.layout(call))
-
-
-def later(
-    request: Request, recipe: "PendingNorm", channels_first: bool, dtype: torch.dtype | None = None
-) -> torch.Tensor:
-    x = placeholders.value_of(request.x)
-    value = Value(x.shape, dtype or x.dtype, x.device, recipe, [x])
-    if request.updates_running:  # which the model's code can see at once
-        fusion.compute(x)
-        fusion.measure(value)
-        request.update_running(*(each.view(-1, x.shape[1]) for each in recipe.statistics))
-    return norm_history.record_norm(value, request.x, request.weight, request.bias, channels_first)
-
-
-@dataclass
-class PendingNorm(Normalize):
-    label: str
-    weight: torch.Tensor | None
-    bias: torch.Tensor | None
-    groups: int
-    eps: float
-    statistics: Sequence[torch.Tensor]
-    is_readable: bool = True
+    copies_input: bool
+    is_instance_norm: bool  # which is a batch norm of a view, with the samples side by side
 
     @classmethod
-    def of(cls, label: str, request: Request) -> "PendingNorm":
-        x, weight, bias, groups, eps, running, _ = request
-        frozen = [x.new_empty(x.shape[:2], dtype=torch.float64).copy_(each) for each in running if groups == FROZEN]
-        return cls(label, snapshot(weight), snapshot(bias), groups, eps, frozen)
+    def of(cls, call: Call) -> "Saving":
+        x = call.input
+        if call.operator is group_norm and not is_dense(x, channels_first=not call.operator.layout(call)):
+            return cls(torch_versions.group_norm_saves_a_copy(), False)
+        return cls(call.operator is instance_norm and not x.is_contiguous(), call.operator is instance_norm)
 
-    @property
-    def is_frozen(self) -> bool:  # type: ignore[override]
-        return self.groups == FROZEN
+    def operands(self, x: torch.Tensor, weight: Any, bias: Any) -> tuple[Any, Any, Any]:
+        if not history.needs_gradient(x, weight, bias):
+            return x, weight, bias
+        x = combination.private_copy(x) if self.copies_input else x[...] if self.is_instance_norm else x
+        weight = weight.clone() if self.is_instance_norm and weight is not None else weight
+        return x, weight, None if bias is None else bias.clone()
 
-    def measure(self, x: Value) -> None:
-        sums = kernels.moments(layout.dense_as(x.tensor, channels_first=False)) if x.sums is None else x.sums
-        self.statistics = norm_gradients.statistics(sums, x.tensor, self.groups)
 
-    def _affine(self) -> Affine:
-        mean, variance = self.statistics
-        return affine_of(mean, variance, self.weight, self.bias, self.eps)
+class Norm(NamedTuple):
+    label: str
+    groups: int
+    eps: float
+    activation: Activation = IDENTITY
 
-    def source(self, x: torch.Tensor, activation: Activation) -> Source:
-        return kernels.deferred(x, self._affine(), activation)
+    def takes(self, dtype: torch.dtype, activation: Activation) -> bool:
+        """Whether it can add this activation, for an input of this dtype."""
+        return True
 
-    def apply(self, x: torch.Tensor, activation: Activation, in_place: bool) -> torch.Tensor:
-        dense = layout.dense_as(x, channels_first=False)
-        return kernels.apply(dense, self._affine(), activation, in_place or dense is not x)
 
-    def definition(self, x: torch.Tensor) -> torch.Tensor:
-        given = self.statistics or (None, None)
-        groups = FROZEN if self.statistics else self.groups
-        return norm_gradients.definition([x, self.weight, self.bias, None, *given], groups, self.eps, "identity", 0.0)
+@primitive("norm")
+def STATISTICS(norm: Norm, x: torch.Tensor) -> torch.Tensor:
+    return norm_gradients.statistics_of(x.double(), norm.groups)
 
-    def folded(self, bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-        centre, scale, shift = (torch.from_numpy(each[0]) for each in self._affine())
-        return scale, ((0 if bias is None else bias) - centre) * scale + shift
 
-    def gradients(
-        self, gradient: torch.Tensor, operands: Sequence[Any], activation: Activation, wanted: Sequence[bool]
-    ) -> Sequence[torch.Tensor | None]:
-        options = self.groups, self.eps, activation.kind, activation.alpha
-        return norm_gradients.gradients(gradient, [*operands, *self.statistics], options, wanted)
+@STATISTICS.lowering
+def _measure(node: Node, graph: Graph, x: Buffer) -> Buffer:
+    with draft.noting(method="in its reader"):
+        sums = graph.moments.get(node.inputs[0]) or kernels.moments(x)
+        return statistics.measured(sums, node.attributes.groups, math.prod(x.shape[2:]))
+
+
+class _Frozen(NamedTuple):
+    label: str
+    samples: int
+
+
+@primitive("norm", is_part_of_reader=True)
+def FROZEN_STATISTICS(frozen: _Frozen, mean: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:
+    return torch.stack([mean, variance]).repeat(frozen.samples, 1, 1)
+
+
+FROZEN_STATISTICS.lowering(lambda node, graph, mean, variance: statistics.frozen(mean, variance, node.shape[0]))
+
+
+@primitive("norm", takes_activation=True, is_norm=True)
+def NORMALIZE(norm: Norm, x: torch.Tensor, known: torch.Tensor, *parameters: Any) -> torch.Tensor:
+    return norm_gradients.definition([x, *parameters], known, norm.eps, norm.activation)
+
+
+@NORMALIZE.lowering
+def _apply(node: Node, graph: Graph, x: Buffer, known: Buffer, weight: Any, bias: Any, slopes: Any) -> Buffer:
+    norm = node.attributes
+    draft.note_fused(norm.activation.kind)
+    with draft.noting(method="normalization"):
+        scaling = statistics.Scaling(known, weight, bias, norm.eps)
+        return kernels.apply(x, scaling, norm.activation._replace(slopes=slopes))
+
+
+@batch_norm.node("cpu")
+@instance_norm.node("cpu")
+@group_norm.node("cpu")
+def _decide(call: Call, how: How) -> Decision:
+    x, weight, bias, groups, eps, running, momentum = checked(call)
+    run = functools.partial(_run, Norm(call.operator.label, groups, eps), momentum, Saving.of(call))
+    return Decision(run, [x, weight, bias, *running])
+
+
+def _run(
+    norm: Norm, momentum: float, saving: Saving, shown: Shown, x: Any, weight: Any, bias: Any, *running: Any
+) -> Any:
+    x, weight, bias = saving.operands(x, weight, bias)
+    source, waits, shape = placeholders.value_of(x, shown.waits), shown.waits, (len(x), 2, x.shape[1])
+    if norm.groups == FROZEN:
+        given = [borrowing.borrowed(each, waits) for each in running]
+        known = Lazy(FROZEN_STATISTICS, _Frozen(norm.label, shape[0]), given, shape, torch.float64)
+    else:
+        known = Lazy(STATISTICS, norm, [source], shape, torch.float64)
+    value = source.then(
+        NORMALIZE, norm, known, borrowing.parameter(weight, waits), borrowing.parameter(bias, waits), None
+    )
+    if norm.groups != FROZEN and running[0] is not None:  # which the model's code can see at once
+        request = Request(x, weight, bias, norm.groups, norm.eps, running, momentum)
+        request.update_running(*computing.compute(known).unbind(1))
+    gradients = functools.partial(norm_gradients.gradients, norm.groups, norm.eps)
+    return norm_history.record_norm(value, x, weight, bias, shown, gradients)

@@ -12,11 +12,14 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from voxboost.core import devices, ledger, recorder, torch_versions
+from voxboost.core.geometry import is_channels_last
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.mps import gaps
-from voxboost.ops import checks, handover, layout
+from voxboost.ops import checks, conversions, handover
 from voxboost.ops.checks import Declined
 from voxboost.ops.gpu.networks import Place
+from voxboost.pending import history, placeholders
+from voxboost.pending.placeholders import Shown
 
 aten = torch.ops.aten
 
@@ -31,6 +34,7 @@ class How(NamedTuple):
     leaves: bool = False  # the result will be given its input's layout at once
     is_half: bool = False  # inference may multiply and store in 16 bits
     place: Place | None = None  # in a network that keeps its volumes channels-last on CUDA
+    light_layers: int = 0  # of a model that has reached no kernel so far. Watching them has to be repaid.
     # Cost rules must ignore this, since it may differ between the two runs of a checkpoint.
     keeps_ties: bool = False
 
@@ -40,6 +44,13 @@ class How(NamedTuple):
 
 
 _ALONE = How(leaves=True)
+
+
+class Decision(NamedTuple):
+    """How a call becomes a node. The tape keeps `run` for all calls alike, so it holds none of their tensors."""
+
+    run: Callable[..., torch.Tensor]  # takes a `Shown` and then the operands, in any rank. It may raise `Declined`.
+    operands: Sequence[torch.Tensor | None]
 
 
 class Outcome(NamedTuple):
@@ -65,7 +76,8 @@ def always_channels_first(call: Call) -> bool:
 class Operator:
     """Use it as a decorator on the plain definition, whose signature becomes the operator's.
 
-    A kernel takes a call and a `How`, and gives a result in any layout or raises `Declined`.
+    Each of its ways takes a call and a `How`, or raises `Declined`. A node's gives a `Decision`, and may look only at
+    what `eager/tape.py` compares. A kernel's gives the result at once, in any layout.
     """
 
     label: str  # in reports
@@ -74,8 +86,7 @@ class Operator:
     cost: Callable[[Call, How], bool] = lambda call, how: False  # whether stock would finish first, on a CPU
     gpu_work: Callable[[Call], float] = lambda call: call[0].numel()  # in elements that could be read in that time
     kernels: dict[str, Callable[[Call, How], Any]] = field(default_factory=dict)  # by back end
-    # Its part in fusion, by back end: like a kernel, but it takes and gives placeholders.
-    roles: dict[str, Callable[[Call, How], torch.Tensor]] = field(default_factory=dict)
+    nodes: dict[str, Callable[[Call, How], Decision]] = field(default_factory=dict)
     is_stock_safe: Callable[[Call], bool] = lambda call: True  # if not, stock runs channels-first in both directions
     products: Callable[[Call, Any], int] = lambda call, result: 0  # the multiplications that gave a result
     is_public: bool = True  # in `voxboost.functional`
@@ -94,8 +105,8 @@ class Operator:
     def kernel(self, back_end: str) -> Callable[[_Function], _Function]:
         return functools.partial(_enter, self.kernels, [back_end])
 
-    def role(self, back_end: str) -> Callable[[_Function], _Function]:
-        return functools.partial(_enter, self.roles, [back_end])
+    def node(self, back_end: str) -> Callable[[_Function], _Function]:
+        return functools.partial(_enter, self.nodes, [back_end])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Stock's result, in the layout of the input."""
@@ -111,7 +122,7 @@ class Operator:
         return self._in_inputs_layout(self.bind(*arguments))
 
     def _in_inputs_layout(self, call: Call) -> Any:
-        return layout.like_input(self.run(call, _ALONE).result, call[0], self.prefers_channels_last)
+        return conversions.like_input(self.run(call, _ALONE).result, call[0], self.prefers_channels_last)
 
     def covers(self, call: Call) -> bool:
         x = call[0]
@@ -133,10 +144,24 @@ class Operator:
 
     def _on_kernel(self, call: Call, how: How) -> Outcome | None:
         try:
+            if self.nodes and self.covers(call) and self._has_only_nodes(call[0]):
+                return Outcome(self._as_node(call, how), False, is_ours=True)
             return Outcome(self.chosen(self.kernels, call, how)(call, how), False, is_ours=True)
         except (Declined, KernelUnavailable) as reason:
             note_fallback(reason)
             return None
+
+    def _has_only_nodes(self, x: torch.Tensor) -> bool:
+        """The tables have no entries for CUDA until its first call has loaded them."""
+        back_end = devices.back_end(x)
+        return bool(self.ranks) and back_end not in self.kernels and (back_end == "cuda" or back_end in self.nodes)
+
+    def _as_node(self, call: Call, how: How) -> Any:
+        decide, x = self.chosen(self.nodes, call, how), call[0]
+        run, operands = decide(self.bind(checks.batched(x), *call[1:]), how)
+        channels_first = how.leaves and not (is_channels_last(x) or (self.prefers_channels_last and x.shape[-4] == 1))
+        y = run(Shown(channels_first, waits=False), *operands)
+        return tuple(checks.batched_like(each, x) for each in y) if isinstance(y, tuple) else checks.batched_like(y, x)
 
     def _on_stock(self, call: Call) -> Outcome:
         x = call[0]
@@ -147,12 +172,12 @@ class Operator:
             except RuntimeError as error:
                 gaps.add_advice(error)
                 raise
-        y = self.definition(layout.quickly_as(x, channels_first=True), *call[1:])
-        layout.keep_gradient_channels_first(y)
+        y = self.definition(conversions.quickly_as(x, channels_first=True), *call[1:])
+        conversions.keep_gradient_channels_first(y)
         return Outcome(y, False)
 
     def chosen(self, by_back_end: dict[str, _Function], call: Call, how: How) -> _Function:
-        """One of the kernels or of the roles, after the checks that all of them need."""
+        """One of the kernels or of the nodes, after the checks that all of them need."""
         if not self.ranks:
             return by_back_end["any"]
         x = call[0]
@@ -189,7 +214,12 @@ def _enter(table: dict[Any, Any], keys: Sequence[Any], function: _Function) -> _
 
 def cost_rule(rule: handover.Rule) -> Callable[[Call, How], bool]:
     """From `rule(x, trains, *the other arguments)`, none of which may be a tensor."""
-    return lambda call, how: handover.applies(rule, *call)
+
+    def is_stock_faster(call: Call, how: How) -> bool:
+        is_in_plan = placeholders.cell_of(call[0]) and not history.needs_gradient(call[0])
+        return not is_in_plan and handover.applies(rule, *call)
+
+    return is_stock_faster
 
 
 def note_fallback(reason: Exception) -> None:

@@ -15,9 +15,12 @@ import torch.nn.functional as F
 from voxboost.core import torch_graphs
 from voxboost.core.geometry import Windows, has_adjacent_channels
 from voxboost.cpu import resampling as kernels
-from voxboost.ops import autocast, checks, handover, layout, library, resampling_weights, sums, windows
+from voxboost.ir.graphs import Graph
+from voxboost.ir.nodes import Node, primitive
+from voxboost.ops import autocast, checks, conversions, handover, library, nodes, resampling_weights, sums, windows
 from voxboost.ops.checks import Declined, Sizes, require, triple
-from voxboost.ops.operator import Call, How, always_channels_first, aten, binds, follows_input, operator
+from voxboost.ops.operator import Call, Decision, How, always_channels_first, aten, binds, follows_input, operator
+from voxboost.plan.buffers import Buffer
 
 STOCK: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "average": lambda x: F.avg_pool3d(x, 1),
@@ -45,7 +48,7 @@ def request_of(call: Call) -> Request:
 
 
 def _stock_is_faster(call: Call, how: How) -> bool:
-    return handover.applies(_compare, call.input, type(call), *call[1:])
+    return not nodes.follows_in_inference(call.input) and handover.applies(_compare, call.input, type(call), *call[1:])
 
 
 def _compare(x: torch.Tensor, trains: bool, bind: Callable[..., Call], *options: Any) -> bool:
@@ -176,6 +179,37 @@ def _apply(call: Call, how: How) -> torch.Tensor:
     return checks.batched_like(resample(checks.batched(x), method, axes, flag, list(factors), False, dtype), x)
 
 
+class _Resampling(NamedTuple):
+    label: str
+    request: Request
+
+
+@primitive("interpolate")
+def RESAMPLE(resampling: _Resampling, x: torch.Tensor) -> torch.Tensor:
+    """As a weighted sum along each axis in turn."""
+    for axis, rows in enumerate(resampling_weights.by_axis(*resampling.request), 2):
+        planes = [sum((x.select(axis, i).float() * weight for i, weight in row), x.new_zeros(())) for row in rows]
+        x = torch.stack(torch.broadcast_tensors(*planes), axis)
+    return x
+
+
+@RESAMPLE.lowering
+def _lower(node: Node, graph: Graph, x: Buffer) -> Buffer:
+    method, where, flag, factors = node.attributes.request
+    matrices = _matrices(method, tuple(library.flatten_axes(where.axes)), flag, factors, False)
+    return kernels.resample(x, matrices, node.dtype)
+
+
+@avg_pool3d.node("cpu")
+@adaptive_avg_pool3d.node("cpu")
+@interpolate.node("cpu")
+def _decide(call: Call, how: How) -> Decision:
+    x, request = call.input, request_of(call)
+    require(nodes.follows_in_inference(x) and request.where.output_size != [1, 1, 1])
+    shape, dtype = (*x.shape[:2], *request.where.output_size), autocast.output_dtype(STOCK[request.method], x)
+    return nodes.decision(RESAMPLE, _Resampling(call.operator.label, request), shape, dtype, x)
+
+
 def _global_average(x: torch.Tensor) -> torch.Tensor:
     if not has_adjacent_channels(x):
         raise Declined("a channels-first mean is already as fast as memory")
@@ -184,18 +218,20 @@ def _global_average(x: torch.Tensor) -> torch.Tensor:
 
 
 @functools.lru_cache(256)
-def _plan(method: str, axes: tuple[int, ...], flag: bool, factors: tuple[float, ...], adjoint: bool) -> kernels.Plan:
+def _matrices(
+    method: str, axes: tuple[int, ...], flag: bool, factors: tuple[float, ...], adjoint: bool
+) -> kernels.Matrices:
     where = Windows(library.unflatten_axes(axes), adaptive=method == "area")
     by_axis = resampling_weights.by_axis(method, where, flag, factors)
     if adjoint:
-        return kernels.Plan.of(where.output_size, list(map(resampling_weights.transposed, by_axis, where.input_size)))
-    return kernels.Plan.of(where.input_size, by_axis)
+        return kernels.Matrices.of(list(map(resampling_weights.transposed, by_axis, where.input_size)))
+    return kernels.Matrices.of(by_axis)
 
 
 def _resample(
     x: torch.Tensor, method: str, axes: list[int], flag: bool, factors: list[float], adjoint: bool, dtype: torch.dtype
 ) -> torch.Tensor:
-    return kernels.resample(x, _plan(method, tuple(axes), flag, tuple(factors), adjoint), dtype)
+    return kernels.resample(x, _matrices(method, tuple(axes), flag, tuple(factors), adjoint), dtype)
 
 
 def _fake(
@@ -212,7 +248,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 
 def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return resample(layout.gradient_as(gradient, ctx.channels_first), *ctx.arguments), *[None] * 6
+    return resample(conversions.gradient_as(gradient, ctx.channels_first), *ctx.arguments), *[None] * 6
 
 
 resample = library.register(_resample, _fake, _differentiate, _remember)

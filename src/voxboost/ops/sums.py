@@ -4,16 +4,14 @@ from typing import Any
 
 import torch
 
-from voxboost.cpu import layout, normalization
+from voxboost.cpu import normalization
 from voxboost.ops import library
-from voxboost.ops.layout import relayout
+from voxboost.ops.conversions import relayout
 
 
 def _voxel_sums(x: torch.Tensor) -> torch.Tensor:
     """float64 [samples, channels]"""
-    return normalization.moments(layout.dense_as(x, channels_first=False))[:, 0].clone(
-        memory_format=torch.contiguous_format
-    )
+    return normalization.moments(x)[:, 0].clone(memory_format=torch.contiguous_format)
 
 
 def _remember_input(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

@@ -13,16 +13,19 @@ import torch.nn.functional as F
 from voxboost.core.geometry import Axis, Convolution, dense_strides
 from voxboost.cpu import self_test
 from voxboost.cpu.convolution import pointwise
-from voxboost.ops import activations, checks, handover
+from voxboost.ops import activations, checks, convolution, handover
 from voxboost.ops.checks import Declined, require
+from voxboost.ops.convolution_nodes import Layer
 from voxboost.ops.operator import BINDERS, How, aten
-from voxboost.pending import fusion, history, placeholders
-from voxboost.pending.values import Convolve, Value, snapshot
+from voxboost.pending import borrowing, history, placeholders
+from voxboost.pending.lazy import Lazy
+from voxboost.pending.placeholders import Shown
 
 LINEARS = {F.linear, aten.linear.default}
 
 _LEAST_PRODUCTS, _LEAST_TOKENS = 50e6, 48  # stock finishes a smaller layer first
-_MOST_WAITING_WEIGHTS = 1 << 17  # since they must be copied
+_WIDEST_BOUND_BY_MEMORY = 96  # features of a token
+_MOST_WAITING_WEIGHTS = 1 << 17  # more would not be fused
 
 
 def _waiting(x: object) -> placeholders.Cell | None:
@@ -60,7 +63,7 @@ def _as_tokens(volume: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return volume
 
 
-def _whole(x: torch.Tensor) -> Value | None:
+def _whole(x: torch.Tensor) -> Lazy | None:
     cell = _waiting(x)
     return cell.value if cell and x.is_contiguous() and cell.is_whole(_as_volume(x)) else None
 
@@ -76,14 +79,16 @@ def _linear(how: How, input: Any, weight: Any, bias: Any = None) -> torch.Tensor
     require((geometry.products >= _LEAST_PRODUCTS and count >= _LEAST_TOKENS) or not handover.ENABLED)
     require(not handover.stock_multiplies_faster())
     placeholders.reveal([weight, bias])
-    source = _whole(input) or placeholders.borrowed(_as_volume(history.opened(input).contiguous()))
-    waits = (outputs > inputs or source.tensor is None) and weight.numel() <= _MOST_WAITING_WEIGHTS
-    weight, bias = (snapshot(weight), snapshot(bias)) if waits else (weight.detach(), bias)
-    recipe = Convolve(weight[..., None, None, None], bias, geometry, how.winograd, how.is_half, "linear")
-    value = Value(geometry.output_shape, torch.float32, input.device, recipe, [source])
-    if waits:
-        return _as_tokens(history.record(value, channels_first=False), input)
-    return _as_tokens(fusion.compute(value), input)
+    source = _whole(input)
+    waits = (outputs > inputs or bool(source and source.is_pending)) and weight.numel() <= _MOST_WAITING_WEIGHTS
+    if handover.has_tuned_matrix_products() and not how.is_half:
+        require(waits and min(inputs, outputs) <= _WIDEST_BOUND_BY_MEMORY)
+    if source is None:
+        shape = 1, inputs, 1, 1, count
+        source = borrowing.borrowed(history.opened(input).contiguous(), waits, shape, dense_strides(shape, False))
+    layer = Layer(geometry, how.winograd, how.is_half, "linear")
+    value = convolution.convolved(layer, torch.float32, source, weight, bias, waits)
+    return _as_tokens(history.record(value, Shown(channels_first=False, waits=waits)), input)
 
 
 def _activate(how: How, function: Any, x: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -92,5 +97,6 @@ def _activate(how: How, function: Any, x: Any = None, *args: Any, **kwargs: Any)
     if call is None or call.operator is not activations.activate or call.activation.slopes is not None:
         raise Declined("no activation, or one whose slopes do not run along the features")
     require(not call.inplace or history.may_be_written(x))
-    y = activations.activate_later(call, how)
+    run, operands = activations.decide(call, how)
+    y = run(Shown(channels_first=False), *operands)
     return x if call.inplace else _as_tokens(y, x)

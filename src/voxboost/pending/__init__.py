@@ -1,1 +1,1 @@
-"""Values that are not computed yet, the rules that fuse them, and the tensors that stand for them meanwhile."""
+"""Values that are not computed yet, the tensors that stand for them meanwhile, and their autograd."""

@@ -1,19 +1,17 @@
 """Autograd for placeholders. Nodes are made when an operator is called, though its value is computed later."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from voxboost.core import torch_storage, torch_versions
-from voxboost.core.fusion import Source
-from voxboost.core.geometry import has_adjacent_channels, memory_order
+from voxboost.core.geometry import has_adjacent_channels, memory_order, viewed
 from voxboost.cpu import layout, self_test
-from voxboost.cpu import sources as combinations
-from voxboost.pending import aliases, fusion, placeholders
-from voxboost.pending.fusion import Reading
-from voxboost.pending.placeholders import Exposure
-from voxboost.pending.values import Value
+from voxboost.pending import aliases, computing, placeholders
+from voxboost.pending.lazy import Lazy
+from voxboost.pending.placeholders import Shown
 
 # From the result's gradient, the saved tensors and which gradients are wanted, to those of the operands.
 Backward = Callable[[torch.Tensor, Sequence[Any], Sequence[bool]], Sequence[torch.Tensor | None]]
@@ -43,33 +41,43 @@ def needs_gradient(*operands: object) -> bool:
 
 
 def record(
-    value: Value,
-    channels_first: bool,
+    value: Lazy,
+    shown: Shown,
     target: torch.Tensor | None = None,
     operands: Sequence[Any] = (),
     backward: Backward | None = None,
     saved: Callable[[torch.Tensor], Sequence[Any]] = lambda result: (),
 ) -> torch.Tensor:
-    """A placeholder for an operator's value: a new one, or the `target` that the operator writes to."""
+    """An operator's result: a new tensor, or the placeholder `target` that the operator writes to.
 
-    def place() -> torch.Tensor:
-        if target is None:
-            return placeholders.create(value, channels_first)
-        cell: Any = placeholders.cell_of(target)
-        cell.hold(value)
-        return target
-
+    `backward` gets the result's gradient as a volume.
+    """
     if backward and needs_gradient(*operands):
-        return VoxboostPending.apply(target, lambda: (result := place(), saved(result)), backward, *operands)
+
+        def make() -> tuple[torch.Tensor, Sequence[Any]]:
+            return (result := _place(value, shown, target)), saved(result)
+
+        def differentiate(gradient: torch.Tensor, *rest: Any) -> Sequence[torch.Tensor | None]:
+            return backward(viewed(gradient, 5), *rest)
+
+        return VoxboostPending.apply(target, make, differentiate, *operands)
     if target is not None:
         torch_versions.count_a_write(target)
-    return place()
+    return _place(value, shown, target)
+
+
+def _place(value: Lazy, shown: Shown, target: torch.Tensor | None) -> torch.Tensor:
+    if target is None:
+        return placeholders.create(value, shown)
+    cell: Any = placeholders.cell_of(target)
+    cell.hold(value)
+    return target
 
 
 def can_overwrite(x: torch.Tensor) -> bool:
     """Whether `record` can take it as a target. Other writes are for stock to judge."""
     cell = placeholders.cell_of(x)
-    return cell is not None and cell.is_whole(x) and may_be_written(x)
+    return cell is not None and cell.shows_whole(x) and may_be_written(x)
 
 
 def may_be_written(x: torch.Tensor) -> bool:
@@ -82,9 +90,9 @@ def wrap(
     result: torch.Tensor, channels_first: bool, target: torch.Tensor | None = None, is_saved: bool = True
 ) -> torch.Tensor:
     """A placeholder for a computed volume, which nothing else may hold. Its own node may have saved it."""
-    value = Value.of(result.detach())
+    value = Lazy.of(result.detach())
     value.is_pinned = is_saved and result.requires_grad
-    placeholder = record(value, channels_first, target, [result], lambda gradient, saved, wanted: [gradient])
+    placeholder = record(value, Shown(channels_first), target, [result], lambda gradient, saved, wanted: [gradient])
     if (kept := torch_versions.saved_result(result)) and not torch_versions.saved_tensors_are_hooked():
         _follow_edits(kept, placeholder)
     return placeholder
@@ -92,7 +100,7 @@ def wrap(
 
 def _follow_edits(kept: Any, placeholder: torch.Tensor) -> None:
     """A stock node that saved its result must see what the user later does to the placeholder."""
-    alias = alias_of_result(placeholder, placeholders.value_of(placeholder).tensor)
+    alias = alias_of_result(placeholder, placeholders.value_of(placeholder).values())
     version = torch_versions.version_of(alias)
 
     def unpack(_: object) -> torch.Tensor:
@@ -103,19 +111,19 @@ def _follow_edits(kept: Any, placeholder: torch.Tensor) -> None:
     kept.register_hooks(lambda _: alias, unpack)
 
 
-def alias_of(x: torch.Tensor, data: torch.Tensor | None) -> torch.Tensor:
+def alias_of(x: torch.Tensor, data: torch.Tensor | None, rank: int | None = None) -> torch.Tensor:
     """For a node to save as its operand. Unlike one of a result, it also shows any new `.data` that `x` is given."""
-    alias = alias_of_result(x, data)
-    aliases.note(x, alias)
+    alias = alias_of_result(x, data, rank)
+    aliases.note(x, alias, functools.partial(viewed, rank=alias.dim()))
     return alias
 
 
-def alias_of_result(x: torch.Tensor, data: torch.Tensor | None) -> torch.Tensor:
+def alias_of_result(x: torch.Tensor, data: torch.Tensor | None, rank: int | None = None) -> torch.Tensor:
     """It counts writes with `x` but does not keep it alive. It shows `data`, or what `x` does once that is revealed."""
-    alias = x.detach()
-    alias.data = torch_storage.hollow_like(x) if data is None else data
+    alias, like = x.detach(), x if rank is None else viewed(x.detach(), rank)
+    alias.data = torch_storage.hollow_like(like) if data is None else data
     if cell := placeholders.cell_of(x):
-        cell.exposure.follow(alias, x)
+        cell.exposure.follow(alias, like)
     return alias
 
 
@@ -123,21 +131,23 @@ class VoxboostLink(torch.autograd.Function):
     """Between a tensor and an operator of ours. Only code that cannot tell gets a gradient in our layout."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, data: torch.Tensor | None) -> torch.Tensor:
-        cell = placeholders.cell_of(x)
-        ctx.exposure = cell.exposure if cell else None
-        ctx.channels_first = not has_adjacent_channels(x) if x.dim() == 5 else memory_order(x) == "first"
+    def forward(ctx: Any, x: torch.Tensor, data: torch.Tensor | None, rank: int | None) -> torch.Tensor:
+        cell, like = placeholders.cell_of(x), x if rank is None else viewed(x.detach(), rank)
+        ctx.exposure, ctx.rank = cell.exposure if cell else None, x.dim()
+        ctx.channels_first = not has_adjacent_channels(like) if like.dim() == 5 else memory_order(x) == "first"
         ctx.set_materialize_grads(False)
-        return alias_of(x, data)
+        return alias_of(x, data, rank)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
-        is_private = ctx.exposure is not None and not ctx.exposure.is_revealed
-        if gradient is None or is_private:
-            return gradient, None
-        if gradient.dim() != 5:
-            return gradient.contiguous() if ctx.channels_first else gradient, None
-        return in_layout(gradient, ctx.channels_first), None
+        if gradient is None:
+            return None, None, None
+        if ctx.exposure is None or ctx.exposure.is_revealed:
+            if gradient.dim() == 5:
+                gradient = in_layout(gradient, ctx.channels_first)
+            elif ctx.channels_first:
+                gradient = gradient.contiguous()
+        return viewed(gradient, ctx.rank), None, None
 
 
 def in_layout(gradient: torch.Tensor, channels_first: bool) -> torch.Tensor:
@@ -150,23 +160,23 @@ def in_layout(gradient: torch.Tensor, channels_first: bool) -> torch.Tensor:
     return gradient.contiguous(memory_format=torch.contiguous_format if channels_first else torch.channels_last_3d)
 
 
-def link(x: torch.Tensor) -> torch.Tensor:
-    """What a node takes as its operand in place of a volume. It has the history of `x`, and no values."""
-    return VoxboostLink.apply(x, None) if needs_gradient(x) else alias_of(x, None)
+def link(x: torch.Tensor, rank: int | None = 5) -> torch.Tensor:
+    """What a node takes as its operand. It has the history of `x` and no values, and unless told, a volume's rank."""
+    return VoxboostLink.apply(x, None, rank) if needs_gradient(x) else alias_of(x, None, rank)
 
 
 def opened(x: torch.Tensor) -> torch.Tensor:
     """The real tensor behind a placeholder, in our layout and with its history, for an operator that only reads it."""
     if not (cell := placeholders.cell_of(x)):
         return x
-    data = fusion.compute(cell.value) if cell.is_whole(x) else cell.view(x)
+    data = computing.compute(cell.value) if cell.is_whole(x) else cell.view(x)
     if data is None:
         cell.reveal()
         return x
     if not torch.is_grad_enabled() or x.is_inference():
         return data
     cell.value.is_pinned = True  # the operator's node may save it
-    return VoxboostLink.apply(x, data) if x.requires_grad else alias_of(x, data)
+    return VoxboostLink.apply(x, data, None) if x.requires_grad else alias_of(x, data)
 
 
 def through_definition(
@@ -190,49 +200,7 @@ def operand(x: torch.Tensor) -> torch.Tensor:
     """For a stock operator that meets opened tensors, and so may give any operand a gradient in our layout."""
     if placeholders.cell_of(x):
         return opened(x)
-    return VoxboostLink.apply(x, x.detach()) if x.dim() >= 3 and needs_gradient(x) and not x.is_leaf else x
-
-
-class Kept:
-    """How a node keeps an operand: as sources that are saved anyway, from which one cheap pass gives it again."""
-
-    def __init__(self, link: torch.Tensor, exposure: Exposure, sources: Sequence[Source]) -> None:
-        self.exposure = exposure
-        self._activations = [source.activation._replace(slopes=None) for source in sources]
-        self._link = link if torch_versions.saved_tensors_are_hooked() else None  # hooks would copy it for nothing
-        parts = [part for source in sources for part in (source.volume, source.affine, source.activation.slopes)]
-        self._tensors = [link if self._link is None else None, *parts]
-
-    @classmethod
-    def of(cls, x: torch.Tensor, link: torch.Tensor, read: Sequence[Reading]) -> "Kept":
-        if not (cell := placeholders.cell_of(x)):
-            return cls(link, Exposure(), [Source(alias_of(x, x.detach()))])
-        if any(each.base.is_borrowed for each in read):  # the user may write to that, where stock would not mind
-            read = [Reading(placeholders.value_of(x), False)]
-        for each in read:
-            fusion.compute(each.base)
-            each.base.is_pinned = True
-        return cls(link, cell.exposure, [each.source() for each in read])
-
-    def tensors(self) -> list[Any]:
-        """For the node to save, once. Autograd then decides how long they live."""
-        tensors, self._tensors = self._tensors, []
-        return tensors
-
-    def sources(self, saved: Sequence[Any]) -> list[Source]:
-        if self.exposure.is_revealed and saved[0] is not None:
-            return [Source(saved[0].detach())]
-        parts = zip(saved[1::3], saved[2::3], saved[3::3], self._activations, strict=True)
-        return [Source(volume, affine, kind._replace(slopes=slopes)) for volume, affine, slopes, kind in parts]
-
-    def tensor(self, saved: Sequence[Any]) -> torch.Tensor:
-        """With its history, if this backward pass is itself differentiated."""
-        sources = self.sources(saved)
-        is_written = len(sources) == 1 and not sources[0].is_pending
-        with torch.no_grad(), torch_versions.without_dispatch_modes():
-            x = sources[0].volume if is_written else combinations.combine(sources, joined=True)
-        link = self._link if saved[0] is None else saved[0]
-        return filled(link, x)
+    return VoxboostLink.apply(x, x.detach(), None) if x.dim() >= 3 and needs_gradient(x) and not x.is_leaf else x
 
 
 def filled(link: Any, values: torch.Tensor) -> torch.Tensor:

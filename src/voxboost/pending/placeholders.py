@@ -9,19 +9,28 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from voxboost.core import recorder, torch_storage, torch_versions
-from voxboost.core.geometry import dense_strides, has_adjacent_channels, is_dense
-from voxboost.cpu import layout, self_test
-from voxboost.jit.machine import KernelUnavailable
-from voxboost.pending import fusion
-from voxboost.pending.values import Value
+from voxboost.core import torch_storage, torch_versions
+from voxboost.core.geometry import dense_strides, has_adjacent_channels, is_dense, viewed
+from voxboost.ir.copies import COPY
+from voxboost.pending import borrowing, computing
+from voxboost.pending.lazy import Lazy
 
-_DEEPEST = 256  # recipes in a chain, beyond which they would hold too many copies of weights and inputs
+_DEEPEST = 256  # values in a chain. It bounds the time to make a plan.
+_MOST_BYTES_AFTER_INTERRUPT = 64 << 20  # of values, which take a fraction of a second
+MOST_WAITING_BYTES = 32 << 20  # of inputs that only pending values keep alive, before those are looked at
+
+
+class Shown(NamedTuple):
+    """How a result reaches the model's code."""
+
+    channels_first: bool
+    rank: int = 5
+    waits: bool = True  # as a placeholder, or else it is computed at once
 
 
 class _Holdings:
@@ -29,9 +38,12 @@ class _Holdings:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held while it works on its values
-        self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
-        self.borrowed: weakref.WeakSet[Value] = weakref.WeakSet()
-        self.converted_bytes = 0  # ever, by stock's copies between layouts
+        self.cells: dict[int, weakref.ref[Cell]] = {}  # by their ids
+        self.taken_bytes = 0  # of the tensors that have become inputs since `_bound_what_waits` last looked
+        self.converted_bytes = 0  # ever, by copies between layouts
+
+    def alive(self) -> list["Cell"]:
+        return [cell for reference in list(self.cells.values()) if (cell := reference())]
 
 
 class _Current(threading.local):
@@ -58,33 +70,42 @@ class Exposure:
 class Cell:
     """What is behind one placeholder and its views. Their storage owns it, so it dies with the last of them."""
 
-    def __init__(self, placeholder: torch.Tensor, value: Value, channels_first: bool) -> None:
+    def __init__(self, placeholder: torch.Tensor, value: Lazy, channels_first: bool) -> None:
         storage: Any = placeholder.untyped_storage()
         self.storage, self.holdings, storage.voxboost_cell = weakref.ref(storage), current.holdings, self
-        self.strides, self.channels_first = placeholder.stride(), channels_first
-        self.is_inference, self.value = placeholder.is_inference(), value
+        self.channels_first, self._geometries = channels_first, _geometries(value.shape, channels_first)
+        self.is_inference, self.value, self.exposure = placeholder.is_inference(), value, Exposure()
         self.holds_tokens = False  # the placeholder has the value's channels as its last axis
-        self.hold(value)
-        self.holdings.cells.add(self)
-        unrevealed[id(self)] = weakref.ref(self, functools.partial(unrevealed.pop, id(self)))
+        self.masked: list[tuple[weakref.ref[torch.Tensor], type]] = []  # it and its views, with the class from `masks`
+        self.is_filled = False
+        value.readers.append(weakref.ref(self))
+        for cells in (unrevealed, self.holdings.cells):  # a callback that is not Python's cannot swallow Ctrl-C
+            cells[id(self)] = weakref.ref(self, functools.partial(cells.pop, id(self)))
 
-    def hold(self, value: Value) -> None:
+    def hold(self, value: Lazy) -> None:
         """In place of the last, which is how an operator writes to a placeholder."""
-        self.value.readers.discard(self)
-        self.value, self.exposure = value, Exposure()
-        value.readers.add(self)
-        if value.depth > _DEEPEST:
-            fusion.compute(value)
+        self._read(value)
+        self.exposure = Exposure()
+        _bound_what_waits(value)
+
+    def _read(self, value: Lazy) -> None:
+        value.readers.append(weakref.ref(self))
+        before, self.value = self.value, value
+        before.readers.remove(weakref.ref(self))
 
     def is_whole(self, member: torch.Tensor) -> bool:
-        is_alike = member.shape == self.value.shape and member.dtype == self.value.dtype
-        return is_alike and member.stride() == self.strides and not member.storage_offset()
+        return member.dim() == 5 and self.shows_whole(member)
+
+    def shows_whole(self, member: torch.Tensor) -> bool:
+        """As a volume, or as the image or the line that it is."""
+        is_alike = (member.shape, member.stride()) in self._geometries.values()
+        return is_alike and member.dtype == self.value.dtype and not member.storage_offset()
 
     def view(self, member: torch.Tensor) -> torch.Tensor | None:
         """The computed value as this view of the placeholder shows it, if strides can express that."""
         if member.dtype != self.value.dtype:
             return None
-        whole = fusion.compute(self.value)
+        whole = computing.compute(self.value)
         if is_dense(whole, self.channels_first):
             return whole.as_strided(member.shape, member.stride(), whole.storage_offset() + member.storage_offset())
         if not (self.channels_first and is_dense(whole, channels_first=False)):
@@ -101,47 +122,109 @@ class Cell:
         offset, *strides = ((n * voxels + voxel) * channels + c for n, c, voxel in (start, *steps))
         return whole.as_strided(member.shape, strides, whole.storage_offset() + offset)
 
+    def prepare(self) -> None:
+        """Makes its value one that will have the placeholder's layout, in memory that nothing else uses."""
+        if self.value.primitive is COPY and self.value.attributes == self.channels_first and self.value.has_one_reader:
+            return
+        if not self._can_donate():
+            self._read(copied(self.value, self.channels_first))
+
+    def _can_donate(self) -> bool:
+        x = self.value.tensor
+        is_own = x is not None and self.value.has_one_reader
+        return is_own and is_dense(x, self.channels_first) and torch_storage.can_donate(x)
+
+    def fill(self, storage: torch.UntypedStorage) -> None:
+        """Once the value that `prepare` made is computed."""
+        if not self._can_donate():  # a kernel has written it over an input
+            self._read(copied(self.value, self.channels_first))
+        memory, self.is_filled = computing.compute(self.value), True
+        torch_storage.fill(storage, memory)
+        self.unmask()
+        del unrevealed[id(self)], storage.voxboost_cell  # type: ignore[attr-defined]
+        self.holdings.cells.pop(id(self), None)
+        self.exposure.is_revealed = True
+        for reference, geometry in self.exposure.aliases:
+            if (alias := torch_storage.follow(reference)) is not None:
+                alias.data = alias.new_empty(0).set_(storage, *geometry)
+        del self.value
+
+    def unmask(self) -> None:
+        while self.masked:
+            reference, mask = self.masked.pop()
+            if type(member := torch_storage.follow(reference)) is mask:  # unless another subclass has claimed it
+                member.__class__ = torch.Tensor
+
     def reveal(self) -> None:
-        with self.holdings.lock, torch.inference_mode(self.is_inference), torch.no_grad():
-            storage = torch_storage.follow(self.storage)
-            if storage is None or id(self) not in unrevealed:
-                return
-            torch_storage.fill(storage, self._memory())
-            del unrevealed[id(self)], storage.voxboost_cell
-            self.holdings.cells.discard(self)
-            self.value.readers.discard(self)
-            self.exposure.is_revealed = True
-            for reference, geometry in self.exposure.aliases:
-                if (alias := torch_storage.follow(reference)) is not None:
-                    alias.data = alias.new_empty(0).set_(storage, *geometry)
-            del self.value
-
-    def _memory(self) -> torch.Tensor:
-        """The value in the placeholder's layout, in memory that nothing else uses."""
-        self.value.may_be_planar = self.channels_first and self.value.has_one_reader
-        x = fusion.compute(self.value)
-        if is_dense(x, self.channels_first) and self.value.has_one_reader and torch_storage.can_donate(x):
-            return x
-        with recorder.step("convert"):
-            return _copy(x, self.channels_first)
+        _reveal([self])
 
 
-def _copy(x: torch.Tensor, channels_first: bool) -> torch.Tensor:
-    if self_test.has_kernels_for(x):
-        with contextlib.suppress(KernelUnavailable):
-            return layout.convert(x, channels_first)
-    if has_adjacent_channels(x) == channels_first:
-        recorder.note_conversion(channels_first, x.nbytes)
-        current.holdings.converted_bytes += x.nbytes
-    return x.new_empty_strided(x.shape, dense_strides(x.shape, channels_first)).copy_(x)
+@functools.lru_cache(256)
+def _geometries(shape: Sequence[int], channels_first: bool) -> dict[int, tuple[Sequence[int], Sequence[int]]]:
+    """A dense volume's shape and strides, for each rank that `viewed` can give it."""
+    strides = dense_strides(shape, channels_first)
+    ranks = [rank for rank in (5, 4, 3) if math.prod(shape[rank - 1 : 4]) == 1]
+    return {rank: ((*shape[: rank - 1], shape[4]), (*strides[: rank - 1], strides[4])) for rank in ranks}
 
 
-def create(value: Value, channels_first: bool) -> torch.Tensor:
-    """A placeholder with no history."""
-    strides = dense_strides(value.shape, channels_first)
-    placeholder = torch_storage.hollow(value.shape, strides, value.dtype, value.device)
+def _reveal(cells: Sequence[Cell]) -> None:
+    """They are one thread's, and all in inference mode or none. They share a plan."""
+    first = cells[0]
+    is_in_mode = first.is_inference == torch.is_inference_mode_enabled()
+    mode = contextlib.nullcontext() if is_in_mode else torch.inference_mode(first.is_inference)
+    with first.holdings.lock, mode, torch.no_grad(), torch_versions.without_function_modes():
+        storages = {cell: torch_storage.follow(cell.storage) for cell in cells if not cell.is_filled}
+        alive = [cell for cell, storage in storages.items() if storage is not None]
+        for cell in alive:
+            cell.prepare()
+        computing.compute_all([cell.value for cell in alive])
+        for cell in alive:
+            cell.fill(storages[cell])
+
+
+def copied(value: Lazy, channels_first: bool) -> Lazy:
+    if value.shape[1] > 1 and (value.is_pending or has_adjacent_channels(value.values())) == channels_first:
+        current.holdings.converted_bytes += math.prod(value.shape) * value.dtype.itemsize
+    return value.then(COPY, channels_first)
+
+
+def create(value: Lazy, shown: Shown) -> torch.Tensor:
+    """A placeholder with no history, or unless it waits, the tensor itself."""
+    channels_first, rank, waits = shown
+    if not waits:
+        y = computing.compute(copied(value, channels_first))
+        y.data = viewed(y.detach(), rank)
+        return y
+    placeholder = torch_storage.hollow(*_geometries(value.shape, channels_first)[rank], value.dtype, value.device)
     Cell(placeholder, value, channels_first)
+    _bound_what_waits(value)
     return placeholder
+
+
+def _bound_what_waits(newest: Lazy) -> None:
+    """Computes the values that keep more memory alive than they will take, as a loop over frames leaves them."""
+    if newest.depth > _DEEPEST:
+        computing.compute(newest)
+    holdings = current.holdings
+    if holdings.taken_bytes < MOST_WAITING_BYTES:
+        return
+    holdings.taken_bytes, values = 0, [cell.value for cell in holdings.alive()]
+    in_use = {*values, *computing.graph_of([newest])}
+    for value in values:
+        if value.is_pending and value not in newest.inputs and value is not newest:
+            kept = [each for each in computing.graph_of([value]) if not (each.is_pending or each in in_use)]
+            if sum(map(_bytes_of, kept)) > 2 * _bytes_of(value):
+                del kept
+                computing.compute(value)
+
+
+def _bytes_of(value: Lazy) -> int:
+    return math.prod(value.shape) * value.dtype.itemsize
+
+
+def waiting_bytes() -> int:
+    """Of this thread's placeholders."""
+    return sum(_bytes_of(cell.value) for cell in current.holdings.alive())
 
 
 def cell_of(x: object) -> Cell | None:
@@ -157,35 +240,31 @@ def cell_in(storage: torch.UntypedStorage) -> Cell | None:
     return getattr(storage, "voxboost_cell", None)
 
 
-def value_of(x: torch.Tensor) -> Value:
-    """Of any batched volume, for a recipe to read."""
+def value_of(x: torch.Tensor, waits: bool = True) -> Lazy:
+    """Of any batch of volumes, images or lines, as the input of a value that `waits` or is computed at once."""
+    value = _value_of(x, waits)
+    if value.tensor is not None:
+        current.holdings.taken_bytes += _bytes_of(value)
+    return value
+
+
+def _value_of(x: torch.Tensor, waits: bool) -> Lazy:
     if cell := cell_of(x):
-        if cell.is_whole(x):
+        if cell.shows_whole(x):
             return cell.value
-        if (view := cell.view(x)) is not None:
-            value = Value.of(view)
+        if (view := cell.view(viewed(x.detach(), 5))) is not None:
+            value = Lazy.of(view)
             value.is_pinned = cell.value.is_pinned = True
             return value
         cell.reveal()
-    if has_adjacent_channels(x) and _may_borrow(x):
-        return borrowed(x)
-    with recorder.step("convert"):
-        return Value.of(_copy(x.detach(), channels_first=False))
-
-
-def _may_borrow(x: torch.Tensor) -> bool:
-    """NumPy and other processes write without telling torch. Memory that they may see is shared, or cannot resize."""
-    storage = x.untyped_storage()
-    return storage.resizable() and not (x.is_cpu and storage.is_shared())
-
-
-def borrowed(x: torch.Tensor) -> Value:
-    """One of the user's tensors, which is copied only if it may change while a recipe still needs it."""
-    if not _may_borrow(x):
-        return Value.of(x.detach().clone())
-    value = Value.of(x.detach())
-    value.is_pinned = value.is_borrowed = True
-    current.holdings.borrowed.add(value)
+    volume = viewed(x.detach(), 5) if x.dim() != 5 else x
+    geometry, is_adjacent = (volume.shape, volume.stride()), has_adjacent_channels(volume)
+    if is_adjacent:
+        return borrowing.borrowed(x, waits, *geometry)
+    is_late = waits and borrowing.loans.is_trusting
+    value = copied(borrowing.borrowed(x, is_late, *geometry), channels_first=False)
+    if waits and not is_late:  # the conversion is the copy
+        computing.compute(value)
     return value
 
 
@@ -202,46 +281,41 @@ def _channels_last_likeness(shape: Sequence[int], dtype: torch.dtype, device: to
         return torch_storage.never_filled(shape, dense_strides(shape, False), dtype, device).requires_grad_(trains)
 
 
-def stop_borrowing(tensors: Sequence[torch.Tensor] | None = None) -> None:
-    """For use before anything may write to these of the user's tensors, or to any."""
-    if not (borrowed := current.holdings.borrowed):
-        return
-    storages = [torch_versions.storage_of(x) for x in tensors or () if torch_versions.owns_memory(x)]
-    for value in list(borrowed):
-        if tensors is None or any(value.tensor.untyped_storage() is each for each in storages):
-            borrowed.discard(value)
-            if value.readers:
-                value.tensor, value.is_borrowed = value.tensor.clone(), False
-
-
 def compute(tensors: Sequence[Any]) -> None:
-    for cell in filter(None, map(cell_of, tensors)):
-        fusion.compute(cell.value)
+    computing.compute_all([cell.value for cell in filter(None, map(cell_of, tensors))])
+
+
+def reveal_cells(cells: Iterable[Cell]) -> None:
+    groups: dict[Any, list[Cell]] = {}
+    for cell in dict.fromkeys(cells):
+        groups.setdefault((cell.holdings, cell.is_inference), []).append(cell)
+    for group in groups.values():
+        _reveal(group)
 
 
 def reveal(tensors: Sequence[Any]) -> None:
-    for cell in filter(None, map(cell_of, tensors)):
-        cell.reveal()
+    reveal_cells(filter(None, map(cell_of, tensors)))
 
 
 def reveal_those_of_other_threads(tensors: Sequence[Any]) -> None:
     """A model that several threads call may keep one in an attribute."""
-    for cell in filter(None, map(cell_of, tensors)):
-        if cell.holdings is not current.holdings:
-            cell.reveal()
+    reveal_cells(cell for cell in map(cell_of, tensors) if cell and cell.holdings is not current.holdings)
 
 
 def reveal_all() -> None:
-    """This thread's, oldest first, so that each is computed from inputs that it no longer shares."""
-    with current.holdings.lock:
-        for cell in sorted(current.holdings.cells, key=lambda each: each.value.serial):
-            cell.reveal()
+    """This thread's."""
+    reveal_cells(current.holdings.alive())
 
 
-def reveal_what_can_be() -> None:
+def reveal_what_can_be(is_urgent: bool) -> None:
     """After an error, which a second one must not hide. The rest stay unreadable, and trouble no later session."""
     with current.holdings.lock:
-        for cell in sorted(current.holdings.cells, key=lambda each: each.value.serial):
-            with contextlib.suppress(RuntimeError):
-                cell.reveal()
-            current.holdings.cells.discard(cell)
+        for cell in current.holdings.alive():
+            if not cell.is_filled:
+                work = sum(_bytes_of(each) for each in computing.graph_of([cell.value]) if each.is_pending)
+                with contextlib.suppress(RuntimeError):
+                    if not (is_urgent and work > _MOST_BYTES_AFTER_INTERRUPT):
+                        cell.reveal()
+            if not cell.is_filled:
+                cell.value.become(computing.LOST, None)
+            current.holdings.cells.pop(id(cell), None)

@@ -12,7 +12,7 @@ import numpy
 from PIL import Image
 
 from voxboost.core.messages import counted, printable
-from voxboost.jit import threads
+from voxboost.plan import threads
 from voxboost.scans import doubts
 from voxboost.scans.cohort import Cohort, Entry
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from voxboost.core import devices
-from voxboost.jit import buffers
+from voxboost.plan import allocation
 from voxboost.windows import transfers
 from voxboost.windows.crew import ALONE, Crew
 from voxboost.windows.ensemble import Ensemble, Pass
@@ -150,7 +150,7 @@ def _agreed_features(crew: Crew, ensemble: Ensemble) -> int:
 
 
 def _logits(ensemble: Ensemble, total_weight: torch.Tensor, sums: torch.Tensor) -> torch.Tensor:
-    return ensemble.logits(torch.div(sums, total_weight.to(sums.device), out=buffers.beside(sums, sums.shape)))
+    return ensemble.logits(torch.div(sums, total_weight.to(sums.device), out=allocation.beside(sums, sums.shape)))
 
 
 def one_hot(volume: torch.Tensor, labels: Sequence[int]) -> torch.Tensor:

@@ -11,15 +11,18 @@ import torch
 from torch import nn
 
 from voxboost.core import devices, kinds, torch_graphs
+from voxboost.core.geometry import viewed
 from voxboost.core.settings import Settings
 from voxboost.eager import watching
 from voxboost.graph import entrance as graphs
 from voxboost.modules import entrance as modules
 from voxboost.ops import autocast
 from voxboost.ops.convolution import conv3d
+from voxboost.ops.convolution_nodes import CONVOLVE
+from voxboost.ops.gpu.heads import HEAD
 from voxboost.ops.gpu.networks import Network
-from voxboost.pending import fusion, placeholders, ranks
-from voxboost.pending.values import Convolve, Head, Value
+from voxboost.pending import computing, placeholders
+from voxboost.pending.lazy import Lazy
 from voxboost.windows import replay
 from voxboost.windows.folds import Folds
 
@@ -199,10 +202,8 @@ class Ensemble:
         with self._as_on_cuda(settings) if network else contextlib.nullcontext():
             if torch_graphs.is_compiled(model):  # it is its compiler's
                 with watching.unwatched():
-                    value, is_headless = finish(model(x))
-            else:
-                value, is_headless = watching.call(model, (x,), {}, settings, finish, model=model, network=network)
-            return replay.Result(bool(is_headless), fusion.compute(value))
+                    return finish(model(x))
+            return watching.call(model, (x,), {}, settings, finish, model=model, network=network)
 
     @contextlib.contextmanager
     def _as_on_cuda(self, settings: Settings) -> Iterator[None]:
@@ -215,21 +216,21 @@ class Ensemble:
             stack.enter_context(autocast.without_cast_cache())
             yield
 
-    def _to_blend(self, member: int, shape: Sequence[int], is_headless: bool | None, result: Any) -> tuple[Value, bool]:
-        """And whether it is the head's input. Deep supervision's other results die here, before they are computed."""
+    def _to_blend(self, member: int, shape: Sequence[int], is_headless: bool | None, result: Any) -> replay.Result:
+        """The logits, or the head's input. Deep supervision's other results die here, and are never computed."""
         y = _first_volume(result, shape, self._only_logits)
-        y = y if y.dim() == 5 else ranks.viewed(y, 5)
+        y = y if y.dim() == 5 else viewed(y, 5)
         cell = placeholders.cell_of(y)
         if not (cell and cell.is_whole(y)):
             placeholders.reveal([y])
-        value = cell.value if cell and placeholders.cell_of(y) else Value.of(y.as_subclass(torch.Tensor))
+        value = cell.value if cell and placeholders.cell_of(y) else Lazy.of(y.as_subclass(torch.Tensor))
         head = _head_of(value)
         if is_headless is None:
             is_headless = self._has_its_head(member, head, y.shape[1])
         is_headless = is_headless and head is not None
         value = value.inputs[0] if is_headless else value
         value.is_pinned = True  # against whatever the model has kept
-        return value, is_headless
+        return replay.Result(is_headless, computing.compute(value))
 
     def _has_its_head(self, member: int, head: _Head | None, classes: int) -> bool:
         if not self._classes:  # the first result decides
@@ -286,12 +287,12 @@ def settings_of(model: nn.Module, otherwise: Settings | None = None) -> Settings
     return model.settings if isinstance(model, graphs.OptimisedModule) else modules.settings_of(model, otherwise)
 
 
-def _head_of(value: Value) -> _Head | None:
-    recipe = value.recipe
-    if not (isinstance(recipe, Head) or (isinstance(recipe, Convolve) and recipe.geometry.is_pointwise)):
+def _head_of(value: Lazy) -> _Head | None:
+    """A copy, since the next fold's weights may replace these."""
+    if not (value.primitive in (CONVOLVE, HEAD) and value.attributes.geometry.is_pointwise):
         return None
-    weight = recipe.weight.flatten(1).float()
-    return _Head(weight, weight.new_zeros(len(weight)) if recipe.bias is None else recipe.bias.float())
+    weight, bias = (each and each.values().to(torch.float32, copy=True) for each in value.inputs[1:])
+    return _Head(weight.flatten(1), weight.new_zeros(len(weight)) if bias is None else bias)
 
 
 def _first_volume(result: Any, shape: Sequence[int], alone: bool) -> torch.Tensor:

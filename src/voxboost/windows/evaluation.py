@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from torch import nn
+from torch import fx, nn
 
 from voxboost.core import torch_graphs
 
@@ -45,9 +45,14 @@ def _is_training(module: nn.Module) -> bool:
     return getattr(module, "training", False)  # frozen TorchScript has no mode
 
 
+def _has_fixed_mode(module: nn.Module) -> bool:
+    """An export that we cannot run still has an `eval` of its own, which raises."""
+    return torch_graphs.is_exported(module) or (isinstance(module, fx.GraphModule) and "eval" in vars(module))
+
+
 def _set_mode(module: nn.Module, training: bool) -> None:
     """Through the model's own methods, which may do more than set a flag."""
-    exports = list(filter(torch_graphs.is_exported, module.modules()))
+    exports = list(filter(_has_fixed_mode, module.modules()))
     refusals = [{name: vars(each).get(name) for name in ("train", "eval")} for each in exports]
     try:
         for each in exports:  # its mode is fixed, and it raises if asked

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from voxboost.core import devices, torch_versions
+from voxboost.core.torch_private import CHILDREN
 from voxboost.core.trees import tensors_in
 from voxboost.windows import replay
 
@@ -65,7 +66,7 @@ def _forget(owner: weakref.ref[Any]) -> None:
 def _structure(model: nn.Module) -> list[Any]:
     """All that a graph has built in: the layers, their attributes, and where their tensors lie."""
     return [
-        (name, type(layer), [(key, _described(value)) for key, value in vars(layer).items() if key != "_modules"])
+        (name, type(layer), [(key, _described(value)) for key, value in vars(layer).items() if key != CHILDREN])
         for name, layer in model.named_modules(remove_duplicate=False)
     ]
 

@@ -11,8 +11,8 @@ import torch
 
 from voxboost.core import devices
 from voxboost.core.geometry import Samples
-from voxboost.jit import buffers
 from voxboost.ops import labels as label_operators
+from voxboost.plan import allocation
 from voxboost.windows import blending, transfers
 from voxboost.windows.confidence import Confidence
 from voxboost.windows.ensemble import is_within_unit
@@ -236,4 +236,4 @@ def _blocks(
 
 
 def _after(plane: torch.Tensor, chunk: torch.Tensor) -> torch.Tensor:
-    return torch.cat([plane.to(chunk.device), chunk], out=buffers.beside(chunk, (len(chunk) + 1, *chunk.shape[1:])))
+    return torch.cat([plane.to(chunk.device), chunk], out=allocation.beside(chunk, (len(chunk) + 1, *chunk.shape[1:])))

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from voxboost.core import devices, ledger, torch_graphs
+from voxboost.core import devices, kinds, ledger, torch_bindings
 from voxboost.core.messages import cause
 from voxboost.core.trees import tensors_in
-from voxboost.eager import rehearsal
 from voxboost.ops.gpu.contest import is_near
 from voxboost.ops.gpu.networks import Network
 
@@ -27,22 +26,13 @@ _WARM_UPS = 2  # the first holds the trials and chooses the layout, and the seco
 LEAST_REPLAYS = 10  # that repay a capture, which waits for the device and empties its cache
 _TOLERANCE = 1e-2  # cuDNN's own sums may come in any order
 # A graph would repeat one path through any other code, and code that waits for the GPU spoils a capture.
-_PLAIN_NETWORKS = (
-    *("torch.nn.modules.", "dynamic_network_architectures."),
-    *(
-        f"monai.networks.nets.{name}"
-        for name in ("attentionunet", "basic_unet", "dynunet", "segresnet", "unet", "vnet")
-    ),
-)
+_FIXED_LAYERS = *kinds.PLAIN_LAYERS, "monai.networks.blocks.", "monai.networks.layers."
 
 
 def is_fixed(model: nn.Module) -> bool:
     """Whether it is known to launch the same kernels for every input of one shape, and to change nothing."""
-    owners = (type(each).__module__ for each in model.modules())
-    is_plain = all(
-        each.startswith((*_PLAIN_NETWORKS, "monai.networks.blocks.", "monai.networks.layers.")) for each in owners
-    )
-    return is_plain and rehearsal.has_no_effects(model) and not any(map(torch_graphs.is_compiled, model.modules()))
+    is_plain = not torch_bindings.faults and kinds.is_made_of(model, _FIXED_LAYERS)
+    return is_plain and not any(each.training for each in model.modules())
 
 
 class Camera:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from voxboost.jit import buffers
+from voxboost.plan import allocation
 
 Box = Sequence[slice]
 
@@ -22,7 +22,7 @@ class OpenSlab:
 
     def make_room(self, features: int) -> None:
         if features > (known := self.sums.shape[-1]):
-            before, self.sums = self.sums, buffers.beside(self.sums, (*self._weights.shape, features)).zero_()
+            before, self.sums = self.sums, allocation.beside(self.sums, (*self._weights.shape, features)).zero_()
             self.sums[..., :known] = before
 
     def _runs(self, start: int, stop: int, longest: int) -> Iterator[tuple[slice, slice]]:

@@ -8,6 +8,7 @@ from voxboost.bench.studies.findings import Findings, Inputs
 _FUNCTIONS = {
     "first-call": "first_calls.run",
     "gpu-host": "gpu_host.run",
+    "host": "host.run",
     "neon": "neon.run",
     "precision": "precision.run",
     "run-bundle": "tools.monai_bundle",

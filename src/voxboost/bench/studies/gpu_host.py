@@ -1,5 +1,6 @@
 """The host's share of the CUDA path, which needs no GPU to measure."""
 
+import copy
 import json
 import os
 import statistics
@@ -24,7 +25,14 @@ METHOD = (
 )
 _ROUNDS, _ROUND_SECONDS = 9, 0.05
 _NNUNET_NORMS = 22
-_GOALS = {"max pooling": 30, "instance norm": 60, "instance norm, both passes": 150, "a window of segment": 1000}
+_BLOCK = "convolution, norm and activation in a model"
+_GOALS = {
+    "max pooling": 30,
+    "instance norm": 60,
+    "instance norm, both passes": 150,
+    _BLOCK: 200,
+    "a window of segment": 1000,
+}
 
 Case = tuple[str, Callable[[], object], int]  # its name, a call, and the number of things that the call does
 
@@ -70,10 +78,11 @@ def _networks() -> Iterator[Case]:
     def block() -> nn.Module:
         return nn.Sequential(nn.Conv3d(8, 8, 1), nn.InstanceNorm3d(8, affine=True), nn.LeakyReLU(inplace=True))
 
-    model, x = accelerate(nn.Sequential(*(block() for _ in range(_NNUNET_NORMS)))), _volume(8)
-    name = "convolution, norm and activation in a model"
-    yield name, torch.no_grad()(partial(model, x)), _NNUNET_NORMS
-    yield f"{name}, both passes", _both_passes(partial(model, x), *model.parameters()), _NNUNET_NORMS
+    stock, x = nn.Sequential(*(block() for _ in range(_NNUNET_NORMS))), _volume(8)
+    model = accelerate(copy.deepcopy(stock))
+    yield _BLOCK, torch.no_grad()(partial(model, x)), _NNUNET_NORMS
+    yield f"{_BLOCK}, both passes", _both_passes(partial(model, x), *model.parameters()), _NNUNET_NORMS
+    yield "the same three layers in PyTorch, forward", torch.no_grad()(partial(stock, x)), _NNUNET_NORMS
 
     # A replay costs the same whatever it holds, and these layers give finite logits without a launch.
     network, windows = nn.Sequential(nn.Conv3d(1, 8, 3, padding=1), nn.ReLU(), nn.Conv3d(8, 118, 1)), []

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Hashable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +19,10 @@ from voxboost.bench import networks
 from voxboost.bench.studies.findings import Findings, Inputs
 from voxboost.cpu import self_test
 from voxboost.eager import watching
-from voxboost.jit import compiler, kernel, machine
+from voxboost.jit import compiler, machine
 from voxboost.jit.machine import Machine
+from voxboost.plan import plans
+from voxboost.runtime.program import Step
 
 METHOD = (
     "Predictions, not measurements. Each kernel is compiled for each core, and llvm-mca runs its products' innermost "
@@ -87,7 +90,12 @@ def _compile_all(cpus: list[str]) -> dict[str, dict[str, list[Loop]]]:
     launched: dict[tuple[Any, Hashable], None] = {}
     watching.is_torch_supported()  # while kernels still run
     machine.host, self_test.failure = (lambda: target_for(cpus[0])), (lambda: None)  # type: ignore[assignment]
-    kernel.Kernel.__call__ = lambda own, spec, *_, **__: launched.setdefault((own, spec))  # type: ignore[method-assign]
+
+    def only_note(steps: list[Step], openmp: object) -> Any:
+        launched.update({(step.routine, step.spec): None for step in steps if step.routine})
+        return SimpleNamespace(run=lambda addresses: None)
+
+    plans.Program = only_note  # type: ignore[assignment, misc]
     torch.set_num_threads(2)
     _exercise()
     found: dict[str, dict[str, list[Loop]]] = {cpu: {} for cpu in cpus}

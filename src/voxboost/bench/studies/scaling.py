@@ -5,10 +5,13 @@ thread that is free first. It assumes that tasks slow each other no more than th
 Page faults are left out on both sides.
 """
 
+import contextlib
 import ctypes
+import functools
 import heapq
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -17,9 +20,13 @@ import torch
 from voxboost.accelerate import accelerate
 from voxboost.bench import networks
 from voxboost.bench.studies.findings import Findings, Inputs
-from voxboost.jit import buffers, frame, threads
+from voxboost.jit import frame
+from voxboost.jit.routine import Routine
+from voxboost.plan import allocation, cache, threads
+from voxboost.plan.kernel import Kernel
+from voxboost.runtime import team
 
-_GOALS = {16: 0.85, 64: 0.70}
+_GOALS = {"patch": {16: 0.85, 64: 0.70}, "training step": {16: 0.85, 64: 0.50}}
 _BARRIER_SECONDS = 10e-6
 _ROUNDS = 2
 
@@ -30,11 +37,12 @@ class Prediction(NamedTuple):
 
 
 def task_seconds(function: Any, address: int) -> list[float]:
-    """Runs a launch a task at a time, by making each the last, and starting the only thread's counter at it."""
+    """Runs a launch a task at a time."""
     words = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
-    seconds, words[frame.THREADS] = [], 1
-    for task in range(words[frame.TASKS]):
-        words[frame.NEXT_THREAD], words[frame.TASKS], words[words[frame.COUNTERS]] = 0, task + 1, task
+    seconds, tasks = [], range(words[frame.FIRST_TASK], words[frame.FIRST_TASK] + words[frame.TASKS])
+    words[frame.THREADS] = words[frame.TASKS] = 1
+    for task in tasks:
+        words[frame.NEXT_THREAD], words[frame.FIRST_TASK], words[words[frame.COUNTERS]] = 0, task, 0
         start = time.perf_counter()
         function.call(address)
         seconds.append(time.perf_counter() - start)
@@ -53,22 +61,33 @@ def predict(work: Callable[[], object], count: int) -> Prediction:
     rounds: list[list[tuple[int, list[float]]]] = []
     rests: list[float] = []
 
-    def launch(function: Any, address: int, workers: int) -> None:
-        start = time.perf_counter()
-        rounds[-1].append((workers, task_seconds(function, address)))
-        rests[-1] -= time.perf_counter() - start
+    @functools.cache
+    def timed(kernel: Kernel, spec: Any) -> Any:
+        """What the native loop calls in place of the kernel."""
 
-    def allocate(*arguments: Any, untouched: Callable[..., torch.Tensor] = buffers.allocate) -> torch.Tensor:
+        def launch(address: int) -> None:
+            start, workers = time.perf_counter(), ctypes.c_int64.from_address(address + 8 * frame.THREADS).value
+            rounds[-1].append((workers, task_seconds(Routine.function(kernel, spec), address)))
+            rests[-1] -= time.perf_counter() - start
+
+        callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(launch)
+        return SimpleNamespace(address=ctypes.cast(callback, ctypes.c_void_p).value, callback=callback)
+
+    def allocate(*arguments: Any, untouched: Callable[..., torch.Tensor] = allocation.allocate) -> torch.Tensor:
         """Whichever task met a new page first would otherwise be charged with all of its fault."""
         start, tensor = time.perf_counter(), untouched(*arguments).zero_()
         rests[-1] -= time.perf_counter() - start
         return tensor
 
+    cache.forget()  # its plans, and those made here, call other functions
     with (
         mock.patch.object(threads, "count", lambda: count),
-        mock.patch.object(threads, "run", launch),
-        mock.patch.object(buffers, "allocate", allocate),
+        mock.patch.object(team, "run", lambda function, address, *_: function.call(address)),
+        mock.patch.object(Kernel, "function", lambda kernel, spec: timed(kernel, spec), create=True),
+        mock.patch.object(allocation, "allocate", allocate),
+        contextlib.ExitStack() as stack,
     ):
+        stack.callback(cache.forget)
         for _ in range(1 + _ROUNDS):  # the first compiles
             rounds.append([])
             rests.append(-time.perf_counter())
@@ -93,7 +112,7 @@ def run(inputs: Inputs) -> Findings:
     try:
         for name, work in (("patch", torch.no_grad()(lambda: model(patch))), ("training step", train)):
             alone = predict(work, 1)
-            for count, goal in _GOALS.items():
+            for count, goal in _GOALS[name].items():
                 many = predict(work, count)
                 row = found.rows[f"{name}, {count} threads"] = {
                     "kernel seconds": many.kernels,

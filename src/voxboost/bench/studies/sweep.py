@@ -13,6 +13,7 @@ from torch import nn
 from voxboost.accelerate import accelerate
 from voxboost.bench.studies.findings import Findings, Inputs
 from voxboost.bench.studies.sweep_cases import Case, cases
+from voxboost.core.geometry import Axis, Convolution
 from voxboost.ops.convolution import breaks_stock
 
 _TOLERATED_SHARE, _TOLERATED_SECONDS = 1.1, 20e-6
@@ -59,9 +60,14 @@ def measure(case: Case, backward: bool) -> dict[str, float]:
     return {"stock ms": stock * 1e3, "voxboost ms": ours * 1e3, "differs": difference}
 
 
-def _has_no_baseline(layer: Any) -> bool:
-    is_convolution = isinstance(layer, (nn.Conv3d, nn.ConvTranspose3d))
-    return is_convolution and breaks_stock(layer.stride[0], layer.padding[0])
+def _has_no_baseline(case: Case) -> bool:
+    layer: Any = case.layer
+    if not (isinstance(layer, (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d))):
+        return False
+    windows = zip(layer.kernel_size, layer.stride, layer.padding, layer.dilation, strict=True)
+    axes = tuple(Axis(1, 1, *window) for window in windows)  # type: ignore[arg-type]
+    channels = layer.in_channels // layer.groups, layer.out_channels // layer.groups
+    return breaks_stock(Convolution(1, layer.groups, *channels, axes, layer.transposed), not case.channels_last)
 
 
 def run(inputs: Inputs) -> Findings:
@@ -70,7 +76,7 @@ def run(inputs: Inputs) -> Findings:
     torch.manual_seed(inputs.seed)
     for number, case in enumerate(cases(inputs.seed)):
         for name, backward in (("forward", False), ("both passes", True)):
-            if not (backward and _has_no_baseline(case.layer)):
+            if not (backward and _has_no_baseline(case)):
                 rows[f"{number}: {case}, {name}"] = measure(case, backward)
     found.rows = {
         name: row for name, row in rows.items() if _is_slower(row["voxboost ms"] / 1e3, row["stock ms"] / 1e3)
@@ -78,5 +84,7 @@ def run(inputs: Inputs) -> Findings:
     speedups = [row["stock ms"] / row["voxboost ms"] for row in rows.values()]
     found.at_least("geometric mean over stock", statistics.geometric_mean(speedups), 1)
     found.at_most(f"timings more than 10% and 20 µs slower than stock, of {len(rows)}", len(found.rows), 0)
+    clearly = [row for row in found.rows.values() if row["voxboost ms"] > row["stock ms"] + 0.1]
+    found.at_most("of those, more than 0.1 ms slower", len(clearly), 0)
     found.at_most("largest distance from stock's result", max(row["differs"] for row in rows.values()), 1e-3)
     return found

@@ -5,119 +5,140 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from voxboost.core.fusion import Epilogue, Source
+from voxboost.core.fusion import Epilogue, Memory, Source
 from voxboost.core.geometry import Convolution, is_dense
-from voxboost.cpu import layout
+from voxboost.cpu import layout, strided
 from voxboost.cpu.convolution import (
+    balance,
     blanks,
     costs,
     depthwise,
     filters,
     forward_plan,
-    pairs,
     planar,
     pointwise,
     slabs,
     stems,
 )
 from voxboost.cpu.convolution.algorithms import algorithm
+from voxboost.cpu.convolution.finishing import IN_RANGE, SPOILT
 from voxboost.cpu.convolution.gradient_plan import WeightGradient
-from voxboost.jit import machine, threads
+from voxboost.jit import machine
+from voxboost.plan import buffers, draft, threads
+from voxboost.plan.buffers import Buffer
+from voxboost.plan.cache import planned
 
 LEAST_NARROWED_BYTES = 8 << 20  # a smaller result stays in cache, so float16 would only cost accuracy
 _LEAST_PAIRED_INPUTS = 16  # with fewer, or one vector of outputs, rounding costs more than multiplying saves
 _LONGEST_PAIRED_TILE = 4  # six would double the error
 
 
+@planned
 def convolve(
     sources: Sequence[Source | slabs.Unwritten],
-    weight: torch.Tensor,
+    weight: Memory,
     geometry: Convolution,
     epilogue: Epilogue,
     dtype: torch.dtype,
     winograd: bool,
-    spent: bool = False,
-    out: torch.Tensor | None = None,
+    out: Memory = None,
     half: bool = False,
     may_narrow: bool = False,
     may_be_planar: bool = False,
     is_only_normalised: bool = False,
-) -> torch.Tensor:
-    """Reads the sources as if their channels were side by side. If they are `spent`, it may destroy them.
+) -> Memory:
+    """Reads the sources as if their channels were side by side.
 
-    An unwritten source needs the others to be spent, and a geometry that `slabs.suits`.
+    An unwritten source needs a geometry that `slabs.suits`.
     Several or pending sources, a residual and moments need a convolution with one group.
     Without a residual, `out` may be any part of a channels-last volume.
     With `winograd`, it uses that method where it is faster and spoils no exact zero, sign or count.
     A result that `is_only_normalised` has no zeros to keep.
     With `half`, or under autocast, it multiplies in 16 bits where that is faster.
-    With `may_narrow`, a large float32 result comes in float16 if its values fit.
+    With `may_narrow`, a large float32 result comes in float16, and the plan stops if its values do not fit.
     With `may_be_planar`, the result comes channels-first if that costs no conversion.
     """
     sources = [_with_adjacent_channels(each) if isinstance(each, Source) else each for each in sources]
-    weight, first = weight.contiguous(), sources[0]
+    written, first = [each for each in sources if isinstance(each, Source)], sources[0]
+    weight, y = in_shape(weight, geometry), out or buffers.volume(geometry.output_shape, dtype)
     if isinstance(first, Source) and geometry.is_depthwise:
-        y = layout.empty(geometry.output_shape, dtype) if out is None else out
         depthwise.convolve(first.volume, weight, y, geometry, epilogue)
         return y
     is_one_volume = len(sources) == 1 and isinstance(first, Source) and is_dense(first.volume, channels_first=False)
     if may_be_planar and is_one_volume and dtype == torch.float32 and planar.suits(geometry, epilogue):
-        y = layout.empty(geometry.output_shape, dtype, channels_first=True)
-        whole = slabs.Whole(sources, y, geometry, epilogue)
-        for cut in slabs.consuming(whole, 1) if spent else [slabs.uncut]:
-            planar.convolve(cut(whole), weight)
+        y = buffers.volume(geometry.output_shape, dtype, channels_first=True)
+        for job in slabs.jobs(sources, y, geometry, epilogue, 1):
+            planar.convolve(job, weight)
         return y
-    if epilogue.residual is not None:
-        epilogue = epilogue._replace(residual=layout.dense_as(epilogue.residual, channels_first=False))
-    if winograd and (half or costs.has_tiles(geometry)):
-        winograd = _may_round(sources, weight, geometry, None if is_only_normalised else epilogue)
-    is_plain = out is None and dtype == weight.dtype == torch.float32 and not (spent and slabs.suits(geometry))
+    epilogue = epilogue._replace(
+        residual=epilogue.residual and layout.dense_as(epilogue.residual, channels_first=False)
+    )
+
+    def flags_for_rounding() -> Buffer:
+        """Those of `finishing`. SPOILT starts set if errors that follow a tile's largest value would do harm."""
+        flags = strided.zeros((2,), torch.int64)
+        filters.find_written_down(weight, flags[SPOILT])
+        if costs.has_tiles(geometry) and not is_only_normalised:
+            blanks.find_zeros(written, geometry, epilogue, flags[SPOILT])
+        return flags
+
+    is_plain = out is None and dtype == weight.dtype == torch.float32 and not slabs.are_wanted(sources, geometry)
     if is_plain and pointwise.suits(sources, geometry, epilogue):
-        job = slabs.uncut(slabs.Whole(sources, layout.empty(geometry.output_shape, dtype), geometry, epilogue))
-        pointwise.convolve(job.sources, weight, job.y, epilogue, half and winograd)
-        return job.y
+        job = slabs.Job(written, y, geometry, epilogue)
+        spoilt = flags_for_rounding()[SPOILT] if half and winograd and pointwise.gains_in_pairs(geometry) else None
+        if spoilt:
+            with draft.unless(spoilt):
+                pointwise.convolve(job, weight, spoilt)
+        with draft.when(spoilt):
+            pointwise.convolve(job, weight)
+        return y
+
     isa = machine.host().isa
+    exact = costs.choose(geometry, isa, winograd=False)
     if winograd and isinstance(first, Source) and not first.is_pending and out is None and stems.suits(geometry):
-        y, small = layout.empty(geometry.output_shape, dtype), stems.folded(geometry)
-        choice = costs.choose(small, isa, winograd, dense_only=True)
-        run = _Runner(choice, stems.folded_weight(weight, geometry))
-        if run(slabs.Job([Source(stems.folded_input(first.volume, geometry))], y, small, epilogue)):
-            return y
+        checks, small = flags_for_rounding(), stems.folded(geometry)
+        with draft.unless(checks[SPOILT]):
+            run = _Runner(costs.choose(small, isa, winograd, dense_only=True), stems.folded_weight(weight, geometry))
+            run(slabs.Job([Source(stems.folded_input(first.volume, geometry))], y, small, epilogue), checks)
+        with draft.when(checks[SPOILT]):
+            _Runner(exact, weight)(slabs.Job(written, y, geometry, epilogue))
+        return y
+
     choice = costs.choose(geometry, isa, winograd)
-    is_autocast = dtype != weight.dtype == torch.float32
-    if (half or is_autocast) and winograd:
+    if winograd and (half or dtype != weight.dtype == torch.float32):
         choice = _in_pairs_if_faster(geometry, choice)
     is_large = 4 * math.prod(geometry.output_shape) >= LEAST_NARROWED_BYTES and machine.host().converts_float16
-    may_narrow = may_narrow and winograd and is_large and dtype == torch.float32
-    if may_narrow and not choice.is_narrow and epilogue.residual is None:
-        out, epilogue = layout.empty(geometry.output_shape, torch.float16), epilogue._replace(checks_range=True)
-    whole = slabs.Whole(sources, layout.empty(geometry.output_shape, dtype) if out is None else out, geometry, epilogue)
+    narrows = may_narrow and winograd and is_large and dtype == torch.float32
+    if narrows := narrows and not choice.is_narrow and epilogue.residual is None:
+        y, epilogue = buffers.volume(geometry.output_shape, torch.float16), epilogue._replace(checks_range=True)
+    rounds = narrows or not (choice.is_narrow or all(scheme.tile == 1 for scheme in choice.schemes(geometry)))
+    flags: Memory = flags_for_rounding() if rounds else None
     fast = _Runner(choice, weight)
-    for cut in slabs.consuming(whole, choice.tiles[0]) if spent else [slabs.uncut]:
-        if fast(cut(whole)):
-            continue
-        if whole.epilogue.checks_range:  # from here on in float32, with the slabs that are done
-            y = layout.empty(geometry.output_shape, dtype).copy_(whole.y)
-            whole = whole._replace(y=y, epilogue=epilogue._replace(checks_range=False))
-            if fast(cut(whole)):
-                continue
-        _Runner(costs.choose(geometry, isa, winograd=False), weight)(cut(whole))
-        fast = _Runner(choice, weight)  # its prepared weights were in the same scratch
-    return whole.y
+    for job in slabs.jobs(sources, y, geometry, epilogue, choice.tiles[0]):
+        with draft.unless(flags and flags[SPOILT]):
+            fast(job, flags)
+        if flags:
+            with draft.when(flags[SPOILT]):
+                draft.stop() if narrows else _Runner(exact, weight)(job)
+    if narrows:
+        with draft.unless(flags[IN_RANGE]):
+            draft.stop()
+    return y
+
+
+def in_shape(weight: Buffer, geometry: Convolution) -> Buffer:
+    """Contiguous, and a volume's, though it may be an image's or a linear layer's."""
+    return strided.contiguous(weight).view(*geometry.weight_shape)
+
+
+@planned
+def _is_written_down(weight: Memory) -> Memory:
+    filters.find_written_down(strided.contiguous(weight), found := strided.flag())
+    return found
 
 
 def is_learned(weight: torch.Tensor) -> bool:
-    return not filters.are_written_down(weight.contiguous())
-
-
-def _may_round(
-    sources: Sequence[Source | slabs.Unwritten], weight: torch.Tensor, geometry: Convolution, epilogue: Epilogue | None
-) -> bool:
-    """Whether errors that follow a tile's largest value are harmless. Without an epilogue, zeros do not matter."""
-    if not is_learned(weight):
-        return False
-    written = [each for each in sources if isinstance(each, Source)]
-    return epilogue is None or not (costs.has_tiles(geometry) and blanks.may_give_zeros(written, geometry, epilogue))
+    return not _is_written_down(weight)
 
 
 def _with_adjacent_channels(source: Source) -> Source:
@@ -127,12 +148,9 @@ def _with_adjacent_channels(source: Source) -> Source:
 class Upsampled:
     """A float32 transposed convolution whose windows do not overlap, as a source that is never written whole."""
 
-    def __init__(
-        self, sources: Sequence[Source], weight: torch.Tensor, bias: torch.Tensor | None, geometry: Convolution
-    ) -> None:
+    def __init__(self, sources: Sequence[Source], weight: Buffer, bias: Buffer | None, geometry: Convolution) -> None:
         self._sources, self._bias, self._geometry = list(map(_with_adjacent_channels, sources)), bias, geometry
-        choice = costs.choose(geometry, machine.host().isa, winograd=False)
-        self._run, self._slab = _Runner(choice, weight.contiguous(), "upsampling weights"), torch.empty(0)
+        self._run = _Runner(costs.choose(geometry, machine.host().isa, winograd=False), in_shape(weight, geometry))
 
     @staticmethod
     def suits(geometry: Convolution) -> bool:
@@ -145,10 +163,9 @@ class Upsampled:
         inputs = axis.reads(planes, transposed=True)
         part = axis._replace(input=len(inputs), output=len(inputs) * axis.stride)
         geometry = self._geometry._replace(batch=1, axes=(part, *others))
-        if self._slab.numel() < math.prod(geometry.output_shape):
-            self._slab = layout.empty(geometry.output_shape, torch.float32)
-        sources, y = [slabs.planes_of(each, sample, inputs) for each in self._sources], self._slab[:, :, : part.output]
-        self._run(slabs.Job(sources, y, geometry, Epilogue(shift=self._bias)))  # which is direct, and so stands
+        sources = [slabs.planes_of(each, sample, inputs) for each in self._sources]
+        y = buffers.volume(geometry.output_shape, torch.float32)
+        self._run(slabs.Job(sources, y, geometry, Epilogue(shift=self._bias)))
         skipped = planes.start - inputs.start * axis.stride
         return Source(y[:, :, skipped : skipped + len(planes)])
 
@@ -168,45 +185,50 @@ def _in_pairs_if_faster(geometry: Convolution, choice: costs.Choice) -> costs.Ch
 class _Runner:
     """Runs the slabs of one convolution, whose weights it prepares only once."""
 
-    def __init__(self, choice: costs.Choice, weight: torch.Tensor, scratch: str = "weights") -> None:
-        """Runners that take turns need different `scratch`."""
-        self._choice, self._weight, self._scratch = choice, weight, scratch
-        self._form: Hashable = None
-        self._balance: pairs.Balance | None = None
+    def __init__(self, choice: costs.Choice, weight: Buffer) -> None:
+        self._choice, self._weight = choice, weight
+        self._prepared: dict[Hashable, Buffer] = {}
+        self._balance: balance.Balance | None = None
 
-    def __call__(self, job: slabs.Job) -> bool:
+    def __call__(self, job: slabs.Job, flags: Buffer | None = None) -> None:
         sources, weight = job.sources, self._weight
         if self._choice.in_pairs:
-            self._balance = self._balance or pairs.Balance(weight, job.geometry.transposed)
-            sources, weight = self._balance.sources(sources), self._balance.weight
-        strides = *(source.volume.stride() for source in sources), job.y.stride()
-        plan = forward_plan.forward(job.geometry, self._choice, strides, weight.dtype, threads.count())
-        if plan.weight_form != self._form:
-            self._form, self._prepared = plan.weight_form, plan.prepared(weight, self._scratch)
-        return plan(sources, self._prepared, job.y, job.epilogue)
+            self._balance = self._balance or balance.Balance(weight, job.geometry.transposed)
+            sources, weight = list(self._balance.sources(sources)), self._balance.weight
+        strides = *(source.volume.strides for source in sources), job.y.strides
+        launches = forward_plan.forward(job.geometry, self._choice, strides, weight.dtype, threads.count())
+        if launches.weight_form not in self._prepared:
+            self._prepared[launches.weight_form] = launches.prepared(weight)
+        launches(sources, self._prepared[launches.weight_form], job.y, job.epilogue, flags)
 
 
+@planned
 def weight_gradient(
-    sources: Sequence[Source], gradient: torch.Tensor, geometry: Convolution, dtype: torch.dtype, winograd: bool
-) -> torch.Tensor:
+    sources: Sequence[Source], gradient: Memory, geometry: Convolution, dtype: torch.dtype, winograd: bool
+) -> Memory:
     """Several or pending sources need a convolution with one group that is not transposed.
 
     `winograd` is only for a layer that `is_learned`.
     """
     if geometry.transposed:
         sources, gradient, geometry = [Source(gradient)], sources[0].volume, geometry.adjoint()
-    sources = list(map(_with_adjacent_channels, sources))
-    gradient = layout.adjacent_channels(gradient)
-    strides = *(source.volume.stride() for source in sources), gradient.stride()
+    sources, gradient = list(map(_with_adjacent_channels, sources)), layout.adjacent_channels(gradient)
+    result, spoilt = buffers.empty(geometry.weight_shape, dtype), strided.flag()
+
+    def launches(own: Convolution, sources: Sequence[Source], winograd: bool) -> WeightGradient:
+        strides = *(source.volume.strides for source in sources), gradient.strides
+        return WeightGradient(own, strides, dtype, winograd, threads.count())
+
     if geometry.is_depthwise:
-        result = depthwise.weight_gradient(sources[0].volume, gradient, geometry, dtype)
+        depthwise.weight_gradient(sources[0].volume, gradient, geometry, result, spoilt)
     elif winograd and not sources[0].is_pending and stems.suits(geometry):
-        x = stems.folded_input(sources[0].volume, geometry)
-        plan = WeightGradient(stems.folded(geometry), (x.stride(), gradient.stride()), dtype, True, threads.count())
-        result = None if (small := plan([Source(x)], gradient)) is None else stems.unfolded_weight(small, geometry)
+        small, folded = stems.folded(geometry), [Source(stems.folded_input(sources[0].volume, geometry))]
+        launches(small, folded, True)(folded, gradient, weight := buffers.empty(small.weight_shape, dtype), spoilt)
+        stems.unfold_weight(weight, geometry, result)
     else:
-        result = WeightGradient(geometry, strides, dtype, winograd, threads.count())(sources, gradient)
-    if result is None:
-        result = WeightGradient(geometry, strides, dtype, False, threads.count())(sources, gradient)
-    assert result is not None  # a direct plan always answers
+        (chosen := launches(geometry, sources, winograd))(sources, gradient, result, spoilt)
+        if chosen.blocking.is_direct:
+            return result
+    with draft.when(spoilt):  # Winograd's method has spread a NaN or an infinity
+        launches(geometry, sources, False)(sources, gradient, result, spoilt)
     return result

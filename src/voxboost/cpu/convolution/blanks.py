@@ -15,9 +15,13 @@ import torch
 from voxboost.core.arithmetic import ceil_div
 from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Axis, Convolution
+from voxboost.cpu import strided
+from voxboost.cpu.activation import per_channel
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Pointer, Real, Table, Value
+from voxboost.plan import draft
+from voxboost.plan.buffers import Buffer
+from voxboost.plan.kernel import Kernel
 
 
 class _Lattice(NamedTuple):
@@ -96,14 +100,20 @@ def _search(
                     examine(sample, depth, height, width)
 
 
-def may_give_zeros(sources: Sequence[Source], geometry: Convolution, epilogue: Epilogue) -> bool:
-    """It never misses a window of zeros, and may take a slightly smaller blank for one."""
-    if epilogue.shift is not None and all(epilogue.shift.tolist()):
-        return False
-    return _has_empty_window(geometry) or all(_has_blank(source, geometry) for source in sources)
+def find_zeros(sources: Sequence[Source], geometry: Convolution, epilogue: Epilogue, found: Buffer) -> None:
+    """Sets the flag. It never misses a window of zeros, and may take a slightly smaller blank for one."""
+    tests: list[Callable[[Buffer], object]] = []
+    if shift := per_channel(epilogue.shift, geometry.output_shape[1]):
+        tests.append(functools.partial(strided.find, "zero", shift))
+    if not _has_empty_window(geometry):
+        tests += (functools.partial(_find_blank, source, geometry) for source in sources)
+    tests = tests or [lambda flag: strided.copy(flag.view(1), strided.number(1, "q"))]
+    flags = [*(strided.flag() for _ in tests[1:]), found]
+    for test, before, own in zip(tests, [None, *flags], flags, strict=False):  # each runs if all before it held
+        with draft.when(before):
+            test(own)
 
 
-@functools.lru_cache(1024)
 def _has_empty_window(geometry: Convolution) -> bool:
     """One that lies wholly in the padding."""
     ends = [(axis, range(end, end + 1)) for axis in geometry.axes for end in (0, axis.output - 1)]
@@ -111,29 +121,20 @@ def _has_empty_window(geometry: Convolution) -> bool:
     return geometry.padding_mode == "zeros" and any(span.stop <= 0 or span.start >= size for span, size in spans)
 
 
-def _has_blank(source: Source, geometry: Convolution) -> bool:
-    x, found = source.volume, array("q", [0])
-    strides = x.stride()
-    lattices, planes, points = _lattices(geometry, strides[2:])
+def _find_blank(source: Source, geometry: Convolution, found: Buffer) -> None:
+    x = source.volume
+    pairs = zip(geometry.axes, x.strides[2:], strict=True)
+    axes = [_Lattice.of(axis, stride, geometry.transposed) for axis, stride in pairs]
     _search(
         (x.dtype, source.is_pending),
-        len(x) * planes,
-        len(x) * points,
+        len(x) * axes[0].points,
+        len(x) * math.prod(axis.points for axis in axes),
         x=x,
         affine=source.affine,
         floor=0.0 if source.activation.kind == "relu" else -math.inf,
-        lattices=lattices,
-        sample_stride=strides[0],
+        lattices=array("q", [number for axis in axes for number in axis]),
+        sample_stride=x.strides[0],
         channels=x.shape[1],
         group_channels=x.shape[1] // geometry.groups,
         found=found,
     )
-    return bool(found[0])
-
-
-@functools.lru_cache(1024)
-def _lattices(geometry: Convolution, strides: tuple[int, ...]) -> tuple[array, int, int]:
-    """As a table, with the number of their planes and of their points."""
-    axes = [_Lattice.of(axis, stride, geometry.transposed) for axis, stride in zip(geometry.axes, strides, strict=True)]
-    table = array("q", [number for axis in axes for number in axis])
-    return table, axes[0].points, math.prod(axis.points for axis in axes)

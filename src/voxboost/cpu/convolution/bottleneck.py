@@ -5,19 +5,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.core.fusion import Activation, Epilogue, Source
 from voxboost.core.geometry import Convolution
-from voxboost.cpu import layout, microkernel
+from voxboost.cpu import layout, microkernel, strided
 from voxboost.cpu.activation import EpilogueSpec, activate, epilogue_arguments, per_channel
 from voxboost.cpu.microkernel import LINE_FLOATS, Accumulator, Matrix
-from voxboost.cpu.sources import Addresses, Reader, SourceSpec
+from voxboost.cpu.sources import Reader, SourceSpec, addresses
 from voxboost.jit import machine
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Pointer, Real, Table, Value
+from voxboost.plan import buffers, draft
+from voxboost.plan.buffers import Buffer
+from voxboost.plan.kernel import Kernel
 
 _STRIP = 48  # voxels, which is a whole number of register tiles
 _TASK_STRIPS = 16
@@ -125,36 +126,42 @@ def _convolve(
             project(first)
 
 
-def _in_panels(weight: torch.Tensor) -> torch.Tensor:
-    panel = microkernel.panel_width(machine.host().isa)
-    padded = F.pad(weight.flatten(1).float(), (0, 0, 0, -len(weight) % panel))
-    return padded.unflatten(0, (-1, panel)).mT.contiguous()
+class Expansion(NamedTuple):
+    """The first convolution, with its activation, as the source of the second."""
+
+    source: Source
+    weight: Buffer
+    bias: Buffer | None
+    activation: Activation
 
 
-def convolve(
-    source: Source,
-    expansion: torch.Tensor,
-    bias: torch.Tensor | None,
-    activation: Activation,
-    projection: torch.Tensor,
-    epilogue: Epilogue,
-) -> torch.Tensor:
-    """In float32, and without moments."""
+def _in_panels(weight: Buffer) -> Buffer:
+    panel, (outputs, inputs) = microkernel.panel_width(machine.host().isa), weight.shape[:2]
+    padded = strided.padded(weight.view(outputs, inputs), (round_up(outputs, panel), inputs))
+    return strided.contiguous(padded.view(len(padded) // panel, panel, inputs).permute(0, 2, 1))
+
+
+def convolve(expansion: Expansion, projection: Buffer, epilogue: Epilogue) -> Buffer:
+    """With contiguous weights, in float32, and without moments."""
+    source, weight, bias, activation = expansion
     source = source._replace(volume=layout.dense_as(source.volume, channels_first=False))
-    (batch, _, *size), hidden, outputs = source.volume.shape, len(expansion), len(projection)
-    y, voxels = layout.empty((batch, outputs, *size), torch.float32), math.prod(size)
+    (batch, _, *size), hidden, outputs = source.volume.shape, len(weight), len(projection)
+    y, voxels = buffers.volume((batch, outputs, *size), torch.float32), math.prod(size)
     spec = _Spec(SourceSpec.of(source), hidden, outputs, activation.kind, EpilogueSpec.of(epilogue))
-    addresses, zeros = Addresses([source], [None]), torch.zeros(hidden, dtype=torch.float32)
-    _convolve(
-        *(spec, batch * ceil_div(voxels, _STRIP * _TASK_STRIPS), batch * voxels * hidden, _STRIP * sum(spec.pitches)),
-        sources=addresses.words,
-        expansion=_in_panels(expansion),
-        bias=zeros if bias is None else per_channel(bias, hidden),
-        inner_slopes=zeros + activation.alpha if activation.slopes is None else per_channel(activation.slopes, hidden),
-        projection=_in_panels(projection),
-        y=y,
-        voxels=voxels,
-        residual=None if epilogue.residual is None else layout.dense_as(epilogue.residual, channels_first=False),
-        **epilogue_arguments(epilogue, outputs),
-    )
+    with draft.noting(method="bottleneck"):
+        _convolve(
+            spec,
+            batch * ceil_div(voxels, _STRIP * _TASK_STRIPS),
+            batch * voxels * hidden,
+            _STRIP * sum(spec.pitches),
+            sources=addresses([source]),
+            expansion=_in_panels(weight),
+            bias=per_channel(bias or strided.number(0), hidden),
+            inner_slopes=per_channel(activation.slopes or strided.number(activation.alpha), hidden),
+            projection=_in_panels(projection),
+            y=y,
+            voxels=voxels,
+            residual=epilogue.residual and layout.dense_as(epilogue.residual, channels_first=False),
+            **epilogue_arguments(epilogue, outputs),
+        )
     return y

@@ -19,9 +19,9 @@ from voxboost.cpu.convolution.transforms import Slots
 from voxboost.cpu.microkernel import LINE_FLOATS, STRETCH, Accumulator, Matrix
 from voxboost.cpu.sources import Reader, SourceSpec
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.machine import InstructionSet
 from voxboost.jit.values import Pointer, Real, Table, Value
+from voxboost.plan.kernel import Kernel
 
 _LONGEST_SUM = 512  # products summed in registers at once, so that their weights stay in the first cache
 

@@ -19,9 +19,9 @@ from voxboost.cpu.convolution.transforms import Slots
 from voxboost.cpu.microkernel import LINE_FLOATS, Accumulator, Matrix
 from voxboost.cpu.sources import Reader, SourceSpec
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.machine import InstructionSet
 from voxboost.jit.values import Pointer, Table, Value
+from voxboost.plan.kernel import Kernel
 
 _KEPT_BLOCKS = 64  # summed at the points before they are transformed; longer sums would lose accuracy
 

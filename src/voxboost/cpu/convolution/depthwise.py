@@ -6,20 +6,21 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.core.fusion import Epilogue
 from voxboost.core.geometry import Convolution
+from voxboost.cpu import strided
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
 from voxboost.cpu.convolution import direct, tiling, transforms
 from voxboost.cpu.convolution.algorithms import Scheme, direct_products, footprint
 from voxboost.cpu.convolution.direct import INPUT, OUTPUT, TAP
 from voxboost.cpu.convolution.tiling import Grid, Tile
-from voxboost.jit import buffers, machine
+from voxboost.jit import machine
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Index, Pointer, Real, Table, Value
+from voxboost.plan.buffers import Buffer
+from voxboost.plan.kernel import Kernel
 
 _TILE = (4, 4, 8)  # eight independent sums hide the latency of a multiply-add
 _CHANNEL_BLOCK = 32
@@ -181,7 +182,7 @@ def _accumulate(
 
 
 @functools.lru_cache(256)
-def _plan(
+def _tiling(
     geometry: Convolution, input_strides: tuple[int, ...], output_strides: tuple[int, ...]
 ) -> tuple[tuple[Scheme, ...], dict[str, Any], int]:
     def scheme(axis: int) -> Scheme:
@@ -202,34 +203,34 @@ def cycles(geometry: Convolution, isa: machine.InstructionSet) -> int:
     return outputs * ceil_div(geometry.groups, isa.lanes) * each
 
 
-def convolve(x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, geometry: Convolution, epilogue: Epilogue) -> None:
-    schemes, tables, scratch = _plan(geometry, x.stride(), y.stride())
-    spec = _Spec(schemes, geometry.groups, x.dtype, y.dtype, EpilogueSpec.of(epilogue))
-    lanes = machine.host().isa.lanes
-    by_channel = F.pad(weight.detach().view(-1, spec.taps).float(), (0, 0, 0, -spec.channels % lanes))
+def convolve(x: Buffer, weight: Buffer, y: Buffer, geometry: Convolution, epilogue: Epilogue) -> None:
+    schemes, tables, scratch = _tiling(geometry, x.strides, y.strides)
+    spec, lanes = _Spec(schemes, geometry.groups, x.dtype, y.dtype, EpilogueSpec.of(epilogue)), machine.host().isa.lanes
+    by_channel = strided.padded(weight.view(spec.channels, spec.taps), (round_up(spec.channels, lanes), spec.taps))
     _convolve(
         spec,
         ceil_div(tables["tiles"], _TASK_TILES),
         y.numel() * spec.taps,
         scratch,
         x=x,
-        taps=by_channel.view(-1, lanes, spec.taps).mT.contiguous(),
+        taps=strided.contiguous(by_channel.view(len(by_channel) // lanes, lanes, spec.taps).permute(0, 2, 1)),
         y=y,
         **tables,
         **epilogue_arguments(epilogue, spec.channels),
     )
 
 
-def weight_gradient(
-    x: torch.Tensor, gradient: torch.Tensor, geometry: Convolution, dtype: torch.dtype
-) -> torch.Tensor | None:
-    """None if the result is not finite: outputs past the edge count as zeros, and zero times ∞ is NaN."""
-    schemes, tables, scratch = _plan(geometry, x.stride(), gradient.stride())
+def weight_gradient(x: Buffer, gradient: Buffer, geometry: Convolution, result: Buffer, spoilt: Buffer) -> None:
+    """Sets the flag if the result is not finite: outputs past the edge count as zeros, and zero times ∞ is NaN."""
+    schemes, tables, scratch = _tiling(geometry, x.strides, gradient.strides)
     spec = _Spec(schemes, geometry.groups, x.dtype, gradient.dtype, EpilogueSpec.of(Epilogue()))
-    lanes = machine.host().isa.lanes
-    slices = min(ceil_div(tables["tiles"], _TASK_TILES), _GRADIENT_SLICES)
-    partials = buffers.flat(slices * round_up(spec.channels, lanes) * spec.taps).zero_()
-    work = gradient.numel() * spec.taps
+    lanes, slices = machine.host().isa.lanes, min(ceil_div(tables["tiles"], _TASK_TILES), _GRADIENT_SLICES)
+    partials, work = (
+        strided.zeros((slices, ceil_div(spec.channels, lanes), spec.taps, lanes)),
+        gradient.numel() * spec.taps,
+    )
     _accumulate(spec, slices, work, scratch, x=x, gradient=gradient, partials=partials, slices=slices, **tables)
-    total = partials.view(slices, -1, spec.taps, lanes).sum(0).mT.flatten(0, 1)[: spec.channels]
-    return total.reshape(geometry.weight_shape).to(dtype).contiguous() if total.isfinite().all() else None
+    total = strided.add_rows(partials, strided.zeros(partials.shape[1:]), [range(slices)])
+    by_channel = strided.contiguous(total.permute(0, 2, 1)).view(len(total) * lanes, spec.taps)[: spec.channels]
+    strided.find("not finite", by_channel, spoilt)
+    strided.copy(result.view(spec.channels, spec.taps), by_channel)

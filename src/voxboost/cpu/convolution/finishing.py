@@ -17,10 +17,6 @@ _LEAST_PEAK = 2.0**-6  # below it, too many values would be subnormal
 Finish = Callable[[Sequence[Value], Sequence[Value], Value, int], list[Value]]  # a row, its offsets, channel and lanes
 
 
-def stands(flags: Sequence[int], spec: EpilogueSpec) -> bool:
-    return not flags[SPOILT] and bool(flags[IN_RANGE] or not spec.checks_range)
-
-
 class Finisher:
     """Applies the epilogue, sums the results' moments, and watches for values that are not finite.
 

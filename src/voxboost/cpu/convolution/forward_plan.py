@@ -5,27 +5,25 @@ A forward pass's results never depend on the thread count.
 
 import functools
 import math
-from array import array
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from voxboost.core import recorder
 from voxboost.core.arithmetic import ceil_div, round_up
-from voxboost.core.fusion import Epilogue, Source
+from voxboost.core.fusion import Epilogue, Memory, Source
 from voxboost.core.geometry import Convolution
-from voxboost.cpu import microkernel
+from voxboost.cpu import microkernel, strided
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
-from voxboost.cpu.coefficients import Numbers, quietly
-from voxboost.cpu.convolution import dense, direct, finishing, narrow, packing, pairs, staged, tiling
+from voxboost.cpu.convolution import dense, direct, narrow, packing, pairs, staged, tiling
 from voxboost.cpu.convolution.algorithms import Scheme, algorithm
 from voxboost.cpu.convolution.costs import Choice
 from voxboost.cpu.convolution.partitions import Strides, blocking_of, output_shares
-from voxboost.cpu.sources import Addresses, SourceSpec
-from voxboost.jit import buffers, machine
+from voxboost.cpu.sources import SourceSpec, addresses
+from voxboost.jit import machine
 from voxboost.jit.machine import SHARED_CACHE_SHARES
+from voxboost.plan import buffers, draft
+from voxboost.plan.buffers import Buffer
 
 _UNPACKED_CACHE_SHARES = 4  # a block of tiles may take this many, when each block transforms the weights
 _NARROW_TASK_VOXELS = 2048
@@ -76,42 +74,34 @@ class _Forward:
     def __init__(self, geometry: Convolution, schemes: tuple[Scheme, ...], strides: tuple[Strides, ...]) -> None:
         self.tiles, self._reads, self._writes = tiling.tables(geometry, schemes, strides[:-1], strides[-1])
 
-    def __call__(self, sources: Sequence[Source], weight: torch.Tensor, y: torch.Tensor, epilogue: Epilogue) -> bool:
-        """Whether the result stands. Winograd's does not, if it has spread a NaN or an infinity."""
-        addresses, partial_moments = Addresses(sources, self._reads), None
-        if epilogue.moments is not None:
-            rows = ceil_div(self.tiles, self.block_tiles) + y.shape[0] - 1
-            partial_moments = array("d", bytes(8 * rows * 2 * y.shape[1]))
-        if step := recorder.open_step():
-            step.method = self.description
-        stands = self._launch(
-            (tuple(map(SourceSpec.of, sources)), y.dtype, EpilogueSpec.of(epilogue)),
-            weight,
-            sources=addresses.words,
-            y=y,
-            block_tiles=self.block_tiles,
-            residual=epilogue.residual,
-            moments=partial_moments,
-            writes=self._writes,
-            tiles=self.tiles,
-            **epilogue_arguments(epilogue, y.shape[1]),
-        )
-        if stands and epilogue.moments is not None and partial_moments is not None:
-            self._add_moments(partial_moments, epilogue.moments.numpy())
-        return stands
+    def __call__(self, sources: Sequence[Source], weight: Buffer, y: Buffer, epilogue: Epilogue, flags: Memory) -> None:
+        """`flags` are those of `finishing`, which a direct convolution does without."""
+        rows = ceil_div(self.tiles, self.block_tiles) + len(y) - 1
+        partial_moments = epilogue.moments and strided.zeros((rows, 2, y.shape[1]), torch.float64)
+        with draft.noting(method=self.description):
+            self._launch(
+                (tuple(map(SourceSpec.of, sources)), y.dtype, EpilogueSpec.of(epilogue)),
+                weight=weight,
+                sources=addresses(sources, self._reads),
+                y=y,
+                block_tiles=self.block_tiles,
+                residual=epilogue.residual,
+                moments=partial_moments,
+                writes=self._writes,
+                tiles=self.tiles,
+                flags=flags,
+                **epilogue_arguments(epilogue, y.shape[1]),
+            )
+        if partial_moments:
+            tiles, block = self.tiles // len(y), self.block_tiles
+            runs = [range(n + n * tiles // block, n + ceil_div((n + 1) * tiles, block)) for n in range(len(y))]
+            strided.add_rows(partial_moments, epilogue.moments, runs)
 
-    @quietly
-    def _add_moments(self, partial_moments: array, totals: Numbers) -> None:
-        rows, tiles = np.frombuffer(partial_moments).reshape(-1, *totals.shape[1:]), self.tiles // len(totals)
-        for sample, total in enumerate(totals):
-            first, stop = sample * tiles // self.block_tiles, ceil_div((sample + 1) * tiles, self.block_tiles)
-            total += rows[sample + first : sample + stop].sum(0)
+    def prepared(self, weight: Buffer) -> Buffer:
+        """What a call takes as its weights."""
+        return weight
 
-    def prepared(self, weight: torch.Tensor, scratch: str) -> torch.Tensor:
-        """What a call takes as its weights. It may lie in this thread's scratch of this name."""
-        raise NotImplementedError
-
-    def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
+    def _launch(self, ends: _Ends, **arguments: Any) -> None:
         raise NotImplementedError
 
 
@@ -127,13 +117,12 @@ class _Narrow(_Forward):
         self.work = self.tiles * voxels * math.prod(geometry.weight_shape) // lanes
         self.weight_form = self.weight_order = (2, 3, 0, 4, 1) if geometry.transposed else (2, 3, 1, 4, 0)
 
-    def prepared(self, weight: torch.Tensor, scratch: str) -> torch.Tensor:
-        return weight.detach().permute(self.weight_order).float().contiguous()
+    def prepared(self, weight: Buffer) -> Buffer:
+        return strided.contiguous(weight.permute(*self.weight_order), torch.float32)
 
-    def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
+    def _launch(self, ends: _Ends, **arguments: Any) -> None:
         tasks = ceil_div(self.tiles, self.block_tiles)
-        narrow.convolve(narrow.Spec(self.shape, *ends), tasks, self.work, self.scratch, weight=weight, **arguments)
-        return True
+        narrow.convolve(narrow.Spec(self.shape, *ends), tasks, self.work, self.scratch, **arguments)
 
 
 class _Dense(_Forward):
@@ -175,24 +164,13 @@ class _Dense(_Forward):
         self.scratch, self.groups = space.floats(self.block_rows), groups
         self.description = blocking.description + (", 16-bit" if in_pairs else "")
 
-    def prepared(self, weight: torch.Tensor, scratch: str) -> torch.Tensor:
-        return self.packer(weight, scratch) if self.packer else weight
+    def prepared(self, weight: Buffer) -> Buffer:
+        return self.packer(weight) if self.packer else weight
 
-    def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
-        flags = array("q", [0, 0])
-        dense.convolve(
-            dense.Spec(self.blocking, self.packer is not None, *ends, self.in_pairs),
-            self.tasks,
-            self.work,
-            self.scratch,
-            weight=weight,
-            block_rows=self.block_rows,
-            groups=self.groups,
-            shares=self.shares,
-            flags=flags,
-            **arguments,
-        )
-        return finishing.stands(flags, ends[2])
+    def _launch(self, ends: _Ends, **arguments: Any) -> None:
+        spec = dense.Spec(self.blocking, self.packer is not None, *ends, self.in_pairs)
+        arguments.update(block_rows=self.block_rows, groups=self.groups, shares=self.shares)
+        dense.convolve(spec, self.tasks, self.work, self.scratch, **arguments)
 
 
 class _Staged(_Forward):
@@ -230,13 +208,8 @@ class _Staged(_Forward):
         }
         self.scratch, self.shared = space.floats(0), staged.shared_floats(space, runs * self.run_rows)
 
-    def prepared(self, weight: torch.Tensor, scratch: str) -> torch.Tensor:
-        return weight
-
-    def _launch(self, ends: _Ends, weight: torch.Tensor, **arguments: Any) -> bool:
-        flags, spec = array("q", [0, 0]), dense.Spec(self.blocking, False, *ends)
-        arguments.update(weight=weight, flags=flags, run_tiles=self.run_tiles, run_rows=self.run_rows)
-        shared = buffers.scratch("stages", 4 * self.shared)
+    def _launch(self, ends: _Ends, **arguments: Any) -> None:
+        spec = dense.Spec(self.blocking, False, *ends)
+        arguments.update(run_tiles=self.run_tiles, run_rows=self.run_rows, shared=buffers.empty((self.shared,)))
         for stage, tasks in self.tasks.items():
-            staged.convolve(spec, tasks, self.work, self.scratch, stage=stage, shared=shared, **arguments)
-        return finishing.stands(flags, ends[2])
+            staged.convolve(spec, tasks, self.work, self.scratch, stage=stage, **arguments)

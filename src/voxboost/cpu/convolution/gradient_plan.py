@@ -1,7 +1,6 @@
 """Turns a dense convolution's geometry into the cached launches of its weight gradient."""
 
 import functools
-from array import array
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +8,6 @@ import torch
 from voxboost.core.arithmetic import ceil_div, even_block
 from voxboost.core.fusion import Source
 from voxboost.core.geometry import Convolution
-from voxboost.cpu import layout
 from voxboost.cpu.convolution import costs, dense_gradient, tiling
 from voxboost.cpu.convolution.partitions import (
     TASKS_PER_THREAD,
@@ -17,9 +15,11 @@ from voxboost.cpu.convolution.partitions import (
     blocking_of,
     output_shares,
 )
-from voxboost.cpu.sources import Addresses, SourceSpec
-from voxboost.jit import buffers, machine
+from voxboost.cpu.sources import SourceSpec, addresses
+from voxboost.jit import machine
 from voxboost.jit.machine import SHARED_CACHE_SHARES
+from voxboost.plan import buffers
+from voxboost.plan.buffers import Buffer
 
 _TILES_IF_KEPT = 12
 
@@ -46,12 +46,10 @@ class WeightGradient:
         self.scratch = space.floats(self.block_tiles)
         self.tasks = self.slices * groups * self.shares
         self.wants_more_tasks = self.tasks < threads and groups == 1 and not space.keeps_sums
-        self.shape = geometry.weight_shape
 
-    def __call__(self, sources: Sequence[Source], gradient: torch.Tensor) -> torch.Tensor | None:
-        """None if Winograd has spread a NaN or an infinity."""
+    def __call__(self, sources: Sequence[Source], gradient: Buffer, result: Buffer, non_finite: Buffer) -> None:
         blocking, floats = self.blocking, self.slices * self.slice_floats
-        partials, addresses = buffers.scratch("weights", 4 * floats), Addresses(sources, self.tables.reads)
+        partials = buffers.empty((floats,))
         specs = tuple(map(SourceSpec.of, sources))
         splits = (
             self.wants_more_tasks
@@ -63,7 +61,7 @@ class WeightGradient:
             self.tasks * (blocking.input_blocks if splits else 1),
             self.work,
             self.scratch,
-            sources=addresses.words,
+            sources=addresses(sources, self.tables.reads),
             gradient=gradient,
             partials=partials,
             block_tiles=self.block_tiles,
@@ -73,8 +71,6 @@ class WeightGradient:
             writes=self.tables.writes,
             tiles=self.tables.tiles,
         )
-        result = layout.empty(self.shape, blocking.weight_dtype, channels_first=True)
-        non_finite = array("q", [0])
         dense_gradient.collect(
             blocking,
             self.groups * blocking.input_blocks * blocking.output_blocks,
@@ -85,4 +81,3 @@ class WeightGradient:
             weight=result,
             non_finite=non_finite,
         )
-        return None if non_finite[0] and not blocking.is_direct else result

@@ -19,8 +19,8 @@ from voxboost.cpu.convolution.finishing import Finisher
 from voxboost.cpu.convolution.tiling import Grid, Tile
 from voxboost.cpu.sources import Reader, SourceSpec
 from voxboost.jit.builder import Builder
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Index, Pointer, Real, Table, Value
+from voxboost.plan.kernel import Kernel
 
 _REGISTERS = 16
 

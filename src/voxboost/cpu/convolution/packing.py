@@ -1,14 +1,14 @@
 """Transforms all of a layer's weights ahead of its convolution, when they will stay in cache."""
 
-import torch
-
 from voxboost.core.arithmetic import ceil_div
 from voxboost.cpu.convolution import pairs, weights
 from voxboost.cpu.convolution.blocking import Blocking
-from voxboost.jit import buffers, machine
+from voxboost.jit import machine
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Pointer
+from voxboost.plan import buffers
+from voxboost.plan.buffers import Buffer
+from voxboost.plan.kernel import Kernel
 
 PIECE = 16  # input channels in a task; where there are several input blocks, each is a multiple of it
 
@@ -47,11 +47,11 @@ class Packer:
         self.matrices = self.floats // block.size
         self.words = self.matrices * pairs.block_of(blocking, machine.host().isa).size if in_pairs else 0
 
-    def __call__(self, weight: torch.Tensor, scratch: str) -> torch.Tensor:
-        packed = buffers.scratch(scratch, 4 * self.floats)
+    def __call__(self, weight: Buffer) -> Buffer:
+        packed = buffers.empty((self.floats,))
         _pack(self.blocking, self.tasks, self.floats, self.scratch, weight=weight, packed=packed)
         if not self.words:
             return packed
-        narrow = buffers.scratch(f"narrow {scratch}", 4 * self.words)
+        narrow = buffers.empty((self.words,))
         pairs.narrow_weights(self.blocking, self.matrices, self.floats, wide=packed, narrow=narrow)
         return narrow

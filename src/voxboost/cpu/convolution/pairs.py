@@ -12,22 +12,20 @@ from typing import NamedTuple
 import torch
 
 from voxboost.core.arithmetic import round_up
-from voxboost.core.fusion import Source
 from voxboost.cpu.convolution import linear_maps, weights
 from voxboost.cpu.convolution.algorithms import Rows, transposed
 from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.cpu.convolution.transforms import Slots
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.machine import InstructionSet
 from voxboost.jit.values import Index, Pointer, Value
+from voxboost.plan.kernel import Kernel
 
 MOST_INPUTS = 128  # in a block. Each doubling costs both factors half a bit.
 LONGEST_ROW = 46200  # with what rounding adds to it, under the root of 2³¹
 _LARGEST_INT16 = 32767
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 _LEAST_SCALED = 1e-30  # keeps the reciprocal of a scale finite
-_LEAST_BALANCE = 2.0**-24
 
 Stored = tuple[Slots, Pointer]  # a tile
 
@@ -200,25 +198,3 @@ def narrow_weights(k: Builder, blocking: Blocking, wide: Pointer, narrow: Pointe
             for output in k.range(0, outputs, k.lanes):
                 source = wide + task * source_block.size + source_block.offset(0, output)
                 narrow_vector(source, narrow + task * block.size + block.offset(0, output), inputs, gains[d])
-
-
-class Balance:
-    """The same convolution, with each input channel scaled down by as much as its weights are scaled up.
-
-    Channels share a scale, so one of raw CT values would otherwise drown another that is small but heavily weighted.
-    A pending activation is positively homogeneous, so the factor can join the affine map before it.
-    """
-
-    def __init__(self, weight: torch.Tensor, transposed: bool) -> None:
-        weight, axis = weight.detach().float(), 0 if transposed else 1
-        sizes = weight.abs().sum(1 - axis).flatten(1).sum(1)
-        self._factors = (sizes / sizes.max()).nan_to_num(1).clamp_min(_LEAST_BALANCE)
-        self.weight = weight / self._factors.view(-1, *[1] * (4 - axis))
-
-    def sources(self, sources: Sequence[Source]) -> list[Source]:
-        unchanged = torch.tensor([[1.0], [0.0]], dtype=torch.float32).expand(len(sources[0].volume), 2, 1)
-        parts = self._factors.split([source.volume.shape[1] for source in sources])
-        return [
-            source._replace(affine=(unchanged if source.affine is None else source.affine) * factors)
-            for source, factors in zip(sources, parts, strict=True)
-        ]

@@ -8,17 +8,19 @@ from typing import NamedTuple
 
 import torch
 
-from voxboost.core import recorder
 from voxboost.core.arithmetic import ceil_div
 from voxboost.core.fusion import Epilogue
 from voxboost.core.geometry import Convolution
-from voxboost.cpu import layout, microkernel
+from voxboost.cpu import layout, microkernel, strided
+from voxboost.cpu.activation import per_channel
 from voxboost.cpu.convolution.slabs import Job
 from voxboost.cpu.microkernel import LINE_FLOATS, Accumulator, Matrix
-from voxboost.cpu.sources import Addresses, Reader, SourceSpec
+from voxboost.cpu.sources import Reader, SourceSpec, addresses
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Pointer, Table, Value
+from voxboost.plan import draft
+from voxboost.plan.buffers import Buffer
+from voxboost.plan.kernel import Kernel
 
 _STRIP = 128  # voxels
 _PITCH = _STRIP + LINE_FLOATS  # keeps the channels of a strip out of each other's cache sets
@@ -87,19 +89,20 @@ def _convolve(
             multiply(Matrix(y + sample * spec.outputs * channel_stride + first, channel_stride), strip.at(_STRIP, 0))
 
 
-def convolve(job: Job, weight: torch.Tensor) -> None:
+def convolve(job: Job, weight: Buffer) -> None:
     """From one dense source, into a float32 channels-first volume or a slab of one."""
-    (source,), y, bias = job.sources, job.y, job.epilogue.shift
+    (source,), y = job.sources, job.y
     (batch, outputs), voxels = y.shape[:2], math.prod(y.shape[2:])
-    spec, addresses = _Spec(SourceSpec.of(source), outputs), Addresses([source], [None])
-    if step := recorder.open_step():
-        step.method = "direct, to channels-first"
-    _convolve(
-        *(spec, batch * ceil_div(voxels, _STRIP * _TASK_STRIPS), y.numel(), spec.source.channels * _PITCH),
-        sources=addresses.words,
-        weight=weight.float(),
-        bias=torch.zeros(outputs, dtype=torch.float32) if bias is None else bias.float().contiguous(),
-        y=y,
-        voxels=voxels,
-        channel_stride=y.stride(1),
-    )
+    with draft.noting(method="direct, to channels-first"):
+        _convolve(
+            _Spec(SourceSpec.of(source), outputs),
+            batch * ceil_div(voxels, _STRIP * _TASK_STRIPS),
+            y.numel(),
+            source.volume.shape[1] * _PITCH,
+            sources=addresses([source]),
+            weight=strided.contiguous(weight, torch.float32),
+            bias=per_channel(job.epilogue.shift or strided.number(0), outputs),
+            y=y,
+            voxels=voxels,
+            channel_stride=y.strides[1],
+        )

@@ -4,26 +4,25 @@ In 16 bits, each row of either factor is scaled by its length, so no sum of prod
 """
 
 import math
-from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
-from voxboost.core import recorder
 from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.core.fusion import Epilogue, Source
 from voxboost.core.geometry import Convolution, is_dense
 from voxboost.cpu import layout, microkernel
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
 from voxboost.cpu.convolution import pairs, partitions
+from voxboost.cpu.convolution.slabs import Job
 from voxboost.cpu.microkernel import LINE_FLOATS, Accumulator, Matrix
-from voxboost.cpu.sources import Addresses, Reader, SourceSpec
-from voxboost.jit import machine, threads
+from voxboost.cpu.sources import Reader, SourceSpec, addresses
+from voxboost.jit import machine
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.machine import InstructionSet
 from voxboost.jit.values import Pointer, Real, Table, Value
+from voxboost.plan import buffers, draft, threads
+from voxboost.plan.buffers import Buffer
+from voxboost.plan.kernel import Kernel
 
 _LEAST_CHANNELS, _MOST_INPUTS = 16, 4096
 _LEAST_PAIRED_CHANNELS = 64  # with fewer, rounding costs more than multiplying saves
@@ -179,35 +178,51 @@ def _multiply(
             powers[2 * task], powers[2 * task + 1] = signal.value.total(), (gain.value * live_rows.value).total()
 
 
-def _launch(spec: _Spec, sources: Sequence[Source], weight: torch.Tensor, y: torch.Tensor, epilogue: Epilogue) -> bool:
-    isa, voxels, wanted = machine.host().isa, math.prod(y.shape[2:]), partitions.TASKS_PER_THREAD * threads.count()
-    space = _Workspace(spec, isa)
+@Kernel
+def _judge(k: Builder, spec: None, powers: Pointer, tasks: Value, spoilt: Table) -> None:
+    for _ in k.tasks():
+        signal, noise = (k.variable(k.integer(0).to("double")) for _ in range(2))
+        for task in k.range(tasks):
+            signal.value += powers[2 * task].to("double")
+            noise.value += powers[2 * task + 1].to("double")
+        allowed = signal.value * _LARGEST_ERROR**2
+        with k.when(~((noise.value * _ROUNDING_NOISE <= allowed) & (allowed < math.inf))):
+            spoilt[0] = 1
+
+
+def gains_in_pairs(geometry: Convolution) -> bool:
+    return bool(machine.host().isa.pair_multiplier) and min(geometry.inputs, geometry.outputs) >= _LEAST_PAIRED_CHANNELS
+
+
+def convolve(job: Job, weight: Buffer, spoilt: Buffer | None = None) -> None:
+    """Into a dense float32 volume.
+
+    Given a flag, it multiplies in pairs, and sets that if a value is not finite or if products cancel.
+    """
+    (sources, y, _, epilogue), isa = job, machine.host().isa
+    spec = _Spec(tuple(map(SourceSpec.of, sources)), len(weight), EpilogueSpec.of(epilogue), spoilt is not None)
+    space, voxels = _Workspace(spec, isa), math.prod(y.shape[2:])
     fitting = min(max(isa.level2_bytes // 2 // (4 * space.pitch), _MOST_ROWS // 4), _MOST_ROWS)
     blocks = ceil_div(voxels, _ROWS_IF_RESIDENT if space.is_resident else fitting)
     block_rows = round_up(ceil_div(voxels, blocks), isa.tile_rows)
     blocks = len(y) * ceil_div(voxels, block_rows)
-    shares = min(ceil_div(wanted, blocks), space.panels)
-    addresses, powers = Addresses(sources, [None] * len(sources)), array("f", bytes(8 * blocks * shares))
-    _multiply(
-        *(spec, blocks * shares, y.numel() * space.inputs // isa.lanes, space.floats(block_rows)),
-        sources=addresses.words,
-        weight=weight,
-        y=y,
-        voxels=voxels,
-        block_rows=block_rows,
-        shares=shares,
-        residual=epilogue.residual,
-        powers=powers,
-        **epilogue_arguments(epilogue, spec.outputs),
-    )
-    if step := recorder.open_step():
-        step.method = "direct, 16-bit" if spec.in_pairs else "direct"
-    return sum(powers[1::2]) * _ROUNDING_NOISE <= sum(powers[::2]) * _LARGEST_ERROR**2 < math.inf
-
-
-def convolve(sources: Sequence[Source], weight: torch.Tensor, y: torch.Tensor, epilogue: Epilogue, half: bool) -> None:
-    """Into a dense float32 volume. `half` gives way to float32 if a value is not finite, or if products cancel."""
-    spec = _Spec(tuple(map(SourceSpec.of, sources)), len(weight), EpilogueSpec.of(epilogue), in_pairs=False)
-    gains = machine.host().isa.pair_multiplier and min(weight.shape[:2]) >= _LEAST_PAIRED_CHANNELS
-    if not (half and gains and _launch(spec._replace(in_pairs=True), sources, weight, y, epilogue)):
-        _launch(spec, sources, weight, y, epilogue)
+    shares = min(ceil_div(partitions.TASKS_PER_THREAD * threads.count(), blocks), space.panels)
+    powers = spoilt and buffers.empty((blocks * shares, 2))
+    with draft.noting(method="direct, 16-bit" if spoilt else "direct"):
+        _multiply(
+            spec,
+            blocks * shares,
+            y.numel() * space.inputs // isa.lanes,
+            space.floats(block_rows),
+            sources=addresses(sources),
+            weight=weight,
+            y=y,
+            voxels=voxels,
+            block_rows=block_rows,
+            shares=shares,
+            residual=epilogue.residual,
+            powers=powers,
+            **epilogue_arguments(epilogue, spec.outputs),
+        )
+    if spoilt:
+        _judge(None, 1, 0, powers=powers, tasks=blocks * shares, spoilt=spoilt)

@@ -10,8 +10,8 @@ from voxboost.cpu.convolution.tiling import Grid
 from voxboost.cpu.microkernel import Matrix
 from voxboost.cpu.sources import Reader
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.kernel import Kernel
 from voxboost.jit.values import Pointer, Real, Table, Value
+from voxboost.plan.kernel import Kernel
 
 GATHER, MULTIPLY, SCATTER = range(3)
 

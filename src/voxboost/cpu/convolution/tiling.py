@@ -136,7 +136,7 @@ class Grid:
 
     def prefetcher(self, volume: Pointer, first: Value, count: Value, parts: int) -> Prefetcher:
         """Fetches the rows of a later block of tiles, a part at each point, while the processor only multiplies."""
-        k, tile, pair = self.k, self.tile(volume, first), 2 * CACHE_LINE // volume.dtype.itemsize
+        k, tile, pair = self.k, self.tile(volume, first), 2 * CACHE_LINE // volume.itemsize
         length = (count * self.run + parts * pair - 1) // (parts * pair) * pair
 
         def prefetch(d: Value, h: Value, part: Value) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from voxboost.core import torch_scripts
+from voxboost.core import torch_scripts, torch_versions
 from voxboost.integrations import checkpoints, model_files
 from voxboost.integrations.bundles.configuration import Configuration
 from voxboost.integrations.bundles.errors import BadBundle, blaming
@@ -53,7 +53,9 @@ class Weights:
         """Gives the networks. `rebuild` makes them anew, which shows the weights that are left to chance."""
         networks, configuration = networks_of(self._configuration), self._configuration
         built_from, self.files = self.files, []
-        before = {name: (each, each._version, each.detach().clone()) for name, each in _parameters(networks)}
+        before = {
+            name: (each, torch_versions.version_of(each), each.detach().clone()) for name, each in _parameters(networks)
+        }
         if self._given:
             if len(networks) > 1:
                 raise ValueError(f"--weights is one file, but it has {len(networks)} networks")
@@ -63,7 +65,7 @@ class Weights:
         untouched = {
             name: each
             for name, each in _parameters(networks)
-            if name in before and (each is before[name][0] and each._version == before[name][1])
+            if name in before and (each is before[name][0] and torch_versions.version_of(each) == before[name][1])
             if each.equal(before[name][2])
         }
         again = dict(_parameters(rebuild())) if untouched else {}

@@ -14,7 +14,7 @@ import numpy
 import torch
 from torch import nn
 
-from voxboost.core import devices, files, ledger, torch_graphs
+from voxboost.core import devices, files, ledger, torch_graphs, torch_private
 from voxboost.core.messages import cause
 from voxboost.integrations.nnunet import fallback, interface, plans
 from voxboost.integrations.nnunet.labels import Labels
@@ -66,7 +66,7 @@ class Exporter:
         predictor, states = self._predictor, self._predictor.list_of_parameters
         if states and (devices.is_gpu(predictor.device) or torch_graphs.is_compiled(predictor.network)):
             network = _network(predictor)
-            return [network], Folds(getattr(network, "_orig_mod", network), states)
+            return [network], Folds(getattr(network, torch_private.UNCOMPILED, network), states)
         return self._twins, None
 
     def predict(

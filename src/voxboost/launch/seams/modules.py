@@ -57,13 +57,13 @@ class _Router:
         self._has_met_volumes |= (has_volumes := any(map(kinds.is_volume_layer, parts)))
         if not self._has_met_volumes:
             return [(part, self._stock) for part in parts]
-        from voxboost.launch.seams import calls
+        from voxboost.launch.seams import entering
 
         if has_volumes and (kinds.uses_pooling_indices(model) or not self._careful.isdisjoint(map(id, parts))):
             self._careful.update(map(id, parts))
         direct = self._settings.minding_ties(kinds.index_pools(model))
         return [
-            (part, calls.call_for(part, self._stock, direct if id(part) in self._careful else self._settings))
+            (part, entering.call_for(part, self._stock, direct if id(part) in self._careful else self._settings))
             for part in parts
         ]
 

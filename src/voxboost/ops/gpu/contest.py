@@ -12,7 +12,7 @@ import torch
 
 from voxboost.core import devices
 from voxboost.core.messages import cause
-from voxboost.ops import autocast, layout
+from voxboost.ops import autocast, conversions
 from voxboost.ops.checks import Declined
 from voxboost.ops.gpu.networks import MARGIN
 from voxboost.pending import history
@@ -95,7 +95,11 @@ def _with_conversion(run: Run, setting: Setting) -> Run:
         result = run(x, *others)
         y, *rest = [result] if isinstance(result, torch.Tensor) else result
         if y.dim() == x.dim() == 5:
-            y = layout.like_input(y, x) if setting is Setting.ALONE else layout.quickly_as(y, channels_first=False)
+            y = (
+                conversions.like_input(y, x)
+                if setting is Setting.ALONE
+                else conversions.quickly_as(y, channels_first=False)
+            )
         return y, *rest
 
     return converted

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -12,18 +13,28 @@ from voxboost.core import devices
 from voxboost.core.geometry import Windows, is_channels_last
 from voxboost.ops import autocast, checks, max_pooling, resampling, resampling_weights
 from voxboost.ops.checks import Declined
-from voxboost.ops.gpu import gradients, trial
-from voxboost.ops.gpu.contest import Contest, Run
-from voxboost.ops.operator import Call, How
+from voxboost.ops.gpu import at_once, gradients, networks, trial
+from voxboost.ops.gpu.contest import Contest, Run, Verdict
+from voxboost.ops.operator import Call, Decision, How
 from voxboost.ops.resampling import Request
-from voxboost.pending import history
+from voxboost.pending import history, placeholders
 
 _MOST_TAPS = 2**15 - 1  # what an int16 can number
 
 
 def _check_layout(x: torch.Tensor) -> None:
-    if not is_channels_last(x):
+    checks.require(x.dim() == 5)
+    if not is_channels_last(placeholders.likeness(x)):
         raise Declined("channels-first input, which stock handles without converting")
+
+
+def _judge(name: str, details: Hashable, call: Call, how: How, ours: Run) -> Verdict:
+    operands = [placeholders.likeness(call.input)]
+
+    def prepare() -> Contest:
+        return Contest(trial.triton(ours), lambda x: call.operator.definition(x, *call[1:]), operands)
+
+    return trial.won(trial.judge(name, (call.input.shape[1], details), operands, how.place, prepare), how.place)
 
 
 def _plan(x: torch.Tensor, where: Windows) -> Any:
@@ -55,24 +66,21 @@ class _MaxPool(torch.autograd.Function):
         return ctx.plan.unpool(gradients.dense(gradient), taps), None, None
 
 
-@max_pooling.max_pool3d.kernel("cuda")
-def _max_pool(call: Call, how: How) -> Any:
-    x, return_indices = call.input, call.return_indices
-    _check_layout(x)
-    where = max_pooling.sliding_windows(call)
-    details = x.shape[-4], _windows_without_sizes(where), bool(return_indices)
+def _max_pool(where: Windows, with_indices: bool, x: torch.Tensor) -> Any:
+    if x.requires_grad and torch.is_grad_enabled():
+        y, indices = _MaxPool.apply(x, where, with_indices)
+    else:
+        y, indices, _ = _plan(x, where).pool(gradients.dense(x), False, with_indices)
+    return (y, indices) if with_indices else y
 
-    def ours(x: torch.Tensor) -> Any:
-        volume = checks.batched(x)
-        if x.requires_grad and torch.is_grad_enabled():
-            y, indices = _MaxPool.apply(volume, where, return_indices)
-        else:
-            y, indices, _ = _plan(volume, where).pool(gradients.dense(volume), False, return_indices)
-        y = checks.batched_like(y, x)
-        return (y, checks.batched_like(indices, x)) if return_indices else y
 
-    trial.choose("max pooling", details, [x], how.place, lambda: _contest(call, ours))
-    return ours(x)
+@max_pooling.max_pool3d.node("cuda")
+def _decide_max_pooling(call: Call, how: How) -> Decision:
+    _check_layout(call.input)
+    where, with_indices = max_pooling.sliding_windows(call), bool(call.return_indices)
+    ours = functools.partial(_max_pool, where, with_indices)
+    verdict = _judge("max pooling", (_windows_without_sizes(where), with_indices), call, how, ours)
+    return at_once.decision(call, how, verdict, ours, [call.input])
 
 
 @functools.lru_cache(1024)
@@ -80,10 +88,6 @@ def _windows_without_sizes(where: Windows) -> tuple[Any, ...]:
     if math.prod(axis.kernel for axis in where.axes) > _MOST_TAPS or math.prod(where.input_size) >= 2**31:
         raise Declined("the window or one channel is too large")
     return tuple(axis[2:] for axis in where.axes)
-
-
-def _contest(call: Call, ours: Run) -> Contest:
-    return Contest(trial.triton(ours), lambda x: call.operator.definition(x, *call[1:]), [call.input])
 
 
 @functools.lru_cache(256)
@@ -107,23 +111,21 @@ class _Resample(torch.autograd.Function):
         return _Resample.apply(gradient, *ctx.arguments), None, None, None
 
 
-@resampling.avg_pool3d.kernel("cuda")
-@resampling.interpolate.kernel("cuda")
-def _resample(call: Call, how: How) -> torch.Tensor:
-    x, request = call.input, resampling.request_of(call)
+def _resample(request: Request, dtype: torch.dtype, is_fixed: bool, x: torch.Tensor) -> torch.Tensor:
+    if not is_fixed:
+        return _Resample.apply(x, request, False, dtype)
+    tables = networks.current().kept(request, lambda: _tables(request, False, x.device))
+    return cuda.kernels("resampling").resample(gradients.dense(x), tables, dtype)
+
+
+@resampling.avg_pool3d.node("cuda")
+@resampling.interpolate.node("cuda")
+def _decide_resampling(call: Call, how: How) -> Decision:
+    x, request, is_fixed = call.input, resampling.request_of(call), bool(how.place and how.place.is_fixed)
     _check_layout(x)
-    fixed = how.place.network if how.place and how.place.network.is_fixed else None
-    if devices.is_capturing(x.device) and not fixed:
+    if devices.is_capturing(x.device) and not is_fixed:
         raise Declined("a CUDA graph would outlive this kernel's tables")
-    dtype = autocast.output_dtype(resampling.STOCK[request.method], x)
-
-    def ours(x: torch.Tensor) -> torch.Tensor:
-        return checks.batched_like(_Resample.apply(checks.batched(x), request, False, dtype), x)
-
+    ours = functools.partial(_resample, request, autocast.output_dtype(resampling.STOCK[request.method], x))
     ratios = tuple((axis.kernel, round(math.log2(axis.output / axis.input))) for axis in request.where.axes)
-    trial.choose(f"{request.method} resampling", (x.shape[-4], ratios), [x], how.place, lambda: _contest(call, ours))
-    if not fixed:
-        return ours(x)
-    tables = fixed.kept(request, lambda: _tables(request, False, x.device))
-    y = cuda.kernels("resampling").resample(gradients.dense(checks.batched(x)), tables, dtype)
-    return checks.batched_like(y, x)
+    verdict = _judge(f"{request.method} resampling", ratios, call, how, functools.partial(ours, False))
+    return at_once.decision(call, how, verdict, functools.partial(ours, is_fixed), [x])

@@ -27,13 +27,20 @@ _trying = threading.Lock()
 def choose(
     name: str, details: Hashable, operands: Operands, place: Place | None, prepare: Callable[[], Contest]
 ) -> str:
-    """The name of the candidate to run. Calls whose operands are within a factor of two in size share a verdict.
+    """The name of the candidate to run now, for a call that is not on the tape."""
+    return note(judge(name, details, operands, place, prepare), place)
+
+
+def judge(
+    name: str, details: Hashable, operands: Operands, place: Place | None, prepare: Callable[[], Contest]
+) -> Verdict:
+    """Calls whose operands are within a factor of two in size share a verdict.
 
     Only the operands' dtypes and sizes are read. `prepare` is called if there is no verdict yet.
     """
     if devices.must_repeat():
         raise Declined("in deterministic mode, no timing may decide what runs")
-    if place and place.network.prefers_stock:
+    if place and place.prefers_stock:
         raise Declined(networks.STOCK_IS_FASTER)
     x: Any = operands[0]
     records = torch.is_grad_enabled()
@@ -46,13 +53,25 @@ def choose(
     key = name, details, *sizes, setting, flags, x.get_device()
     if (verdict := verdicts.get(key)) is None:
         verdict = verdicts[key] = _first_verdict(name, key[:-1], x.device, setting, prepare)
+    return verdict
+
+
+def note(verdict: Verdict, place: Place | None, number: int | None = None) -> str:
+    """Adds its times to the network's, and reports it. Gives the winner, or raises `Declined` if that is stock."""
     if place and verdict.stocks:
-        place.network.times[place.number] = Times(verdict.ours, verdict.stocks)
+        networks.current().count(Times(verdict.ours, verdict.stocks), place.device, number)
     if verdict.winner is None:
         raise Declined(verdict.reason)
     if step := recorder.open_step():
         step.method = f"{verdict.winner} ({verdict.reason})"
     return verdict.winner
+
+
+def won(verdict: Verdict, place: Place | None) -> Verdict:
+    """For a decision, whose runs must each `note` it. Raises `Declined` if stock is to run."""
+    if verdict.winner is None:
+        note(verdict, place)
+    return verdict
 
 
 def triton(run: Run) -> dict[str, Run]:

@@ -15,9 +15,9 @@ import torch
 from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.core.contraction import SLOTS, Labels, Slots, sizes_of
 from voxboost.cpu import bilinear as kernels
-from voxboost.jit import buffers
 from voxboost.ops import checks, handover
 from voxboost.ops.checks import Declined
+from voxboost.plan import allocation
 
 _EPILOGUE_STEPS = 8  # what finishing a register tile costs, in steps of its depth
 _PACKING_ROWS = {False: 12, True: 24}  # what copying the core costs, in rows of the batch; by whether it flips
@@ -119,7 +119,7 @@ def _core_derivative(form: _Form, total: torch.Tensor | None, dtype: torch.dtype
     own = form.labels[form.pattern.core]
     shape = form.shape(own)
     result = (
-        buffers.allocate(shape, [math.prod(shape[i + 1 :]) for i in range(len(shape))], dtype)
+        allocation.allocate(shape, [math.prod(shape[i + 1 :]) for i in range(len(shape))], dtype)
         if total is None
         else total
     )

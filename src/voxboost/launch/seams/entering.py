@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from voxboost.core import kinds, ledger, torch_graphs
+from voxboost.core import kinds, ledger, torch_graphs, torch_versions
 from voxboost.core.settings import Settings
 from voxboost.core.stand_in import StandIn
 from voxboost.eager import watching
@@ -22,8 +22,8 @@ def call_for(module: nn.Module, stock: Call, settings: Settings) -> Call:
     if isinstance(module, StandIn) or not watching.is_torch_supported():
         return stock
     if isinstance(module, forwards.TRANSFORMERS) or not any(map(kinds.is_volume_layer, module.modules())):
-        is_worth_it = isinstance(module, forwards.TRANSFORMERS) or len(module._modules) > 0
-        return functools.partial(_unwatched, stock) if is_worth_it else stock
+        is_worth_it = isinstance(module, forwards.TRANSFORMERS) or torch_versions.has_children(module)
+        return functools.partial(forwards.call_part, stock) if is_worth_it else stock
     return functools.partial(_enter, stock, settings)
 
 
@@ -65,10 +65,3 @@ def _watched(stock: Call, settings: Settings, module: nn.Module, /, *args: Any, 
         return stock(module, *args, **kwargs)
     unhelped = forwards.unhelped_calls(module)
     return watching.call(stock, (module, *args), kwargs, settings, unhelped=unhelped, model=module)
-
-
-def _unwatched(stock: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if not forwards.should_step_out(module, args, kwargs):
-        return stock(module, *args, **kwargs)
-    with watching.unwatched():
-        return stock(module, *args, **kwargs)
