@@ -31,3 +31,21 @@ def test_guided_backpropagation(norm):
 @pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda bias: bias.data])
 def test_a_norms_bias_changes_before_the_backward_pass(norm, alias):
     assert_same_slopes(norm, between=lambda model: alias(model[1].bias).add_(1))
+
+
+BEFORE_A_SIGN = {
+    "nothing": nn.Identity(),
+    "norm": nn.InstanceNorm3d(8),
+    "norm and activation": nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU()),
+    "activation": nn.ReLU(),
+    "max pooling": nn.MaxPool3d(2),
+    "average pooling": nn.AvgPool3d(2),
+    "upsampling": nn.Upsample(scale_factor=2),
+}
+
+
+@pytest.mark.parametrize("name", BEFORE_A_SIGN)
+def test_a_gradient_of_zeros_that_has_no_memory(name):
+    model, _ = twins(nn.Sequential(nn.Conv3d(8, 8, 3), BEFORE_A_SIGN[name]))
+    x = torch.randn(1, 8, 6, 6, 6, requires_grad=True)
+    assert not any(each.any() for each in torch.autograd.grad(model(x).sgn().sum(), [x, *model.parameters()]))

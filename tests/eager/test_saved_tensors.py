@@ -145,3 +145,16 @@ def test_changes_between_the_passes(name, rank, channels_last):
         if not all(distance(mine, theirs, floor) < tolerance for mine, theirs in zip(found, expected, strict=True)):
             faults.append((*case[2:], "differs"))
     assert not faults and (compared >= 24 or (name, rank) == ("warp", 1))
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.PReLU, nn.SiLU])
+@pytest.mark.parametrize("norm", [nn.BatchNorm3d(CHANNELS), nn.GroupNorm(2, CHANNELS)], ids=["batch", "group"])
+def test_an_activation_does_not_see_its_norms_new_weight(norm, activation):
+    stock = nn.Sequential(nn.Conv3d(3, CHANNELS, 3), copy.deepcopy(norm), activation(), nn.Conv3d(CHANNELS, 3, 1))
+    stock[1].bias.data.normal_()
+    x, found = torch.randn(2, 3, 6, 6, 6), []
+    for model in (voxboost.accelerate(copy.deepcopy(stock)), stock):
+        y = model(x)
+        model[1].weight.data.mul_(2)
+        found.append(torch.autograd.grad(y.square().sum(), [model[0].weight, *model[1:].parameters()]))
+    assert max(map(distance, *found)) < 1e-4

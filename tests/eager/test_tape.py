@@ -297,3 +297,53 @@ def test_no_tensor_of_a_call_stays_on_the_tape():
     references = weakref.ref(x), weakref.ref(ours.last.weight), weakref.ref(ours(x))
     del ours, x
     assert tape.entries and not any(reference() is not None for reference in references)
+
+
+class Tripled(torch.Tensor):
+    """It stands for three times what it stores, which only the dispatcher is told."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        return function(*(each.stored * 3 if type(each) is cls else each for each in args), **kwargs or {})
+
+
+@pytest.mark.parametrize("position", range(3))
+@pytest.mark.parametrize("kind", ["subclass", "subclass without memory", "zeros without memory"])
+@torch.no_grad()
+def test_a_tensor_whose_values_are_not_at_its_address_is_not_replayed(kind, position):
+    operands = [example(), torch.randn(8, 8, 3, 3, 3), torch.randn(8)]
+    model = voxboost.accelerate(Net(lambda m, x: F.conv3d(*operands).relu()))
+    model(example()), model(example())
+    stored = operands[position]
+    operands[position] = {
+        "subclass": lambda: torch.Tensor._make_subclass(Tripled, stored),
+        "subclass without memory": lambda: torch.Tensor._make_wrapper_subclass(Tripled, stored.shape),
+        "zeros without memory": lambda: torch._efficientzerotensor(stored.shape),
+    }[kind]()
+    operands[position].stored = stored
+    assert torch.allclose(model(example()), F.conv3d(*operands).relu(), atol=1e-4)
+
+
+LATER_USES = {
+    "written to": lambda y: y.mul_(2),
+    "spent": lambda y: F.adaptive_avg_pool3d(y.relu(), 1),
+    "read by stock": lambda y: y.relu().amax(1),
+}
+
+
+@pytest.mark.parametrize("use", LATER_USES)
+@pytest.mark.parametrize("is_traced", [False, True])
+@torch.no_grad()
+def test_a_linear_layer_that_waits_keeps_its_input(is_traced, use):
+    def body(m, x):
+        y = m.wide(x)
+        return m.mlp(y.movedim(1, -1)), LATER_USES[use](y)
+
+    stock, x = Net(body).eval(), example()
+    stock.wide, stock.mlp = nn.Conv3d(8, 32, 3), nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32))
+    expected = stock(x)
+    ours = voxboost.accelerate(torch.jit.trace(stock, x) if is_traced else stock)
+    for _ in range(2):
+        assert max(map(distance, ours(x), expected)) < 1e-5

@@ -47,6 +47,7 @@ MAKE_WRAPPER_SUBCLASS = needed_name("Tensor._make_wrapper_subclass")
 FIX_WEAK_REFERENCE = unchecked_name("_fix_weakref")  # of a tensor or a storage, in older torch
 STORAGE_ADDRESS = needed_name("UntypedStorage._cdata")
 has_storage = needed("_C._has_storage")
+is_zero_tensor = needed("Tensor._is_zerotensor")
 storage_at = needed("_C._construct_storage_from_data_pointer")
 forbid_writing = needed("_C._set_throw_on_mutable_data_ptr")
 swap_memory = optional("UntypedStorage._swap_data_ptr_")

@@ -168,6 +168,11 @@ def forbids_own_operators() -> bool:
 
 
 def owns_memory(tensor: torch.Tensor) -> bool:
+    """False also for the zeros that autograd passes on after `sgn`, whose storage has no memory."""
+    return has_storage(tensor) and not torch_private.is_zero_tensor(tensor)
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
     """False for the batched gradients of `is_grads_batched`, for sparse tensors, and on a torch with a fault."""
     return not faults and bool(torch_private.has_storage(tensor))
 

@@ -234,7 +234,7 @@ def _is_in_memory(x: Any) -> bool:
 
 
 def _is_among(storage: torch.UntypedStorage, tensors: Sequence[torch.Tensor]) -> bool:
-    return any(torch_versions.owns_memory(x) and torch_versions.storage_of(x) is storage for x in tensors)
+    return any(torch_versions.has_storage(x) and torch_versions.storage_of(x) is storage for x in tensors)
 
 
 def ancestors(results: Iterable[Result]) -> list[Step]:

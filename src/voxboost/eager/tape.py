@@ -11,6 +11,7 @@ import torch
 
 from voxboost.core import devices, torch_versions
 from voxboost.core.trees import tensors_in
+from voxboost.ops import checks
 from voxboost.ops.gpu import networks
 from voxboost.pending import placeholders
 from voxboost.pending.placeholders import Shown
@@ -73,8 +74,11 @@ def _describe(arguments: Sequence[Any], key: list[Any], tensors: list[torch.Tens
                     raise _Untaped
                 key.append(each.device)
             key += each.shape, each.stride(), each.dtype, each.requires_grad, each.is_neg()
+            key.append(kind in checks.PLAIN or kind)  # a subclass may have only `__torch_dispatch__`
             if cell := placeholders.cell_of(each):
                 key += cell.value.primitive, cell.holds_tokens, cell.shows_whole(each)
+            elif not torch_versions.owns_memory(each):
+                raise _Untaped
             for position, earlier in enumerate(tensors):
                 if earlier is each:
                     key.append(position)

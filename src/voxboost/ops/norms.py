@@ -146,6 +146,7 @@ def checked(call: Call) -> Request:
     require(dtypes <= {x.dtype} or dtypes == {torch.float32})
     require(isinstance(request.eps, (int, float)) and request.eps > 0 and isinstance(request.momentum, (int, float)))
     require((mean is None) == (variance is None) and not history.needs_gradient(mean, variance))
+    require(mean is None or (mean.is_contiguous() and variance.is_contiguous()))
     if call.operator is group_norm:
         require(x.shape[1] % request.groups == 0 and x.numel() > request.groups)
     else:

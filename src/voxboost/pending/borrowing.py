@@ -52,7 +52,7 @@ def stop(tensors: Sequence[torch.Tensor] | None = None) -> None:
         if (value := reference()) and value.is_borrowed:
             by_storage.setdefault(id(torch_versions.storage_of(value.tensor)), []).append(reference)
     recent.clear()
-    storages = [id(torch_versions.storage_of(x)) for x in tensors or () if torch_versions.owns_memory(x)]
+    storages = [id(torch_versions.storage_of(x)) for x in tensors or () if torch_versions.has_storage(x)]
     for storage in list(by_storage) if tensors is None else storages:
         for reference in by_storage.pop(storage, ()):
             if (value := reference()) and value.is_borrowed:

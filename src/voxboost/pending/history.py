@@ -165,7 +165,7 @@ def link(x: torch.Tensor, rank: int | None = 5) -> torch.Tensor:
     return VoxboostLink.apply(x, None, rank) if needs_gradient(x) else alias_of(x, None, rank)
 
 
-def opened(x: torch.Tensor) -> torch.Tensor:
+def opened(x: torch.Tensor, is_read_later: bool = False) -> torch.Tensor:
     """The real tensor behind a placeholder, in our layout and with its history, for an operator that only reads it."""
     if not (cell := placeholders.cell_of(x)):
         return x
@@ -173,9 +173,10 @@ def opened(x: torch.Tensor) -> torch.Tensor:
     if data is None:
         cell.reveal()
         return x
-    if not torch.is_grad_enabled() or x.is_inference():
+    may_be_saved = torch.is_grad_enabled() and not x.is_inference()  # by the operator's node
+    cell.value.is_pinned |= may_be_saved or is_read_later
+    if not may_be_saved:
         return data
-    cell.value.is_pinned = True  # the operator's node may save it
     return VoxboostLink.apply(x, data, None) if x.requires_grad else alias_of(x, data)
 
 

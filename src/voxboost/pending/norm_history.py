@@ -28,6 +28,7 @@ class _Norm(NamedTuple):
     again: Callable[[torch.Tensor], torch.Tensor]  # its result, from its input
     operands: tuple[Any, ...]  # the input's link, the weight and the bias
     exposure: Exposure  # of the input
+    first_weight: torch.Tensor | None  # as the forward pass read it
 
 
 def record_norm(
@@ -48,7 +49,12 @@ def record_norm(
     parameters = [each and snapshot(each.values()) for each in value.inputs[2:]] if shown.waits else []
     y = history.record(value, shown, None, (link, weight, bias), backward, lambda _: [weight, bias, *kept.tensors()])
     y.grad_fn.norm = _Norm(  # type: ignore[union-attr]
-        gradients, statistics, lambda x: definition(x, statistics, *parameters), (link, weight, bias), kept.exposure
+        gradients,
+        statistics,
+        lambda x: definition(x, statistics, *parameters),
+        (link, weight, bias),
+        kept.exposure,
+        parameters[0] if parameters else None,
     )
     return y
 
@@ -92,7 +98,7 @@ class _Activated:
         result, weight, bias, slopes, *kept = saved
         if any(each.is_revealed for each in self.result) and not torch.is_grad_enabled():
             return None, None, None, None, from_result(self._activation, gradient, result)
-        if not any(each.is_revealed for each in self._inputs):
+        if not (any(each.is_revealed for each in self._inputs) or self._has_changed(weight)):
             operands = self._kept.tensor(kept), weight, bias, slopes
             return *self._norm.gradients(gradient, operands, self._norm.statistics, self._activation, wanted[:4]), None
         with torch.no_grad():
@@ -100,6 +106,11 @@ class _Activated:
         arguments = history.filled(self._link, y), slopes
         for_y, for_slopes = history.through_definition(self._definition, arguments, (True, wanted[3]), gradient)
         return None, None, None, for_slopes, for_y
+
+    def _has_changed(self, weight: torch.Tensor | None) -> bool:
+        """Through `.data`. Stock's norm then sees the new weight, but its activation does not. A GPU would stall."""
+        first = self._norm.first_weight
+        return weight is not None and first is not None and weight.is_cpu and not torch.equal(weight, first)
 
     def _definition(self, y: torch.Tensor, slopes: torch.Tensor | None) -> torch.Tensor:
         return self._activation._replace(slopes=None if slopes is None else slopes.to(y.dtype)).stock(y)

@@ -231,7 +231,7 @@ def cell_of(x: object) -> Cell | None:
     """None unless it is a placeholder, or a view of one, that is still to be revealed."""
     if not unrevealed or type(x) is torch.nn.Parameter:  # making one of a placeholder reveals that
         return None
-    if not (isinstance(x, torch.Tensor) and torch_versions.owns_memory(x)):
+    if not (isinstance(x, torch.Tensor) and torch_versions.has_storage(x)):
         return None
     return getattr(torch_versions.storage_of(x), "voxboost_cell", None)
 
