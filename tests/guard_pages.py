@@ -8,8 +8,8 @@ import torch
 from voxboost.plan import allocation, releasing, threads
 from voxboost.plan.buffers import Buffer
 from voxboost.plan.plans import Plan
+from voxboost.runtime.executable import FIRST_GIVEN_BLOCK, NUMBERS, Executable, Instruction, Stopped
 from voxboost.runtime.loop import IF_SET
-from voxboost.runtime.program import FIRST_GIVEN_BLOCK, NUMBERS, Program, Step, Stopped
 
 _PAGE = mmap.PAGESIZE
 _NO_ACCESS = 0
@@ -63,8 +63,8 @@ def _run_guarded(plan, launch, blocks, side):
 
     scratch = guarded_bytes(step.threads * step.scratch_bytes, side)
     arguments = list(map(moved, (launch.arguments[name] for name in launch.routine.kinds), step.arguments))
-    step = Step(*step[:5], (NUMBERS, scratch.data_ptr()), step.scratch_bytes, arguments)
-    Program([step], threads.openmp()).run([])
+    step = Instruction(*step[:5], (NUMBERS, scratch.data_ptr()), step.scratch_bytes, arguments)
+    Executable([step], threads.openmp()).run([])
     for start, stop, copy in copies:
         ctypes.memmove(start, copy.data_ptr(), stop - start)
     return True

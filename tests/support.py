@@ -117,7 +117,7 @@ def only_plan(monkeypatch):
         def stepper(self, addresses):
             return lambda step: True
 
-    monkeypatch.setattr("voxboost.plan.plans.Program", Idle)
+    monkeypatch.setattr("voxboost.plan.plans.Executable", Idle)
     monkeypatch.setattr("voxboost.cpu.self_test.failure", lambda: None)
     return planned
 

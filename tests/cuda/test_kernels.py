@@ -60,7 +60,7 @@ def few_programs(monkeypatch):
     from voxboost.cuda import normalization
 
     monkeypatch.setattr(normalization, "PROGRAMS", 4)
-    monkeypatch.setattr(normalization, "plan", normalization.Plan)  # which remembers nothing
+    monkeypatch.setattr(normalization, "plan", normalization.Launches)  # which remembers nothing
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

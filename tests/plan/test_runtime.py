@@ -13,8 +13,8 @@ from voxboost.jit.routine import Routine
 from voxboost.jit.values import Table, Value
 from voxboost.plan import threads
 from voxboost.runtime import program, team
+from voxboost.runtime.executable import FIRST_GIVEN_BLOCK, NUMBERS, Executable, Instruction, Stopped
 from voxboost.runtime.loop import IF_CLEAR, IF_SET
-from voxboost.runtime.program import FIRST_GIVEN_BLOCK, NUMBERS, Program, Step, Stopped
 
 
 @Routine
@@ -26,12 +26,14 @@ def add_neighbour(k: Builder, factor: int, cells: Table, count: Value) -> None:
 
 def step(number, count, workers=1, factor=1, **options):
     cells = [(FIRST_GIVEN_BLOCK, 8 * count * ((number + side) % 2)) for side in (0, 1)]
-    return Step(add_neighbour, factor, range(count), threads=workers, arguments=[cells, (NUMBERS, count)], **options)
+    return Instruction(
+        add_neighbour, factor, range(count), threads=workers, arguments=[cells, (NUMBERS, count)], **options
+    )
 
 
 def run(steps, count, openmp=None, flag=0):
     cells, flags = array("q", [0] * 2 * count), array("q", [flag])
-    Program(steps, openmp).run([cells.buffer_info()[0], flags.buffer_info()[0]])
+    Executable(steps, openmp).run([cells.buffer_info()[0], flags.buffer_info()[0]])
     return cells
 
 
@@ -56,7 +58,7 @@ def test_a_flag_picks_the_steps_and_only_those_are_compiled(flag):
 
 
 def test_a_step_without_a_routine_stops_the_run():
-    steps = [step(0, 3), Step(None, when=IF_SET, flag=(FIRST_GIVEN_BLOCK + 1, 0)), step(1, 3)]
+    steps = [step(0, 3), Instruction(None, when=IF_SET, flag=(FIRST_GIVEN_BLOCK + 1, 0)), step(1, 3)]
     assert run(steps, 3)[0] == 2
     with pytest.raises(Stopped):
         run(steps, 3, flag=1)
@@ -70,7 +72,7 @@ def test_ctrl_c_gets_through_in_the_middle_of_one_long_launch(monkeypatch):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            Program([long], None).run([cells.buffer_info()[0]])
+            Executable([long], None).run([cells.buffer_info()[0]])
     finally:
         signal.signal(signal.SIGINT, before)
     assert sum(cells) == 10
@@ -85,7 +87,5 @@ def test_short_launches_share_one_parallel_region(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the other systems' runs are short of time")
 def test_it_imports_no_torch():
-    code = (
-        "import sys; from voxboost.runtime.program import *; Program([], None).run([]); print('torch' in sys.modules)"
-    )
-    assert python("-c", code).strip() == "False"
+    code = "import sys; from voxboost.runtime.executable import *; Executable([], None).run([])"
+    assert python("-c", f"{code}; print('torch' in sys.modules)").strip() == "False"

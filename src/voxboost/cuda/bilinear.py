@@ -9,7 +9,7 @@ import triton.language as tl
 
 from voxboost.core import torch_versions
 from voxboost.cuda import launching
-from voxboost.cuda.launching import Launch
+from voxboost.cuda.launching import TritonLaunch
 
 _BLOCK = 32
 _PROGRAMS = 512  # with fewer tiles than this, a long sum is split as well
@@ -57,7 +57,7 @@ def _precision(dtype: torch.dtype) -> str:
 
 
 @functools.lru_cache(launching.PLANS)
-def _contraction(batch: int, shape: Sequence[int], strides: Sequence[int], precision: str) -> tuple[int, Launch]:
+def _contraction(batch: int, shape: Sequence[int], strides: Sequence[int], precision: str) -> tuple[int, TritonLaunch]:
     """And the number of parts into which it splits each sum."""
     rows, length, columns = shape
     tiles = triton.cdiv(batch, _BLOCK) * triton.cdiv(rows, _BLOCK)
@@ -67,7 +67,7 @@ def _contraction(batch: int, shape: Sequence[int], strides: Sequence[int], preci
     names = "B", "R", "P", "Q", "stride_r", "stride_p", "stride_q", "span"
     numbers = dict(zip(names, (batch, *shape, *strides, span), strict=True))
     elements = max(reach, batch * max(splits * rows, length, columns))
-    return splits, Launch(_contract, (tiles, splits), elements, PRECISION=precision, BLOCK=_BLOCK, **numbers)
+    return splits, TritonLaunch(_contract, (tiles, splits), elements, PRECISION=precision, BLOCK=_BLOCK, **numbers)
 
 
 def contract(core: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -79,10 +79,10 @@ def contract(core: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> tor
 
 
 @functools.lru_cache(launching.PLANS)
-def _outer_product(batch: int, rows: int, length: int, columns: int, precision: str) -> Launch:
+def _outer_product(batch: int, rows: int, length: int, columns: int, precision: str) -> TritonLaunch:
     grid = [triton.cdiv(rows, _BLOCK) * length * triton.cdiv(columns, _BLOCK)]
     elements = max(rows * length * columns, batch * max(rows, length, columns))
-    return Launch(_outer, grid, elements, B=batch, R=rows, P=length, Q=columns, PRECISION=precision, BLOCK=_BLOCK)
+    return TritonLaunch(_outer, grid, elements, B=batch, R=rows, P=length, Q=columns, PRECISION=precision, BLOCK=_BLOCK)
 
 
 def outer(first: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ import triton.language as tl
 from voxboost.core import devices
 from voxboost.core.geometry import Samples
 from voxboost.cuda import launching
-from voxboost.cuda.launching import Launch, coordinates
+from voxboost.cuda.launching import TritonLaunch, coordinates
 
 
 @triton.jit
@@ -55,11 +55,11 @@ def _label(
 
 
 @functools.lru_cache(launching.PLANS)
-def _plan(shape: Sequence[int], size: Sequence[int], regions: bool) -> Launch:
+def _plan(shape: Sequence[int], size: Sequence[int], regions: bool) -> TritonLaunch:
     (_, height, width, classes), voxels = shape, math.prod(size)
     numbers = dict(zip(("H", "W", "OD", "OH", "OW"), (height, width, *size), strict=True)) | launching.tile(classes)
     grid = launching.grid_over(voxels, classes)[:1]
-    return Launch(_label, grid, max(math.prod(shape), voxels), total=voxels, REGIONS=regions, **numbers)
+    return TritonLaunch(_label, grid, max(math.prod(shape), voxels), total=voxels, REGIONS=regions, **numbers)
 
 
 def label(logits: torch.Tensor, samples: Sequence[Samples], regions: bool) -> torch.Tensor:

@@ -18,7 +18,7 @@ _ALIGNMENT = 16  # bytes; Triton compiles another kernel for an address that is 
 _TAKES_CONSTANTS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 3)  # as arguments of a compiled kernel
 
 
-class Launch:
+class TritonLaunch:
     """A kernel with its grid and its numbers. A call gives the tensors, which come first in its signature.
 
     Triton spends longer on finding the compiled kernel for a call's arguments than a GPU does on a small layer. So

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from voxboost.core.geometry import Axis
 from voxboost.cuda import launching
-from voxboost.cuda.launching import Launch, Volume, coordinates
+from voxboost.cuda.launching import TritonLaunch, Volume, coordinates
 
 Pass = tuple[Axis, ...]
 _MOST_OVERLAP = 4  # windows over each voxel, up to which one pass is the cheaper way
@@ -117,13 +117,13 @@ class _Step:
         elements, geometry = max(self.input.elements, self.output.elements), _geometry(axes, channels)
         inputs, outputs = self.input.voxels, self.output.voxels
         counts = dict(zip(("ND", "NH", "NW"), map(_windows_over_a_voxel, axes), strict=True))
-        self.pool = Launch(_pool, launching.grid_over(outputs, channels), elements, total=outputs, **geometry)
-        self.unpool = Launch(
+        self.pool = TritonLaunch(_pool, launching.grid_over(outputs, channels), elements, total=outputs, **geometry)
+        self.unpool = TritonLaunch(
             _unpool, launching.grid_over(inputs, channels), elements, total=inputs, **counts, **geometry
         )
 
 
-class Plan:
+class Launches:
     def __init__(self, batch: int, channels: int, axes: Pass) -> None:
         self._steps = [_Step(batch, channels, each) for each in _passes(axes)]
 
@@ -152,4 +152,4 @@ class Plan:
         return gradient
 
 
-plan = functools.lru_cache(launching.PLANS)(Plan)
+plan = functools.lru_cache(launching.PLANS)(Launches)

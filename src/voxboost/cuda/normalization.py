@@ -14,7 +14,7 @@ import triton.language as tl
 
 from voxboost.cuda import launching
 from voxboost.cuda.activation import activate, backpropagate
-from voxboost.cuda.launching import Launch, Volume
+from voxboost.cuda.launching import TritonLaunch, Volume
 
 PROGRAMS = 2048  # about what keeps the largest devices busy
 _POOLED_AT_ONCE = 256
@@ -201,7 +201,7 @@ def _input_gradient(
         tl.store(result + offsets, total * inverse, exists)
 
 
-class Plan:
+class Launches:
     """Three launches in each direction, for one shape.
 
     The mean and the variance have a value for each sample and group, or, if `groups` is 0, for each channel.
@@ -217,8 +217,8 @@ class Plan:
 
         elements = max(self._volume.elements, math.prod(self._partials))
 
-        def over_voxels(kernel: Any, **numbers: Any) -> Launch:
-            return Launch(kernel, (splits, columns), elements, voxels=voxels, span=span, **tile, **numbers)
+        def over_voxels(kernel: Any, **numbers: Any) -> TritonLaunch:
+            return TritonLaunch(kernel, (splits, columns), elements, voxels=voxels, span=span, **tile, **numbers)
 
         norm: dict[str, Any] = {"alpha": float(alpha), "eps": float(eps), "groups": groups, "KIND": kind}
         self._moments = over_voxels(_moments)
@@ -228,8 +228,8 @@ class Plan:
 
         pooling = {"rows": splits // batch if groups else splits, "groups": groups or channels}
         pooling |= {"count": self._volume.elements // statistics, "C": channels, "BLOCK": _POOLED_AT_ONCE}
-        self._statistics = Launch(_statistics, [statistics], elements, **pooling)
-        self._gradient_totals = Launch(
+        self._statistics = TritonLaunch(_statistics, [statistics], elements, **pooling)
+        self._gradient_totals = TritonLaunch(
             _gradient_totals, [statistics + channels], elements, statistics=statistics, splits=splits, **pooling
         )
 
@@ -264,4 +264,4 @@ class Plan:
         return [result, *totals]
 
 
-plan = functools.lru_cache(launching.PLANS)(Plan)
+plan = functools.lru_cache(launching.PLANS)(Launches)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from voxboost.cuda import launching
-from voxboost.cuda.launching import Launch, Volume, coordinates
+from voxboost.cuda.launching import TritonLaunch, Volume, coordinates
 
 
 class Tables(NamedTuple):
@@ -55,12 +55,12 @@ def _resample(
 
 
 @functools.lru_cache(launching.PLANS)
-def _plan(shape: Sequence[int], size: Sequence[int], terms: Sequence[int]) -> tuple[Volume, Launch]:
+def _plan(shape: Sequence[int], size: Sequence[int], terms: Sequence[int]) -> tuple[Volume, TritonLaunch]:
     result, channels = Volume.of((*shape[:2], *size)), shape[1]
     names = "D", "H", "W", "OD", "OH", "OW", "ND", "NH", "NW"
     numbers = dict(zip(names, (*shape[2:], *size, *terms), strict=True)) | launching.tile(channels)
     grid, elements = launching.grid_over(result.voxels, channels), max(result.elements, Volume.of(shape).elements)
-    return result, Launch(_resample, grid, elements, pitch=max(terms), total=result.voxels, **numbers)
+    return result, TritonLaunch(_resample, grid, elements, pitch=max(terms), total=result.voxels, **numbers)
 
 
 def resample(x: torch.Tensor, tables: Tables, dtype: torch.dtype) -> torch.Tensor:

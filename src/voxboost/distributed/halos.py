@@ -38,7 +38,7 @@ class Region(NamedTuple):
     parts: dict[Place, Mapping3D] | None  # how to fill the block; None if it is this rank's shard as it is
 
 
-class Plan(NamedTuple):
+class Exchange(NamedTuple):
     regions: list[Region]  # the interior first, if there is one
     outgoing: dict[Place, Mapping3D]  # from this rank's shard into each message
     incoming: dict[Place, Sequence[int]]  # each message's size
@@ -98,7 +98,7 @@ class _Line:
 
 
 @functools.lru_cache(512)
-def plan(reaches: tuple[Reach, ...], mode: str, parts: Place, place: Place) -> Plan:
+def plan(reaches: tuple[Reach, ...], mode: str, parts: Place, place: Place) -> Exchange:
     lines = [_Line(reach, mode, *pair) for reach, *pair in zip(reaches, parts[2:], place[2:], strict=True)]
     outgoing: dict[Place, Mapping3D] = {}
     incoming: dict[Place, Sequence[int]] = {}
@@ -113,7 +113,7 @@ def plan(reaches: tuple[Reach, ...], mode: str, parts: Place, place: Place) -> P
             ]
         if other != place[2:] and all(size):
             incoming[place[:2] + other] = size
-    return Plan(list(_regions(lines, place, [place, *incoming])), outgoing, incoming)
+    return Exchange(list(_regions(lines, place, [place, *incoming])), outgoing, incoming)
 
 
 def _regions(lines: Sequence[_Line], place: Place, holders: Sequence[Place]) -> Iterator[Region]:

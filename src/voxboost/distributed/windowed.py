@@ -13,7 +13,7 @@ from voxboost.core import devices
 from voxboost.core.geometry import dense_strides
 from voxboost.cpu import self_test
 from voxboost.distributed import halos
-from voxboost.distributed.halos import Plan, Reach, Region
+from voxboost.distributed.halos import Exchange, Reach, Region
 from voxboost.distributed.team import Place, Team, first_order, shared
 from voxboost.ops import autocast
 from voxboost.pending import computing, history, placeholders
@@ -93,7 +93,7 @@ def run(
 
 
 def _blocks(
-    plan: Plan, x: torch.Tensor, received: Mapping[Place, torch.Tensor], place: Place, wait: Callable[[], None]
+    plan: Exchange, x: torch.Tensor, received: Mapping[Place, torch.Tensor], place: Place, wait: Callable[[], None]
 ) -> Iterator[tuple[Region, torch.Tensor]]:
     for region in plan.regions:
         if region.parts is None:
@@ -117,7 +117,7 @@ class _OnShard(torch.autograd.Function):
         ctx: Any, link: torch.Tensor, weight: Any, bias: Any, operator: Windowed, team: Team, values: Any, kept: Any
     ) -> torch.Tensor:
         (x,) = values  # in a list, so that autograd does not take it for an operand
-        plan = halos.plan(operator.reaches, operator.mode, team.parts, team.place) if len(x) else Plan([], {}, {})
+        plan = halos.plan(operator.reaches, operator.mode, team.parts, team.place) if len(x) else Exchange([], {}, {})
         sent = {place: empty(x, x.shape[1], halos.size_of(mapping)) for place, mapping in plan.outgoing.items()}
         for place, mapping in plan.outgoing.items():
             halos.copy(sent[place], x, mapping)

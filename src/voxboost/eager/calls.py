@@ -13,7 +13,7 @@ from voxboost.core.geometry import is_channels_last
 from voxboost.core.settings import Settings
 from voxboost.core.trees import may_hide_tensors, tensors_in
 from voxboost.eager import blind, readers, tape, ties
-from voxboost.eager.lineage import Step
+from voxboost.eager.lineage import LoggedCall
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.ops import attention, checks, conversions, handover, images, tokens
 from voxboost.ops.checks import Declined
@@ -61,7 +61,7 @@ class Calls:
         )
         self._minds_ties, self._index_pools_left = code.minds_ties, settings.index_pools
         self._holdings = placeholders.current.holdings
-        self._step: Step | None = None  # of the call in hand
+        self._step: LoggedCall | None = None  # of the call in hand
         self.helps = 0  # calls that did not simply go to stock
         self.has_used_kernel = False
 

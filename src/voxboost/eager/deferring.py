@@ -11,7 +11,7 @@ from voxboost.cpu import self_test
 from voxboost.eager import permuted
 from voxboost.ops import handover
 from voxboost.ops.checks import Declined, require
-from voxboost.ops.elementwise import MAP, Function
+from voxboost.ops.elementwise import MAP, ElementFunction
 from voxboost.pending import history, placeholders
 from voxboost.pending.lazy import Lazy, snapshot
 from voxboost.pending.placeholders import Shown
@@ -80,7 +80,7 @@ def _mapped(name: str, *operands: Any) -> Lazy:
         torch.full((1,) * 5, x, dtype=torch.float32, device="cpu") if type(x) in (int, float) else x for x in operands
     ]
     inputs = [each if isinstance(each, Lazy) else Lazy.of(each) for each in tensors]
-    return Lazy(MAP, Function(name, tuple(map(torch.is_tensor, tensors))), inputs, shape, first.dtype)
+    return Lazy(MAP, ElementFunction(name, tuple(map(torch.is_tensor, tensors))), inputs, shape, first.dtype)
 
 
 def _is_over_channels(x: Any, dim: Any, channels: Axis) -> bool:

@@ -56,13 +56,13 @@ class Result:
 
     __slots__ = ("has_voxels", "is_noisy", "nbytes", "position", "step", "view")
 
-    def __init__(self, step: "Step", position: int, view: View, nbytes: int) -> None:
+    def __init__(self, step: "LoggedCall", position: int, view: View, nbytes: int) -> None:
         self.step, self.position, self.view, self.nbytes = step, position, view, nbytes
         self.is_noisy = step.is_noisy and view.dtype.is_floating_point  # Winograd's rounding errors are in it
         self.has_voxels = _has_voxels(step, view.shape)
 
 
-def _has_voxels(step: "Step", shape: Sequence[int]) -> bool:
+def _has_voxels(step: "LoggedCall", shape: Sequence[int]) -> bool:
     """True of a volume and its flattened copies, and false of a total, attention's scores or a detector's boxes."""
     if step.convolution is not None:
         return True
@@ -100,7 +100,7 @@ class Outsider:
         return x.clone()
 
 
-class Step:
+class LoggedCall:
     """One call, with an `Operand` or an `Outsider` in place of each tensor."""
 
     def __init__(self, name: str, function: Callable[..., Any] | None) -> None:
@@ -137,21 +137,21 @@ class Lineage:
             storages = map(torch_versions.storage_of, filter(self.result_in, tensors))
         return {result: each for each in storages if each is not None and (result := self._results[each]).is_noisy}
 
-    def begin(self, name: str, function: Any, arguments: Arguments, targets: Sequence[torch.Tensor]) -> Step:
+    def begin(self, name: str, function: Any, arguments: Arguments, targets: Sequence[torch.Tensor]) -> LoggedCall:
         """Before a call, which will write to `targets`."""
         for target in targets:
             self._keep_outsiders_from(target)
-        step = Step(name, function)
+        step = LoggedCall(name, function)
         step.args, step.kwargs = self._with_stand_ins(arguments, step)
         if step.is_noisy and len(targets) == 1 and self._adopt(targets[0]):
-            step = Step(name, function)
+            step = LoggedCall(name, function)
             step.args, step.kwargs = self._with_stand_ins(arguments, step)
         step.targets, step.overwritten = targets, self.result_in(targets[0]) if len(targets) == 1 else None
         if operator_names.is_random(name) or any(part in name for part in _DRAW_NUMBERS):
             step.random_state = torch.get_rng_state()
         return step
 
-    def end(self, step: Step, given: Sequence[torch.Tensor], returned: Any) -> None:
+    def end(self, step: LoggedCall, given: Sequence[torch.Tensor], returned: Any) -> None:
         """After that call, which was `given` these tensors."""
         targets, before, step.targets = step.targets, step.overwritten, ()
         if step.depth > _LONGEST_CHAIN or step.function is None:
@@ -176,7 +176,7 @@ class Lineage:
             self._keep_outsiders_from(x)
             self._results.pop(torch_versions.storage_of(x), None)
 
-    def _with_stand_ins(self, tree: Any, step: Step) -> Any:
+    def _with_stand_ins(self, tree: Any, step: LoggedCall) -> Any:
         if isinstance(tree, torch.Tensor):
             return self._stand_in(tree, step)
         if isinstance(tree, (tuple, list)):
@@ -186,7 +186,7 @@ class Lineage:
             return {key: self._with_stand_ins(each, step) for key, each in tree.items()}
         return tree
 
-    def _stand_in(self, x: torch.Tensor, step: Step) -> Operand | Outsider | None:
+    def _stand_in(self, x: torch.Tensor, step: LoggedCall) -> Operand | Outsider | None:
         if result := self.result_in(x):
             step.operands.append(operand := Operand(result, View.of(x)))
             step.is_noisy |= result.is_noisy
@@ -221,7 +221,7 @@ class Lineage:
             return False
         storage = torch_versions.storage_of(target)
         whole = View.of_all(storage, target.dtype)
-        step = Step("clone", torch.clone if storage.nbytes() <= _MOST_KEPT_BYTES else None)
+        step = LoggedCall("clone", torch.clone if storage.nbytes() <= _MOST_KEPT_BYTES else None)
         if step.function:
             step.args = (Outsider(whole.on(storage).clone()),)
         self._results[storage] = Result(step, 0, whole, storage.nbytes())
@@ -237,7 +237,7 @@ def _is_among(storage: torch.UntypedStorage, tensors: Sequence[torch.Tensor]) ->
     return any(torch_versions.has_storage(x) and torch_versions.storage_of(x) is storage for x in tensors)
 
 
-def ancestors(results: Iterable[Result]) -> list[Step]:
+def ancestors(results: Iterable[Result]) -> list[LoggedCall]:
     """The steps that led to them, oldest first."""
     found = {each.step for each in results}
     waiting = list(found)
@@ -249,7 +249,7 @@ def ancestors(results: Iterable[Result]) -> list[Step]:
     return sorted(found, key=lambda step: step.serial)
 
 
-def _results_read_by(step: Step) -> Iterator[Result]:
+def _results_read_by(step: LoggedCall) -> Iterator[Result]:
     return (operand.result for operand in step.operands)
 
 
@@ -257,7 +257,7 @@ def recompute(results: Collection[Result], use: Callable[[Result, torch.UntypedS
     """On stock operators, with no effect on the model or on the random state. It may raise any `RuntimeError`."""
     steps = ancestors(results)
     last_readers = {each: step for step in steps for each in _results_read_by(step)}
-    needed: dict[Step, list[Result]] = {step: [] for step in steps}
+    needed: dict[LoggedCall, list[Result]] = {step: [] for step in steps}
     for each in {*last_readers, *results}:
         needed[each.step].append(each)
     storages: dict[Result, torch.UntypedStorage] = {}
@@ -282,7 +282,7 @@ def values_of(stand_in: Operand | Outsider) -> torch.Tensor:
 
 
 def _repeat(
-    step: Step, needed: Sequence[Result], storages: dict[Result, torch.UntypedStorage]
+    step: LoggedCall, needed: Sequence[Result], storages: dict[Result, torch.UntypedStorage]
 ) -> dict[Result, torch.UntypedStorage]:
     if step.function is None:
         raise Lost("too much has happened since its convolutions ran")

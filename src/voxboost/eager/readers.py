@@ -10,7 +10,7 @@ from voxboost.core import torch_private
 from voxboost.cpu.convolution import is_learned
 from voxboost.eager import lineage, plateaus
 from voxboost.eager.blind import Arguments
-from voxboost.eager.lineage import Operand, Outsider, Step
+from voxboost.eager.lineage import LoggedCall, Operand, Outsider
 from voxboost.pending import history
 
 # True or false where the call alone decides. Otherwise, a test of the values in hand.
@@ -59,7 +59,7 @@ def compares_volumes(name: str, tensors: Sequence[torch.Tensor]) -> bool:
     return name.removesuffix("_") in COMPARISONS and sum(x.is_floating_point() and x.dim() > 2 for x in tensors) == 2
 
 
-def harm(step: Step, arguments: Arguments) -> Harm:
+def harm(step: LoggedCall, arguments: Arguments) -> Harm:
     """Of a call that `may_read_ties`, and that has a noisy operand."""
     name, noisy = step.name.removesuffix("_"), _noisy(step)
     if not noisy or name in _ALWAYS or is_pooling_with_indices(name):
@@ -86,7 +86,7 @@ def harm(step: Step, arguments: Arguments) -> Harm:
     return (name != "pow" or (isinstance(second, (int, float)) and second < 1)) and _may_have_cancelled(noisy)
 
 
-def _harm_to_extreme(step: Step, operand: Operand, x: torch.Tensor) -> Harm:
+def _harm_to_extreme(step: LoggedCall, operand: Operand, x: torch.Tensor) -> Harm:
     dim, rank = _dim(step), len(operand.view.shape)
     is_whole = dim is None and step.name.startswith("arg")  # `max` gives indices only along an axis
     if not x.numel() or not (is_whole or (type(dim) is int and -rank <= dim < rank)) or _is_channels(operand, dim):
@@ -94,11 +94,11 @@ def _harm_to_extreme(step: Step, operand: Operand, x: torch.Tensor) -> Harm:
     return lambda: plateaus.has_plateau(history.opened(x), dim, at_top=step.name.endswith("max"))
 
 
-def _dim(step: Step) -> Any:
+def _dim(step: LoggedCall) -> Any:
     return step.kwargs.get("dim", step.kwargs.get("axis", step.args[1] if step.args[1:] else None))
 
 
-def _noisy(step: Step) -> list[Operand]:
+def _noisy(step: LoggedCall) -> list[Operand]:
     """The operands in which voxels could tie."""
     return [each for each in step.operands if each.result.is_noisy and each.result.has_voxels]
 
@@ -133,7 +133,7 @@ def _may_have_cancelled(operands: list[Operand]) -> bool:
     return False
 
 
-def _takes_differences(step: Step) -> bool:
+def _takes_differences(step: LoggedCall) -> bool:
     name, noisy = step.name.removesuffix("_"), _noisy(step)
     if not noisy:
         return False
@@ -144,7 +144,7 @@ def _takes_differences(step: Step) -> bool:
     return name in ("diff", "gradient") or (is_convolution(name) and _has_written_down_filters(step))
 
 
-def _takes_bias_away(step: Step, minuend: Operand) -> bool:
+def _takes_bias_away(step: LoggedCall, minuend: Operand) -> bool:
     """As a partial convolution does, to get back the zeros of its holes."""
     layer = minuend.result.step
     bias = layer.kwargs.get("bias", layer.args[2] if layer.args[2:] else None)
@@ -153,7 +153,7 @@ def _takes_bias_away(step: Step, minuend: Operand) -> bool:
     return any(isinstance(each, Outsider) and each.shares_memory_with(bias.tensor) for each in step.args)
 
 
-def _has_written_down_filters(convolution: Step) -> bool:
+def _has_written_down_filters(convolution: LoggedCall) -> bool:
     weight = convolution.kwargs.get("weight") or convolution.args[1]
     if isinstance(weight, Operand) and weight.result.is_noisy:
         return False

@@ -18,7 +18,7 @@ from voxboost.core import ledger, torch_versions
 from voxboost.core.messages import cause
 from voxboost.core.trees import tensors_in
 from voxboost.eager import blind, lineage, overwriting, plateaus, readers
-from voxboost.eager.lineage import Lineage, Step
+from voxboost.eager.lineage import Lineage, LoggedCall
 from voxboost.eager.memory import Memory
 from voxboost.ops import checks
 from voxboost.pending import placeholders
@@ -63,7 +63,7 @@ class Ties:
 
     def begin(
         self, function: Any, arguments: blind.Arguments, tensors: Sequence[torch.Tensor], minds_ties: bool
-    ) -> Step | None:
+    ) -> LoggedCall | None:
         """Before a call. Without `minds_ties`, a look at a graph has shown that no indices are read too late."""
         name, kind = blind.classify(function)
         if name is None or not tensors:
@@ -87,13 +87,13 @@ class Ties:
                 step.is_noisy = False
         return step
 
-    def note_winograd(self, step: Step | None, is_half: bool) -> None:
+    def note_winograd(self, step: LoggedCall | None, is_half: bool) -> None:
         """The convolution that has just begun may use it."""
         self._has_noise, self._is_half = True, self._is_half or is_half
         if step:
             step.convolution, step.is_noisy = self._convolutions, True
 
-    def end(self, step: Step, tensors: Sequence[torch.Tensor], returned: Any) -> None:
+    def end(self, step: LoggedCall, tensors: Sequence[torch.Tensor], returned: Any) -> None:
         if self._lineage:
             with torch_versions.without_function_modes():
                 self._lineage.end(step, tensors, returned)
@@ -112,7 +112,7 @@ class Ties:
             if readers.is_pooling_with_indices(name) or readers.compares_volumes(name, tensors):
                 warn(name, "the model took a path that its earlier calls did not")
 
-    def _is_harmed(self, step: Step, arguments: blind.Arguments) -> bool:
+    def _is_harmed(self, step: LoggedCall, arguments: blind.Arguments) -> bool:
         harm = readers.harm(step, arguments)
         if isinstance(harm, bool) or self._is_half:  # whose noise is too large to tell from chance
             return bool(harm)

@@ -21,13 +21,13 @@ from voxboost.plan.buffers import Buffer
 _MOST_MEMBERS = 24
 
 
-class Function(NamedTuple):
+class ElementFunction(NamedTuple):
     name: str  # one of torch's, or "sum"
     are_constants: tuple[bool, ...]  # for each input, whether it has one value for each sample and channel
 
 
 @primitive("element-wise")
-def MAP(function: Function, *inputs: torch.Tensor) -> torch.Tensor:
+def MAP(function: ElementFunction, *inputs: torch.Tensor) -> torch.Tensor:
     return inputs[0].sum(1, keepdim=True) if function.name == "sum" else getattr(torch, function.name)(*inputs)
 
 

@@ -16,7 +16,7 @@ from voxboost.ir import schedules
 from voxboost.ir.nodes import GIVEN, label_of, primitive
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.pending.lazy import Lazy
-from voxboost.runtime.program import Stopped
+from voxboost.runtime.executable import Stopped
 
 _by_age = operator.attrgetter("serial")
 

@@ -16,7 +16,7 @@ from voxboost.jit.machine import CACHE_LINE
 from voxboost.plan import allocation, draft, placement, releasing, threads
 from voxboost.plan.buffers import Buffer, Slot
 from voxboost.plan.draft import Launch
-from voxboost.runtime.program import FIRST_GIVEN_BLOCK, NUMBERS, Address, Program, Step
+from voxboost.runtime.executable import FIRST_GIVEN_BLOCK, NUMBERS, Address, Executable, Instruction
 
 LARGEST_KEPT_ARENA = 64 << 20  # by each thread, between runs
 _SMALLEST_SHARED_WORK = 1 << 14  # elements; below it, another thread costs more than it saves
@@ -61,7 +61,7 @@ class Plan:
         self._link(list(_with_releases(launches, spent)))
 
     def _link(self, launches: Sequence[Launch]) -> None:
-        self._program = Program(list(map(self._step, launches)), threads.openmp())
+        self._executable = Executable(list(map(self._step, launches)), threads.openmp())
         self._reported = [
             (each.routine and each.routine.short_name, each.context._replace(flag=None, overwritable=None))
             for each in launches
@@ -74,7 +74,7 @@ class Plan:
         block, offset = self._places[buffer.slot]
         return FIRST_GIVEN_BLOCK + block, offset + buffer.offset
 
-    def _step(self, launch: Launch) -> Step:
+    def _step(self, launch: Launch) -> Instruction:
         def word(argument: Any, kind: str) -> Any:
             if isinstance(argument, list):
                 return [word(each, "Pointer") for each in argument]
@@ -83,7 +83,7 @@ class Plan:
             return NUMBERS, struct.unpack("q", struct.pack("d", argument))[0] if kind == "Real" else int(argument or 0)
 
         kinds, (when, flag, *_) = launch.routine.kinds if launch.routine else {}, launch.context
-        step = Step(
+        step = Instruction(
             launch.routine,
             launch.spec,
             range(launch.tasks),
@@ -113,9 +113,9 @@ class Plan:
 
     def _run(self, addresses: Sequence[int], origins: Origins) -> None:
         if recorder.is_on() or torch_versions.is_profiling():
-            self._run_reporting(self._program.stepper(addresses), origins)
+            self._run_reporting(self._executable.stepper(addresses), origins)
         else:
-            self._program.run(addresses)
+            self._executable.run(addresses)
 
     def _run_reporting(self, take_step: Callable[[int], bool], origins: Origins) -> None:
         summary = recorder.PlanSummary(len(self), self.arena_bytes)

@@ -66,7 +66,7 @@ class Case(NamedTuple):
         return {"labels": self.labels, **{role: self.beside(ending) for role, ending in endings.items()}}
 
 
-class Plan(NamedTuple):
+class Agenda(NamedTuple):
     cases: list[Case]
     notes: list[str]  # on what was left out
     failures: list[str]  # a line for each input that cannot become a case
@@ -84,7 +84,7 @@ def plan(
     ending: str | None = None,
     pattern: str | None = None,
     trained_on: str | None = None,
-) -> Plan:
+) -> Agenda:
     """`output` is a folder or, for one scan, a file. `channels` is the model's count, if it states one.
 
     In a folder, labels get `ending`, or else one like their scan's. `pattern` picks among an input folder's scans.
@@ -121,7 +121,7 @@ def plan(
         cases = [cases[0]._replace(labels=output)]
     refusals = collisions(cases, protected) | _volumes_as_pictures(cases, trained_on)
     sound = [case for place, case in enumerate(cases) if place not in refusals]
-    return Plan(sound, notes, [*failures, *dict.fromkeys(refusals.values())])
+    return Agenda(sound, notes, [*failures, *dict.fromkeys(refusals.values())])
 
 
 def only_case(inputs: Sequence[Path], channels: int | None, trained_on: str | None) -> Case:

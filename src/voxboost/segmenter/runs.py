@@ -58,7 +58,7 @@ class Watcher:
 
 class Run:
     def __init__(
-        self, method: Method, pipeline: Pipeline, request: Request, plan: cases.Plan, watcher: Watcher, crew: Crew
+        self, method: Method, pipeline: Pipeline, request: Request, plan: cases.Agenda, watcher: Watcher, crew: Crew
     ) -> None:
         self._method, self._pipeline, self._request = method, pipeline, request
         self._plan, self._watcher, self._crew = plan, watcher, crew

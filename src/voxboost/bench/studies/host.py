@@ -13,7 +13,7 @@ from torch import nn
 from voxboost.accelerate import accelerate
 from voxboost.bench import networks
 from voxboost.bench.studies.findings import Findings, Inputs
-from voxboost.runtime.program import Program
+from voxboost.runtime.executable import Executable
 
 METHOD = "Inference. The sides take turns, a few calls in a row each. A ratio is the median of the turns' ratios."
 _TURNS, _TURN_SECONDS = 15, 0.1
@@ -132,13 +132,13 @@ def _beside_stock(stock: nn.Module, x: torch.Tensor) -> dict[str, float]:
 def _beside_its_launches(model: nn.Module, x: torch.Tensor) -> dict[str, float]:
     spent: list[float] = []
 
-    def timed(program: Program, addresses: Sequence[int], run: Any = Program.run) -> None:
+    def timed(executable: Executable, addresses: Sequence[int], run: Any = Executable.run) -> None:
         start = time.perf_counter()
-        run(program, addresses)
+        run(executable, addresses)
         spent.append(time.perf_counter() - start)
 
     calls = []
-    with mock.patch.object(Program, "run", timed):
+    with mock.patch.object(Executable, "run", timed):
         for _ in range(1 + _TURNS):  # the first plans
             start, spent[:] = time.perf_counter(), []
             model(x)

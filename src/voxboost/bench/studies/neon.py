@@ -22,7 +22,7 @@ from voxboost.eager import watching
 from voxboost.jit import compiler, machine
 from voxboost.jit.machine import Machine
 from voxboost.plan import plans
-from voxboost.runtime.program import Step
+from voxboost.runtime.executable import Instruction
 
 METHOD = (
     "Predictions, not measurements. Each kernel is compiled for each core, and llvm-mca runs its products' innermost "
@@ -91,11 +91,11 @@ def _compile_all(cpus: list[str]) -> dict[str, dict[str, list[Loop]]]:
     watching.is_torch_supported()  # while kernels still run
     machine.host, self_test.failure = (lambda: target_for(cpus[0])), (lambda: None)  # type: ignore[assignment]
 
-    def only_note(steps: list[Step], openmp: object) -> Any:
+    def only_note(steps: list[Instruction], openmp: object) -> Any:
         launched.update({(step.routine, step.spec): None for step in steps if step.routine})
         return SimpleNamespace(run=lambda addresses: None)
 
-    plans.Program = only_note  # type: ignore[assignment, misc]
+    plans.Executable = only_note  # type: ignore[assignment, misc]
     torch.set_num_threads(2)
     _exercise()
     found: dict[str, dict[str, list[Loop]]] = {cpu: {} for cpu in cpus}

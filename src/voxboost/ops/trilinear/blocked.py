@@ -15,7 +15,7 @@ WORKSPACE_BYTES = 24 << 20
 _MOVE_COST, _CALL_COST = 20, 1_000_000  # of moving one element and of one block, in multiply-adds
 
 
-class Plan(NamedTuple):
+class MatrixProducts(NamedTuple):
     cost: float
     order: tuple[int, ...]  # the first two operands multiply first
     middle: str  # the labels of their product
@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(512)
-def plan(labels: Labels, size_items: tuple[tuple[str, int], ...], room: int) -> Plan:
+def plan(labels: Labels, size_items: tuple[tuple[str, int], ...], room: int) -> MatrixProducts:
     """For three operands' labels and then the result's, with `room` elements of workspace."""
     return min(
         (_plan_order(labels, dict(size_items), room, order) for order in ((0, 1, 2), (1, 2, 0), (0, 2, 1))),
@@ -31,7 +31,7 @@ def plan(labels: Labels, size_items: tuple[tuple[str, int], ...], room: int) -> 
     )
 
 
-def _plan_order(labels: Labels, sizes: dict[str, int], room: int, order: tuple[int, ...]) -> Plan:
+def _plan_order(labels: Labels, sizes: dict[str, int], room: int, order: tuple[int, ...]) -> MatrixProducts:
     first, second, third, result = *(labels[slot] for slot in order), labels[3]
     middle = "".join(label for label in dict.fromkeys(first + second) if label in third + result)
 
@@ -53,7 +53,7 @@ def _plan_order(labels: Labels, sizes: dict[str, int], room: int, order: tuple[i
     blocks = dict(sizes)
     while workspace(blocks) > room:
         blocks = min(({**blocks, label: ceil_div(block, 2)} for label, block in blocks.items() if block > 1), key=price)
-    return Plan(cost(blocks), order, middle, blocks)
+    return MatrixProducts(cost(blocks), order, middle, blocks)
 
 
 def derivative(labels: Labels, tensors: Slots, slot: int, total: torch.Tensor | None) -> torch.Tensor:

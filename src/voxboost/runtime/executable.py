@@ -17,7 +17,7 @@ _LONGEST_STRETCH = 1 << 27
 _LEAST_TASKS_PER_THREAD = 4  # in each part of a launch that is longer
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     routine: Routine | None  # without one, a run that reaches this step stops
     spec: Hashable = None
     tasks: range = range(1)
@@ -40,8 +40,8 @@ class Stopped(Exception):
     """The run has reached a step without a routine."""
 
 
-class Program:
-    def __init__(self, steps: Sequence[Step], openmp: team.OpenMP | None) -> None:
+class Executable:
+    def __init__(self, steps: Sequence[Instruction], openmp: team.OpenMP | None) -> None:
         """Compiles the steps' routines, but for those that wait for a flag, which most runs never set."""
         usual = [(step.routine, step.spec) for step in steps if step.routine and step.when != loop.IF_SET]
         self._threads = max((step.threads for step in steps), default=1)
@@ -67,7 +67,7 @@ class Program:
                 self._stretches.append(stretch)
         self._workspace = bytes(8 * (loop.FRAME + frame_words + frame.COUNTER_STRIDE * (self._threads + 1)))
 
-    def _append(self, step: Step) -> int:
+    def _append(self, step: Instruction) -> int:
         """Gives the length of its frame."""
         words: list[Address] = []
         tables: list[Address] = []
@@ -120,7 +120,7 @@ class Program:
         return run
 
 
-def _parts(step: Step) -> Iterator[Step]:
+def _parts(step: Instruction) -> Iterator[Instruction]:
     """A long launch as several, each with a run of its tasks."""
     tasks, wanted = len(step.tasks), -(-step.work // (step.threads * _LONGEST_STRETCH))
     count = max(min(wanted, tasks // (_LEAST_TASKS_PER_THREAD * step.threads)), 1)
