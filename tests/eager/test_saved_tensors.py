@@ -158,3 +158,18 @@ def test_an_activation_does_not_see_its_norms_new_weight(norm, activation):
         model[1].weight.data.mul_(2)
         found.append(torch.autograd.grad(y.square().sum(), [model[0].weight, *model[1:].parameters()]))
     assert max(map(distance, *found)) < 1e-4
+
+
+@pytest.mark.parametrize("is_revealed", [False, True])
+def test_a_linear_layer_saves_a_copy_of_permuted_tokens(is_revealed):
+    class Mixing(nn.Sequential):
+        def forward(self, x):
+            y = self[0](x)
+            mixed = self[1](y.movedim(1, -1)).movedim(-1, 1)
+            (y[:, :4] if is_revealed else y).add_(mixed[:, :4] if is_revealed else mixed)
+            return y
+
+    stock, x = Mixing(nn.Conv3d(3, CHANNELS, 3), nn.Linear(CHANNELS, CHANNELS)), torch.randn(2, 3, 6, 6, 6)
+    models = voxboost.accelerate(copy.deepcopy(stock)), stock
+    found = [torch.autograd.grad(model(x).square().sum(), list(model.parameters())) for model in models]
+    assert max(map(distance, *found)) < 1e-4

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import os
 import random
 import signal
 import sys
@@ -18,6 +19,7 @@ from torch import nn
 import voxboost
 from voxboost.core import recorder
 from voxboost.eager import calls, session, tape
+from voxboost.jit import compiler
 from voxboost.pending import placeholders
 from voxboost.plan import plans
 
@@ -330,20 +332,52 @@ LATER_USES = {
     "written to": lambda y: y.mul_(2),
     "spent": lambda y: F.adaptive_avg_pool3d(y.relu(), 1),
     "read by stock": lambda y: y.relu().amax(1),
+    "revealed": lambda y: y.roll(1, 2),
 }
 
 
 @pytest.mark.parametrize("use", LATER_USES)
 @pytest.mark.parametrize("is_traced", [False, True])
-@torch.no_grad()
-def test_a_linear_layer_that_waits_keeps_its_input(is_traced, use):
+@pytest.mark.parametrize("is_grad_enabled", [False, True])
+def test_a_linear_layer_that_waits_keeps_its_input(is_grad_enabled, is_traced, use):
     def body(m, x):
         y = m.wide(x)
         return m.mlp(y.movedim(1, -1)), LATER_USES[use](y)
 
     stock, x = Net(body).eval(), example()
     stock.wide, stock.mlp = nn.Conv3d(8, 32, 3), nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32))
-    expected = stock(x)
+    expected = stock.requires_grad_(False)(x)
     ours = voxboost.accelerate(torch.jit.trace(stock, x) if is_traced else stock)
     for _ in range(2):
-        assert max(map(distance, ours(x), expected)) < 1e-5
+        with torch.set_grad_enabled(is_grad_enabled):
+            assert max(map(distance, ours(x), expected)) < 1e-5
+
+
+@torch.no_grad()
+def test_a_waiting_linear_layer_may_make_a_convolutions_weight():
+    stock, x = Net(lambda m, x: F.conv3d(x, m.maker(m.codes).view(16, 8, 3, 3, 3))), example()
+    stock.maker, stock.codes = nn.Linear(16, 216), torch.randn(16, 16)
+    expected, ours = stock(x), voxboost.accelerate(stock)
+    assert max(distance(ours(x), expected) for _ in range(3)) < 1e-5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@torch.no_grad()
+def test_a_model_may_fork_while_its_kernels_are_yet_to_be_loaded(monkeypatch):
+    def body(m, x):
+        y = m.block(x)
+        assert placeholders.unrevealed
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+        return y
+
+    def plan(*args, original=plans.Plan.__init__):
+        was_locked.append(compiler.lock.locked())
+        assert not was_locked[-1], "it would wait for the lock that the fork holds"
+        original(*args)
+
+    was_locked = []
+    monkeypatch.setattr(plans.Plan, "__init__", plan)
+    (ours, exact), x = twins(Net(body).eval()), example()
+    assert distance(ours(x), exact.block(x.double())) < 1e-5 and set(was_locked) == {False}

@@ -12,7 +12,7 @@ from voxboost.jit.builder import Builder
 from voxboost.jit.routine import Routine
 from voxboost.jit.values import Table, Value
 from voxboost.plan import threads
-from voxboost.runtime import program, team
+from voxboost.runtime import executable, team
 from voxboost.runtime.executable import FIRST_GIVEN_BLOCK, NUMBERS, Executable, Instruction, Stopped
 from voxboost.runtime.loop import IF_CLEAR, IF_SET
 
@@ -65,7 +65,7 @@ def test_a_step_without_a_routine_stops_the_run():
 
 
 def test_ctrl_c_gets_through_in_the_middle_of_one_long_launch(monkeypatch):
-    long = step(0, 1000, work=100 * program._LONGEST_STRETCH)
+    long = step(0, 1000, work=100 * executable._LONGEST_STRETCH)
     assert set(run([long], 1000)[1000:]) == {1}
     cells, start = array("q", [0] * 2000), team.run
     monkeypatch.setattr(team, "run", lambda *arguments: (start(*arguments), signal.raise_signal(signal.SIGINT)))

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -119,11 +120,21 @@ def run(function: Callable[..., Any], arguments: Arguments, tensors: Sequence[to
     is_decided_by_first = kind is Kind.ELEMENTWISE and tensors[0].dim() == 5 and memory_order(tensors[0]) == "last"
     require(channels_first or (is_decided_by_first and all(each.numel() <= tensors[0].numel() for each in tensors)))
     require(channels_first or examples.keeps_order(function, arguments, tensors[0]))
+    is_copied = name == "linear" and history.needs_gradient(*tensors) and _is_copied_to_fold(args[0])
     args, kwargs = _opened(arguments)
+    if is_copied:  # so the model may change it before the backward pass
+        args = history.filled(args[0], args[0].data), *args[1:]
     result = function(*args, **kwargs)
     if not isinstance(result, torch.Tensor) or not (channels_first or result.shape == tensors[0].shape):
         raise Declined("its layout is not known")
     return delivered(result, channels_first, is_private=True)
+
+
+def _is_copied_to_fold(x: torch.Tensor) -> bool:
+    """Whether it is a placeholder whose leading axes stock could not view as one."""
+    axes = [(size, stride) for size, stride in zip(x.shape[:-1], x.stride()[:-1], strict=True) if size > 1]
+    folds = all(outer == size * stride for (_, outer), (size, stride) in itertools.pairwise(axes))
+    return not folds and placeholders.cell_of(x) is not None
 
 
 def _run_permuted(function: Callable[..., Any], arguments: Arguments) -> torch.Tensor:

@@ -178,8 +178,8 @@ class Calls:
         checks.require(operator.covers(call))
         if self.network and is_private and operator.ranks:
             how = how._replace(place=self.network.place_of(call[0]))
-        if read := _held(tensors_in(call[1:] if operator.ranks else call if operator.kernels else ())):
-            placeholders.reveal(read)
+        placeholders.reveal(tensors_in(call[1:] if operator.ranks else call if operator.kernels else ()))
+        if len(_held(held)) < len(held):
             key = None  # since a replay would not reveal them
         if how.is_half and operator.label == "convolution" and _stays_float32(call):
             ledger.warn(

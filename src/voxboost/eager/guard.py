@@ -18,6 +18,7 @@ _TENSOR_METHODS_WITHOUT_MODE = {"as_subclass", torch_private.MAKE_SUBCLASS, torc
 # Any other of torch's objects may order or redirect work, as a stream or an event does.
 _DESCRIPTIONS = (torch.Size, torch.dtype, torch.device, torch.Generator)
 _WAKE_OTHER_CODE = {"_thread", "_queue", "_asyncio", "_lsprof", "_greenlet", "time.sleep", "sys.setprofile"}
+_FORKING = {"posix.fork", "posix.forkpty", "_posixsubprocess.fork_exec"}  # nothing can be compiled in their handlers
 
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
@@ -54,7 +55,7 @@ def _judge(function: Any, owner: Any) -> bool:
             torch_versions.OPERATOR_NAMESPACES
         )
         return not (is_operator or name.lstrip("_").startswith(_HARMLESS))
-    if package in _WAKE_OTHER_CODE or f"{module}.{name}" in _WAKE_OTHER_CODE:
+    if package in _WAKE_OTHER_CODE or f"{module}.{name}" in _WAKE_OTHER_CODE | _FORKING:
         return True
     return not (package in sys.stdlib_module_names or package == "numpy")
 

@@ -85,7 +85,8 @@ def _linear(how: How, input: Any, weight: Any, bias: Any = None) -> torch.Tensor
         require(waits and min(inputs, outputs) <= _WIDEST_BOUND_BY_MEMORY)
     if source is None:
         shape = 1, inputs, 1, 1, count
-        tokens = history.opened(input, is_read_later=waits).contiguous()
+        with torch.no_grad():  # or else it would follow the placeholder into stock's layout
+            tokens = history.opened(input, is_read_later=waits).contiguous()
         source = borrowing.borrowed(tokens, waits, shape, dense_strides(shape, False))
     layer = Layer(geometry, how.winograd, how.is_half, "linear")
     value = convolution.convolved(layer, torch.float32, source, weight, bias, waits)
