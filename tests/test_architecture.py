@@ -54,7 +54,7 @@ NOT_TORCHS = {
     "voxboost": r"_voxboost_\w+ _first_verdict _crew _watcher _network _runnable _read_checkpoint"
     " _evaluator_requires _masks _probabilities",
     "Python": "_replace _asdict _fields _field_defaults _make _getframe _xoptions _exit _reconstructor"
-    " _thread _queue _asyncio _lsprof _greenlet",
+    " _thread _queue _asyncio _lsprof _greenlet _posixsubprocess",
     "MONAI": "_target_ _meta_ _mode_ _requires_ _loader",
     "nnU-Net": r"_internal_\w+ _kw_requires_import _best_ema _get_deep_supervision_scales _finish _warmup"
     r" _DASeg\w+ _MOSAIC\w+ _noDummy2DDA _onlyMirror\w+ _probabilistic\w+",
