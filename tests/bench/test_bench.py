@@ -6,6 +6,7 @@ from torch import nn
 from voxboost.bench import targets
 from voxboost.bench.runner import Result, Runner, Timing
 from voxboost.bench.workloads import OURS, Workload
+from voxboost.cli import main
 
 
 def result(stock, channels_last, ours):
@@ -28,3 +29,9 @@ def test_exported_peers_agree_and_a_failing_peer_is_reported():
     assert all(good.timings[peer].difference < 1e-5 for peer in peers[1:])
     assert good.workload.flops == 2 * 8 * 27 * 14**3 and good.warm_first_call > 0
     assert "expected input" in bad.timings[OURS].error
+
+
+@pytest.mark.parametrize("option", [["--match", "ResNet"], ["--peer", "stock"]])
+def test_a_study_refuses_the_options_that_it_would_ignore(option, capsys):
+    assert main(["bench", "host", *option]) != 0
+    assert "takes no --match or --peer" in capsys.readouterr().err

@@ -187,3 +187,10 @@ def test_wide_linear_layers_are_mkls_on_intel(width, is_intel, is_ours, monkeypa
     with recorder.recording() as steps:
         assert distance(ours(x), exact(x.double())) < 1e-5
     assert any(step.kernels for step in steps) == is_ours
+
+
+@pytest.mark.parametrize(("kind", "shape"), [(nn.Conv2d, (1, 3, 224, 224)), (nn.Conv3d, (1, 3, 64, 64, 64))])
+def test_a_transformers_patches_are_embedded_by_stock(kind, shape):
+    model = voxboost.accelerate(nn.Sequential(kind(3, 96, 8, 8), nn.Flatten(2)))
+    with torch.no_grad():
+        assert reasons(model, torch.randn(shape)) - {None} == {handover.REASON}

@@ -72,6 +72,8 @@ def _chosen(options: argparse.Namespace) -> dict[str, list[workloads.Workload]]:
     for name, needed in (("meshnet", _REAL_FILES), ("deepbet", _REAL_FILES[1:])):
         if name in chosen and not all((options.data / file).is_file() for file in needed):
             raise ValueError(f"{name} needs --data, a folder with {' and '.join(needed)}")
+    if not chosen and (options.match or options.peer):
+        raise ValueError(f"{options.suites[0]} has its own workloads and peers, so it takes no --match or --peer")
     if options.json:
         files.check_writable(options.json)
     return chosen

@@ -45,6 +45,7 @@ _CLEAR_WIN = 1.5, 1.8
 _BENEFIT_OF_THE_DOUBT = 0.6
 _SMALL_VOLUME_DOUBT = 1.8
 _ELEMENTS_FOR_A_LIGHT_LAYER = 25_000  # in a model's first layer on a kernel, from which its passes repay watching
+_LEAST_PATCH = 8
 _MOST_UNFOLDED = 20480  # of batch × channels × depth × height, before stock turns to oneDNN
 
 
@@ -56,6 +57,8 @@ def stock_is_faster(geometry: Convolution, how: How, trains: bool, channels_firs
     isa, groups, axes = machine.host().isa, geometry.groups, geometry.axes
     voxels = [geometry.batch * math.prod(sizes) for sizes in zip(*(axis[:2] for axis in axes), strict=True)]
     read, written = voxels[0] * groups * geometry.inputs, voxels[1] * groups * geometry.outputs
+    if not (trains or is_held) and _embeds_patches(geometry):
+        return True
     if read + written < how.light_layers * _ELEMENTS_FOR_A_LIGHT_LAYER:
         return True
     is_in_model = not (leaves or channels_first) and (groups == 1 or (geometry.is_depthwise and groups >= isa.lanes))
@@ -98,6 +101,12 @@ def stock_is_faster(geometry: Convolution, how: How, trains: bool, channels_firs
         )  # its result is channels-first, and the next layer's is not
     our_time = variable_time(ours, converted_input + converted_output * leaves, cycles)
     return stock_time < ours.call * _CLEAR_WIN[trains] + our_time * _caution(geometry, trains, channels_first, leaves)
+
+
+def _embeds_patches(geometry: Convolution) -> bool:
+    """As a transformer's first layer does. It is one matrix product, and what follows wants stock's layout."""
+    tiles_input = all(axis.kernel == axis.stride for axis in geometry.axes) and not geometry.transposed
+    return tiles_input and max(axis.kernel for axis in geometry.axes) >= _LEAST_PATCH
 
 
 def _caution(geometry: Convolution, trains: bool, channels_first: bool, leaves: bool) -> float:
