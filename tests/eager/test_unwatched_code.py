@@ -327,3 +327,24 @@ def test_a_chain_deeper_than_pythons_stack():
     x = torch.randn(1, 4, 3, 3, 3)
     with torch.no_grad():
         assert distance(ours(x), exact(x.double())) < 1e-5
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_input_larger_than_its_result_is_read_at_once_and_not_copied(trains):
+    class Narrowing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.norm = nn.Conv3d(16, 4, 3), nn.InstanceNorm3d(4)
+
+        def forward(self, x):
+            y = self.layer(x)
+            x.numpy()[...] = 0
+            return self.norm(y)
+
+    ours, exact = twins(Narrowing())
+    x = torch.randn(1, 16, 8, 8, 8).contiguous(memory_format=torch.channels_last_3d)
+    given, expected = x.clone(), exact(x.double())
+    with torch.set_grad_enabled(trains), torch.profiler.profile(record_shapes=True) as profile:
+        result = ours(given)
+    assert distance(result, expected) < 1e-4
+    assert not [each for each in profile.events() if each.key == "aten::clone" and each.input_shapes[0] == [*x.shape]]

@@ -161,6 +161,12 @@ def has_few_weights(geometry: Convolution) -> bool:
     return math.prod(geometry.weight_shape) <= max(_FEW_WEIGHTS, math.prod(geometry.output_shape) // _RESULT_TO_WEIGHTS)
 
 
+def _is_costly_to_keep(x: torch.Tensor, geometry: Convolution) -> bool:
+    """Whether waiting would take a copy of the user's tensor that is larger than the result."""
+    is_copied = not (borrowing.loans.is_trusting or placeholders.cell_of(x)) and x.stride(1) == 1
+    return is_copied and x.numel() > math.prod(geometry.output_shape)
+
+
 def convolved(layer: Layer, dtype: torch.dtype, x: Lazy, weight: torch.Tensor, bias: Any, waits: bool) -> Lazy:
     inputs = x, borrowing.borrowed(weight, waits), borrowing.parameter(bias, waits)
     return Lazy(CONVOLVE, layer, inputs, layer.geometry.output_shape, dtype)
@@ -168,6 +174,7 @@ def convolved(layer: Layer, dtype: torch.dtype, x: Lazy, weight: torch.Tensor, b
 
 def infer(layer: Layer, dtype: torch.dtype, shown: Shown, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
     waits = shown.waits and (borrowing.loans.is_trusting or has_few_weights(layer.geometry))
+    waits = waits and not _is_costly_to_keep(x, layer.geometry)
     value = convolved(layer, dtype, placeholders.value_of(x, waits), weight, bias, waits)
     if shown.waits and not waits:
         computing.compute(value)
@@ -180,7 +187,7 @@ def _train(
     # Stock saves a copy of what autocast casts, and of an input that it pads unevenly.
     x = combination.private_copy(x) if is_uneven or x.dtype != dtype else x
     saved_weight = weight if weight.dtype == dtype else weight.clone()
-    waits = shown.waits and has_few_weights(layer.geometry)
+    waits = shown.waits and has_few_weights(layer.geometry) and not _is_costly_to_keep(x, layer.geometry)
     source, link = placeholders.value_of(x, waits), history.link(x)
     value = convolved(layer, dtype, source, weight, bias, waits)
     kept = Kept.of(x, link, source, in_parts=layer.geometry.groups == 1)

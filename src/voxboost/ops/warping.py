@@ -12,7 +12,7 @@ from voxboost.ops.checks import Declined, require
 from voxboost.ops.operator import Call, How, always_channels_first, aten, binds, operator
 
 _MODES, _PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")  # as aten numbers them
-_LEAST_POINTS = 2048
+_LEAST_POINTS = 8192
 _LONGEST_SIDE = 1 << 23  # float32 holds every index up to here
 
 
