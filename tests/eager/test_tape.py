@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from support import distance, on_kernels, twins
 from torch import nn
 
@@ -347,7 +348,7 @@ def test_a_linear_layer_that_waits_keeps_its_input(is_grad_enabled, is_traced, u
     stock, x = Net(body).eval(), example()
     stock.wide, stock.mlp = nn.Conv3d(8, 32, 3), nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32))
     expected = stock.requires_grad_(False)(x)
-    ours = voxboost.accelerate(torch.jit.trace(stock, x) if is_traced else stock)
+    ours = voxboost.accelerate(torchscript.trace(stock, x) if is_traced else stock)
     for _ in range(2):
         with torch.set_grad_enabled(is_grad_enabled):
             assert max(map(distance, ours(x), expected)) < 1e-5
