@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from voxboost.core.arithmetic import ceil_div
+from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.jit.builder import Builder
 from voxboost.jit.values import Pointer, Table, Value
 from voxboost.plan import buffers
@@ -103,6 +103,13 @@ def padded(x: Buffer, shape: Sequence[int]) -> Buffer:
     result = zeros(shape)
     copy(result[tuple(map(slice, x.shape))], x)
     return result
+
+
+def in_panels(weight: Buffer, width: int) -> Buffer:
+    """Contiguous weights as float32 [panels, values of one output, width], with zeros after the last output."""
+    outputs, values = len(weight), math.prod(weight.shape[1:])
+    whole = padded(weight.view(outputs, values), (round_up(outputs, width), values))
+    return contiguous(whole.view(len(whole) // width, width, values).permute(0, 2, 1))
 
 
 class PerElement:

@@ -1,20 +1,24 @@
 """Rewrites a graph, and tells rules and lowerings who reads each node."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from voxboost.ir.nodes import GIVEN, Entry, Node
 
+_Linked = TypeVar("_Linked", bound=Any)
+_by_age = operator.attrgetter("serial")
 
-def reachable(roots: Iterable[Node]) -> list[Node]:
-    """Inputs first."""
+
+def reachable(roots: Iterable[_Linked]) -> list[_Linked]:
+    """These nodes or lazy values and all that they read, the oldest first."""
     found, waiting = set(), list(roots)
     while waiting:
         if (node := waiting.pop()) is not None and node not in found:
             found.add(node)
             waiting += node.inputs
-    return sorted(found, key=lambda node: node.serial)
+    return sorted(found, key=_by_age)
 
 
 def readers_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:

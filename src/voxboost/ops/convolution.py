@@ -24,8 +24,8 @@ from voxboost.pending.placeholders import Shown
 
 _GPU_PRODUCTS_PER_READ = 256  # about what tensor cores multiply while one element arrives from memory
 _MOST_TAPS = 4096  # a tile's scratch grows with them
-# Outside closed code a convolution that waits needs a copy of its weights, which must be cheap beside its result.
 _ONEDNN_BLOCK = 16  # channels
+# Outside closed code a convolution that waits needs a copy of its weights, which must be cheap beside its result.
 _FEW_WEIGHTS, _RESULT_TO_WEIGHTS = 1 << 15, 4
 
 
@@ -157,7 +157,7 @@ def _decide(call: Call, how: How) -> Decision:
     return Decision(functools.partial(_train, layer, dtype, is_uneven), call[:3])
 
 
-def has_few_weights(geometry: Convolution) -> bool:
+def _has_few_weights(geometry: Convolution) -> bool:
     return math.prod(geometry.weight_shape) <= max(_FEW_WEIGHTS, math.prod(geometry.output_shape) // _RESULT_TO_WEIGHTS)
 
 
@@ -173,7 +173,7 @@ def convolved(layer: Layer, dtype: torch.dtype, x: Lazy, weight: torch.Tensor, b
 
 
 def infer(layer: Layer, dtype: torch.dtype, shown: Shown, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
-    waits = shown.waits and (borrowing.loans.is_trusting or has_few_weights(layer.geometry))
+    waits = shown.waits and (borrowing.loans.is_trusting or _has_few_weights(layer.geometry))
     waits = waits and not _is_costly_to_keep(x, layer.geometry)
     value = convolved(layer, dtype, placeholders.value_of(x, waits), weight, bias, waits)
     if shown.waits and not waits:
@@ -187,7 +187,7 @@ def _train(
     # Stock saves a copy of what autocast casts, and of an input that it pads unevenly.
     x = combination.private_copy(x) if is_uneven or x.dtype != dtype else x
     saved_weight = weight if weight.dtype == dtype else weight.clone()
-    waits = shown.waits and has_few_weights(layer.geometry) and not _is_costly_to_keep(x, layer.geometry)
+    waits = shown.waits and _has_few_weights(layer.geometry) and not _is_costly_to_keep(x, layer.geometry)
     source, link = placeholders.value_of(x, waits), history.link(x)
     value = convolved(layer, dtype, source, weight, bias, waits)
     kept = Kept.of(x, link, source, in_parts=layer.geometry.groups == 1)

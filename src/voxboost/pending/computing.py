@@ -4,8 +4,7 @@ By then the model's code has dropped the tensors that it no longer uses. So it i
 reader and need never be written, and whose memory is spent.
 """
 
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,12 +12,11 @@ import torch
 from voxboost.core import devices, ledger, recorder, torch_versions
 from voxboost.cpu import self_test
 from voxboost.ir import schedules
+from voxboost.ir.graphs import reachable
 from voxboost.ir.nodes import GIVEN, label_of, primitive
 from voxboost.jit.machine import KernelUnavailable
 from voxboost.pending.lazy import Lazy
 from voxboost.runtime.executable import Stopped
-
-_by_age = operator.attrgetter("serial")
 
 
 @primitive("lost", is_only_defined=True)
@@ -47,18 +45,8 @@ def compute_all(targets: Sequence[Lazy | None]) -> None:
                 _by_definitions(alike)
 
 
-def graph_of(targets: Iterable[Lazy]) -> list[Lazy]:
-    """Them and all that they wait for, the oldest first."""
-    found, waiting = set(), list(targets)
-    while waiting:
-        if (value := waiting.pop()) is not None and value not in found:
-            found.add(value)
-            waiting += value.inputs
-    return sorted(found, key=_by_age)
-
-
 def _by_plan(targets: Sequence[Lazy]) -> None:
-    graph = graph_of(targets)
+    graph = reachable(targets)
     on_stock = [each for each in graph if each.primitive.is_only_defined]
     if not on_stock:
         on_stock = _run_plan(graph, targets)
@@ -100,7 +88,7 @@ def _run_plan(graph: Sequence[Lazy], targets: Sequence[Lazy]) -> list[Lazy]:
 
 
 def _by_definitions(targets: Sequence[Lazy]) -> None:
-    waiting = graph_of(targets)[::-1]
+    waiting = reachable(targets)[::-1]
     while waiting:
         _by_definition(waiting.pop())
 

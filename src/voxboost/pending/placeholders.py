@@ -17,6 +17,7 @@ import torch
 from voxboost.core import torch_storage, torch_versions
 from voxboost.core.geometry import dense_strides, has_adjacent_channels, is_dense, viewed
 from voxboost.ir.copies import COPY
+from voxboost.ir.graphs import reachable
 from voxboost.pending import borrowing, computing
 from voxboost.pending.lazy import Lazy
 
@@ -209,10 +210,10 @@ def _bound_what_waits(newest: Lazy) -> None:
     if holdings.taken_bytes < MOST_WAITING_BYTES:
         return
     holdings.taken_bytes, values = 0, [cell.value for cell in holdings.alive()]
-    in_use = {*values, *computing.graph_of([newest])}
+    in_use = {*values, *reachable([newest])}
     for value in values:
         if value.is_pending and value not in newest.inputs and value is not newest:
-            kept = [each for each in computing.graph_of([value]) if not (each.is_pending or each in in_use)]
+            kept = [each for each in reachable([value]) if not (each.is_pending or each in in_use)]
             if sum(map(_bytes_of, kept)) > 2 * _bytes_of(value):
                 del kept
                 computing.compute(value)
@@ -312,7 +313,7 @@ def reveal_what_can_be(is_urgent: bool) -> None:
     with current.holdings.lock:
         for cell in current.holdings.alive():
             if not cell.is_filled:
-                work = sum(_bytes_of(each) for each in computing.graph_of([cell.value]) if each.is_pending)
+                work = sum(_bytes_of(each) for each in reachable([cell.value]) if each.is_pending)
                 with contextlib.suppress(RuntimeError):
                     if not (is_urgent and work > _MOST_BYTES_AFTER_INTERRUPT):
                         cell.reveal()

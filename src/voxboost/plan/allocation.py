@@ -1,7 +1,6 @@
 """Memory for kernels: ordinary tensors, on huge pages where the system has them."""
 
 import ctypes
-import math
 import mmap
 import sys
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from voxboost.core.geometry import dense_strides
+from voxboost.plan.buffers import row_major
 
 HUGE_PAGE = 2 << 20
 _CPU = torch.device("cpu")
@@ -37,5 +37,4 @@ def flat(count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 def beside(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """`tensor.new_empty`, for the large results of PyTorch's operators on any device."""
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return allocate(shape, strides, tensor.dtype) if tensor.is_cpu else tensor.new_empty(shape)
+    return allocate(shape, row_major(shape), tensor.dtype) if tensor.is_cpu else tensor.new_empty(shape)

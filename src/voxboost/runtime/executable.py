@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from voxboost.core.arithmetic import ceil_div
 from voxboost.jit import frame
 from voxboost.jit.routine import Routine, compile_together
 from voxboost.runtime import loop, team
@@ -122,7 +123,7 @@ class Executable:
 
 def _parts(step: Instruction) -> Iterator[Instruction]:
     """A long launch as several, each with a run of its tasks."""
-    tasks, wanted = len(step.tasks), -(-step.work // (step.threads * _LONGEST_STRETCH))
+    tasks, wanted = len(step.tasks), ceil_div(step.work, step.threads * _LONGEST_STRETCH)
     count = max(min(wanted, tasks // (_LEAST_TASKS_PER_THREAD * step.threads)), 1)
     for part in range(count):
         own = step.tasks[tasks * part // count : tasks * (part + 1) // count]

@@ -135,12 +135,6 @@ class Expansion(NamedTuple):
     activation: Activation
 
 
-def _in_panels(weight: Buffer) -> Buffer:
-    panel, (outputs, inputs) = microkernel.panel_width(machine.host().isa), weight.shape[:2]
-    padded = strided.padded(weight.view(outputs, inputs), (round_up(outputs, panel), inputs))
-    return strided.contiguous(padded.view(len(padded) // panel, panel, inputs).permute(0, 2, 1))
-
-
 def convolve(expansion: Expansion, projection: Buffer, epilogue: Epilogue) -> Buffer:
     """With contiguous weights, in float32, and without moments."""
     source, weight, bias, activation = expansion
@@ -148,6 +142,7 @@ def convolve(expansion: Expansion, projection: Buffer, epilogue: Epilogue) -> Bu
     (batch, _, *size), hidden, outputs = source.volume.shape, len(weight), len(projection)
     y, voxels = buffers.volume((batch, outputs, *size), torch.float32), math.prod(size)
     spec = _Spec(SourceSpec.of(source), hidden, outputs, activation.kind, EpilogueSpec.of(epilogue))
+    panel = microkernel.panel_width(machine.host().isa)
     with draft.noting(method="bottleneck"):
         _convolve(
             spec,
@@ -155,10 +150,10 @@ def convolve(expansion: Expansion, projection: Buffer, epilogue: Epilogue) -> Bu
             batch * voxels * hidden,
             _STRIP * sum(spec.pitches),
             sources=addresses([source]),
-            expansion=_in_panels(weight),
+            expansion=strided.in_panels(weight, panel),
             bias=per_channel(bias or strided.number(0), hidden),
             inner_slopes=per_channel(activation.slopes or strided.number(activation.alpha), hidden),
-            projection=_in_panels(projection),
+            projection=strided.in_panels(projection, panel),
             y=y,
             voxels=voxels,
             residual=epilogue.residual and layout.dense_as(epilogue.residual, channels_first=False),

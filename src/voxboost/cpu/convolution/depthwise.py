@@ -206,14 +206,13 @@ def cycles(geometry: Convolution, isa: machine.InstructionSet) -> int:
 def convolve(x: Buffer, weight: Buffer, y: Buffer, geometry: Convolution, epilogue: Epilogue) -> None:
     schemes, tables, scratch = _tiling(geometry, x.strides, y.strides)
     spec, lanes = _Spec(schemes, geometry.groups, x.dtype, y.dtype, EpilogueSpec.of(epilogue)), machine.host().isa.lanes
-    by_channel = strided.padded(weight.view(spec.channels, spec.taps), (round_up(spec.channels, lanes), spec.taps))
     _convolve(
         spec,
         ceil_div(tables["tiles"], _TASK_TILES),
         y.numel() * spec.taps,
         scratch,
         x=x,
-        taps=strided.contiguous(by_channel.view(len(by_channel) // lanes, lanes, spec.taps).permute(0, 2, 1)),
+        taps=strided.in_panels(weight, lanes),
         y=y,
         **tables,
         **epilogue_arguments(epilogue, spec.channels),

@@ -18,6 +18,7 @@ from voxboost.cpu import bilinear as kernels
 from voxboost.ops import checks, handover
 from voxboost.ops.checks import Declined
 from voxboost.plan import allocation
+from voxboost.plan.buffers import row_major
 
 _EPILOGUE_STEPS = 8  # what finishing a register tile costs, in steps of its depth
 _PACKING_ROWS = {False: 12, True: 24}  # what copying the core costs, in rows of the batch; by whether it flips
@@ -118,11 +119,7 @@ def add_derivatives(labels: Labels, tensors: Slots, wanted: Sequence[int], total
 def _core_derivative(form: _Form, total: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     own = form.labels[form.pattern.core]
     shape = form.shape(own)
-    result = (
-        allocation.allocate(shape, [math.prod(shape[i + 1 :]) for i in range(len(shape))], dtype)
-        if total is None
-        else total
-    )
+    result = allocation.allocate(shape, row_major(shape), dtype) if total is None else total
     # The last label's group is contiguous, and the longer of the other two fills the register tile's rows.
     roles = sorted(form.extents, key=lambda slot: (own[-1] in form.pattern.groups[slot], form.extents[slot]))
     p, q, r = map(form.matrix, roles)
