@@ -9,6 +9,7 @@ from support import distance, on_kernels, twins, volume
 from torch import nn
 
 from voxboost import functional
+from voxboost.cpu import warping
 from voxboost.cpu.convolution import slabs
 from voxboost.plan import allocation, cache, placement, plans, releasing
 from voxboost.plan.buffers import Slot
@@ -71,3 +72,15 @@ def test_the_oldest_plans_are_dropped(monkeypatch):
         x = volume(1, 8, 2, 2, size)
         assert torch.equal(functional.max_pool3d(x, 2), torch.max_pool3d(x, 2))
     assert 0 < len(cache._plans) <= 10
+
+
+def test_a_lone_launch_is_planned_once_and_sets_each_runs_own_flag(monkeypatch):
+    def sample(grid):
+        return warping.sample(x, grid, warping.Spec(clamps=False, aligns_corners=True))
+
+    x, (first, second, spoilt) = torch.randn(1, 2, 5, 5, 5), torch.rand(3, 1, 4, 4, 4, 3)
+    spoilt[0, 1, 1, 1, 1] = torch.nan
+    sample(first)
+    monkeypatch.setattr(plans.Plan, "__init__", lambda *_: pytest.fail("it planned afresh"))
+    assert sample(spoilt) is None
+    assert distance(sample(second), nn.functional.grid_sample(x, second, align_corners=True)) < 1e-5

@@ -8,7 +8,7 @@ import torch
 
 from voxboost.jit.routine import Routine
 from voxboost.plan import buffers, draft
-from voxboost.plan.plans import Plan
+from voxboost.plan.cache import planned
 
 
 class Kernel(Routine):
@@ -18,19 +18,25 @@ class Kernel(Routine):
         A Pointer or a Table is a buffer, an array or None. A list of those becomes a table of their addresses.
         Outside any plan, tensors take the place of buffers, and the launch runs at once.
         """
-        tensors: list[torch.Tensor] = []
+        header, values = (spec, tasks, work, scratch_floats), [arguments[name] for name in self.kinds]
+        _launch(self, header, _as_tensors(values) if draft.current.launches is None else values)
 
-        def converted(argument: Any) -> Any:
-            if isinstance(argument, torch.Tensor):
-                tensors.append(argument)
-                return buffers.given(len(tensors) - 1, argument.shape, argument.stride(), argument.dtype)
-            if isinstance(argument, list):
-                return list(map(converted, argument))
-            return buffers.constant(argument) if isinstance(argument, array) else argument
 
-        launch = self, spec, tasks, work, scratch_floats, {name: converted(arguments[name]) for name in self.kinds}
-        if draft.current.launches is not None:
-            assert not tensors, "a plan must hold no tensor"
-            draft.add(*launch)
-        else:
-            Plan(lambda: draft.add(*launch), len(tensors))(tensors)
+@planned
+def _launch(kernel: Kernel, header: tuple[Hashable, int, int, int], values: list[Any]) -> tuple[()]:
+    draft.add(kernel, *header, dict(zip(kernel.kinds, _as_buffers(values), strict=True)))
+    return ()
+
+
+def _as_tensors(argument: Any) -> Any:
+    """An array may be a flag or hold addresses, so each run must bring its own."""
+    if isinstance(argument, array):
+        return torch.frombuffer(argument, dtype=torch.uint8) if argument else None
+    return list(map(_as_tensors, argument)) if isinstance(argument, list) else argument
+
+
+def _as_buffers(argument: Any) -> Any:
+    assert not isinstance(argument, torch.Tensor), "a plan must hold no tensor"
+    if isinstance(argument, array):
+        return buffers.constant(argument)
+    return list(map(_as_buffers, argument)) if isinstance(argument, list) else argument
