@@ -7,7 +7,7 @@ from torch import nn
 from voxboost import functional
 from voxboost.core import disk_cache
 from voxboost.core.geometry import Axis, Convolution
-from voxboost.cpu.convolution import costs, dense_gradient
+from voxboost.cpu.convolution import costs, planewise_gradient
 from voxboost.jit import machine
 
 
@@ -94,8 +94,8 @@ def test_flat_background_beside_metal(background, channels):
 
 
 def test_weight_gradient_adds_up_its_runs_of_blocks(monkeypatch):
-    monkeypatch.setattr(dense_gradient, "_KEPT_BLOCKS", 3)  # of the seven in each slice
-    monkeypatch.setattr(dense_gradient.accumulate, "_functions", {})
+    monkeypatch.setattr(planewise_gradient, "KEPT_BOXES", 3)
+    monkeypatch.setattr(planewise_gradient.accumulate, "_functions", {})
     monkeypatch.setattr(disk_cache, "read", lambda _: None)
     monkeypatch.setattr(disk_cache, "write", lambda *_: None)
     with thread_count(1):

@@ -6,12 +6,15 @@ A `for` over a Python range unrolls.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from voxboost.jit import frame
 from voxboost.jit.machine import Machine
 from voxboost.jit.values import INT, Code, Dtype, Index, Operand, Pointer, Type, Value
+
+Scratch = dict[str, Pointer]
 
 _FLUSH_BITS = 0x8040  # of x86's control register: one for results, and one for operands
 
@@ -175,6 +178,12 @@ class Builder:
         words = ", ".join(str(self.integer(each)) for each in arguments)
         self._code.lines.append(f"call void {self.address(function, 'int64').name}({words})")
 
+    def assembly(self, instruction: str, *operands: Pointer | Index) -> None:
+        """An instruction that may read or write any memory. It names the operands' registers $0, $1 and so on."""
+        values = [f"ptr {each.name}" if isinstance(each, Pointer) else str(self.integer(each)) for each in operands]
+        constraints = ",".join([*"r" * len(values), "~{memory}"])
+        self._code.lines.append(f'call void asm sideeffect "{instruction}", "{constraints}"({", ".join(values)})')
+
     def relax(self) -> None:
         """Tells the processor that this loop only waits."""
         name, parameters, arguments = ("x86.sse2.pause", "", "") if self._is_x86 else ("aarch64.hint", "i32", "i32 1")
@@ -185,6 +194,11 @@ class Builder:
         """This thread's private memory, aligned to a cache line. It holds rubbish at first."""
         start = self._frame[frame.SCRATCH] + self.thread * self._frame[frame.SCRATCH_BYTES]
         return self.address(start, "float32")
+
+    def scratch_parts(self, floats: Mapping[str, Index]) -> Scratch:
+        """Cuts the scratch into named parts of these sizes."""
+        first, offsets = self.scratch(), itertools.accumulate(floats.values(), initial=0)
+        return {name: first + offset for name, offset in zip(floats, offsets, strict=False)}
 
     def argument(self, index: int, kind: str) -> Value | Pointer:
         word = self._frame[frame.HEADER + index]

@@ -26,6 +26,8 @@ class InstructionSet:
     pair_multiplier: str | None = None
     slows_on_denormals: bool = True
     prefetches_blocks: bool = True  # the next tiles, under the multiplication. It gains on AMD, and costs Intel 4%.
+    uses_matrix_unit: bool = False  # AMX, for half precision
+    streams_results: bool = False  # large ones are written past the caches. It gains on Intel, and not on AMD.
     hoists_loads: bool = False  # LLVM would start so many steps' loads at once that a register tile spills
 
 
@@ -40,10 +42,19 @@ AVX512_VNNI = replace(
     baseline_cpu="cascadelake",
     pair_multiplier="x86.avx512.pmaddw.d.512",
 )
+AMX = replace(
+    AVX512_VNNI,
+    name="amx",
+    required=(*AVX512_VNNI.required, "amx-tile", "amx-bf16"),
+    baseline_cpu="sapphirerapids",
+    uses_matrix_unit=True,
+    prefetches_blocks=False,
+    streams_results=True,
+)
 AVX2 = InstructionSet("avx2", 8, 6, 2, 3 * _MIB, _MIB // 2, ("avx2", "fma", "f16c"), "haswell", "x86.avx2.pmadd.wd")
 SSE = InstructionSet("sse", 4, 6, 2, 2 * _MIB, _MIB // 4, ("sse4.2",), "nehalem", "x86.sse2.pmadd.wd")
 NEON = InstructionSet("neon", 4, 6, 4, 3 * _MIB, _MIB, (), "generic", slows_on_denormals=False, hoists_loads=True)
-_WIDEST_FIRST = {"x86_64": (AVX512_VNNI, AVX512, AVX2, SSE), "aarch64": (NEON,), "arm64": (NEON,)}
+_WIDEST_FIRST = {"x86_64": (AMX, AVX512_VNNI, AVX512, AVX2, SSE), "aarch64": (NEON,), "arm64": (NEON,)}
 
 
 @dataclass(frozen=True)
@@ -86,11 +97,14 @@ def host() -> Machine:
     triple = llvm.get_process_triple()
     candidates = _WIDEST_FIRST.get(triple.split("-")[0], ())
     usable = {isa.name: isa for isa in candidates if all(features.get(name) for name in isa.required)}
+    if AMX.name in usable and not resources.request_matrix_unit():
+        del usable[AMX.name]
     if not usable:
         raise KernelUnavailable(f"no kernels for this processor ({triple})")
     widest = Machine(next(iter(usable.values())), triple, llvm.get_host_cpu_name(), features.flatten())
     if not (forced := os.environ.get("VOXBOOST_ISA", "").strip().lower()):
-        return replace(widest, isa=replace(_with_own_caches(widest.isa), prefetches_blocks=not widest.is_intel))
+        isa = replace(widest.isa, prefetches_blocks=not widest.is_intel, streams_results=widest.is_intel)
+        return replace(widest, isa=_with_own_caches(isa))
     if forced not in usable:
         raise ValueError(f"VOXBOOST_ISA is {forced!r}, but this processor runs only: {', '.join(usable)}")
     return replace(widest, isa=usable[forced], cpu=usable[forced].baseline_cpu, features="")

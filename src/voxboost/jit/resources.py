@@ -1,15 +1,18 @@
-"""What Linux says about the caches and about this container's share of the processors. Elsewhere, nothing is known."""
+"""What Linux says about the caches, the matrix unit and this container's processors. Elsewhere, nothing is known."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _ROOT = Path("/")
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 # Where the mounts cannot be read. As in `_mounts`: the version, the group that is shown, and where.
 _USUAL_MOUNTS = [(2, "/", "/sys/fs/cgroup"), (1, "/", "/sys/fs/cgroup/cpu")]
 
@@ -20,6 +23,12 @@ def cache_bytes(level: int) -> int | None:
             if int((cache / "level").read_text()) == level:
                 return int((cache / "size").read_text().strip().removesuffix("K")) << 10 or None
     return None
+
+
+def request_matrix_unit() -> bool:
+    """Linux on x86 lets a process use AMX once it has asked, as PyTorch's own kernels do. A fork inherits that."""
+    arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*arguments) == 0
 
 
 @functools.cache

@@ -281,6 +281,15 @@ class Pointer:
     def store(self, vector: Operand, lanes: int | None = None) -> None:
         self._write(self._computed(vector, self.code.lanes).resize(lanes or self.code.lanes))
 
+    def stream(self, vector: Value) -> None:
+        """Stores a whole vector past the caches. It must be aligned to its size."""
+        raw = self._stored(vector)
+        self.code.globals["!0 = !{i32 1}"] = None
+        self.code.lines.append(f"store {raw}, ptr {self.name}, align {self.itemsize * raw.type.lanes}, !nontemporal !0")
+
+    def address(self) -> Value:
+        return self.code.value(INT, f"ptrtoint ptr {self.name} to i64")
+
     def gather(self, offsets: Value, mask: Value) -> Value:
         """Of float32. Lanes outside the mask are zero, and are not read."""
         zeros = self.code.coerce(0.0, offsets.type.of("float"))
@@ -324,8 +333,10 @@ class Pointer:
         return raw.to("float") if self.dtype == "float16" else raw
 
     def _write(self, value: Value) -> None:
-        raw = _round_to_bfloat16(value) if self.dtype == "bfloat16" else value.to(self.element)
-        self.code.lines.append(f"store {raw}, ptr {self.name}, align {self.itemsize}")
+        self.code.lines.append(f"store {self._stored(value)}, ptr {self.name}, align {self.itemsize}")
+
+    def _stored(self, value: Value) -> Value:
+        return _round_to_bfloat16(value) if self.dtype == "bfloat16" else value.to(self.element)
 
 
 class Table(Pointer):

@@ -15,22 +15,20 @@ from voxboost.cpu.convolution import (
     depthwise,
     filters,
     forward_plan,
+    gradient_plan,
     planar,
     pointwise,
+    sixteen_bits,
     slabs,
     stems,
 )
-from voxboost.cpu.convolution.algorithms import algorithm
 from voxboost.cpu.convolution.finishing import IN_RANGE, SPOILT
-from voxboost.cpu.convolution.gradient_plan import WeightGradient
 from voxboost.jit import machine
 from voxboost.plan import buffers, draft, threads
 from voxboost.plan.buffers import Buffer
 from voxboost.plan.cache import planned
 
 LEAST_NARROWED_BYTES = 8 << 20  # a smaller result stays in cache, so float16 would only cost accuracy
-_LEAST_PAIRED_INPUTS = 16  # with fewer, or one vector of outputs, rounding costs more than multiplying saves
-_LONGEST_PAIRED_TILE = 4  # six would double the error
 
 
 @planned
@@ -106,12 +104,12 @@ def convolve(
 
     choice = costs.choose(geometry, isa, winograd)
     if winograd and (half or dtype != weight.dtype == torch.float32):
-        choice = _in_pairs_if_faster(geometry, choice)
+        choice = sixteen_bits.choose(geometry, choice)
     is_large = 4 * math.prod(geometry.output_shape) >= LEAST_NARROWED_BYTES and machine.host().converts_float16
     narrows = may_narrow and winograd and is_large and dtype == torch.float32
     if narrows := narrows and not choice.is_narrow and epilogue.residual is None:
         y, epilogue = buffers.volume(geometry.output_shape, torch.float16), epilogue._replace(checks_range=True)
-    rounds = narrows or not (choice.is_narrow or all(scheme.tile == 1 for scheme in choice.schemes(geometry)))
+    rounds = narrows or choice.in_pairs or choice.on_matrix_unit or (max(choice.tiles) > 1 and not choice.is_narrow)
     flags: Memory = flags_for_rounding() if rounds else None
     fast = _Runner(choice, weight)
     for job in slabs.jobs(sources, y, geometry, epilogue, choice.tiles[0]):
@@ -170,18 +168,6 @@ class Upsampled:
         return Source(y[:, :, skipped : skipped + len(planes)])
 
 
-def _in_pairs_if_faster(geometry: Convolution, choice: costs.Choice) -> costs.Choice:
-    isa = machine.host().isa
-    is_wide = geometry.inputs >= _LEAST_PAIRED_INPUTS and geometry.outputs > isa.lanes
-    has_tiles = any(algorithm(scheme).outputs > 1 for scheme in choice.schemes(geometry))
-    if not (isa.pair_multiplier and is_wide and has_tiles and geometry.groups == 1 and not choice.is_narrow):
-        return choice
-    paired = choice._replace(tiles=tuple(min(tile, _LONGEST_PAIRED_TILE) for tile in choice.tiles), in_pairs=True)
-    # A stride multiplies the points, and so the weights to narrow, but not the tiles that repay that.
-    is_strided = any(axis.stride > 1 for axis in geometry.axes)
-    return paired if forward_plan.is_packed(geometry, choice if is_strided else paired) else choice
-
-
 class _Runner:
     """Runs the slabs of one convolution, whose weights it prepares only once."""
 
@@ -193,7 +179,7 @@ class _Runner:
     def __call__(self, job: slabs.Job, flags: Buffer | None = None) -> None:
         sources, weight = job.sources, self._weight
         if self._choice.in_pairs:
-            self._balance = self._balance or balance.Balance(weight, job.geometry.transposed)
+            self._balance = self._balance or balance.Balance(weight, job.geometry)
             sources, weight = list(self._balance.sources(sources)), self._balance.weight
         strides = *(source.volume.strides for source in sources), job.y.strides
         launches = forward_plan.forward(job.geometry, self._choice, strides, weight.dtype, threads.count())
@@ -215,9 +201,9 @@ def weight_gradient(
     sources, gradient = list(map(_with_adjacent_channels, sources)), layout.adjacent_channels(gradient)
     result, spoilt = buffers.empty(geometry.weight_shape, dtype), strided.flag()
 
-    def launches(own: Convolution, sources: Sequence[Source], winograd: bool) -> WeightGradient:
+    def launches(own: Convolution, sources: Sequence[Source], winograd: bool) -> gradient_plan.WeightGradient:
         strides = *(source.volume.strides for source in sources), gradient.strides
-        return WeightGradient(own, strides, dtype, winograd, threads.count())
+        return gradient_plan.weight_gradient(own, strides, dtype, winograd, threads.count())
 
     if geometry.is_depthwise:
         depthwise.weight_gradient(sources[0].volume, gradient, geometry, result, spoilt)

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import torch
 
 from voxboost.core.fusion import Source
+from voxboost.core.geometry import Convolution
 from voxboost.cpu.strided import PerElement
-from voxboost.jit.builder import Builder
+from voxboost.jit.builder import Builder, unravel
 from voxboost.jit.values import Pointer, Value
 from voxboost.plan import buffers
 from voxboost.plan.buffers import Buffer
@@ -28,20 +29,21 @@ class _Spec(NamedTuple):
     transposed: bool
 
 
-def _filters(k: Builder, spec: _Spec, input: Value, inputs: Value, outputs: Value) -> Iterator[tuple[Value, int]]:
-    """The offset and the lanes of each vector of one input channel's weights."""
+def _filters(k: Builder, spec: _Spec, channel: Value, inputs: Value, outputs: Value) -> Iterator[tuple[Value, int]]:
+    """The offset and the lanes of each vector of one input channel's weights. The counts are those of a group."""
+    group, input = unravel(channel, inputs)
     for output in k.range(outputs):
-        start = (input * outputs + output if spec.transposed else output * inputs + input) * spec.taps
-        yield from ((start + tap, lanes) for tap, lanes in k.vectors(spec.taps))
+        number = channel * outputs + output if spec.transposed else (group * outputs + output) * inputs + input
+        yield from ((number * spec.taps + tap, lanes) for tap, lanes in k.vectors(spec.taps))
 
 
 @Kernel
 def _measure(k: Builder, spec: _Spec, weight: Pointer, sizes: Pointer, inputs: Value, outputs: Value) -> None:
-    for input in k.tasks():
+    for channel in k.tasks():
         total = k.variable(k.vector(0.0))
-        for offset, lanes in _filters(k, spec, input, inputs, outputs):
+        for offset, lanes in _filters(k, spec, channel, inputs, outputs):
             total.value += abs((weight.cast(spec.dtype) + offset).load(lanes))
-        sizes[input] = total.value.total()
+        sizes[channel] = total.value.total()
 
 
 @Kernel
@@ -55,13 +57,13 @@ def _scale(
     inputs: Value,
     outputs: Value,
 ) -> None:
-    largest = k.variable(sizes[0])
-    for input in k.range(inputs):
-        largest.value = largest.value.maximum(sizes[input])
-    for input in k.tasks():
-        share = sizes[input] / largest.value
-        factors[input] = factor = share.either_nan(share).choose(1.0, share).maximum(_LEAST_FACTOR)
-        for offset, lanes in _filters(k, spec, input, inputs, outputs):
+    for channel in k.tasks():
+        first, largest = channel - channel % inputs, k.variable(sizes[channel])
+        for other in k.range(first, first + inputs):
+            largest.value = largest.value.maximum(sizes[other])
+        share = sizes[channel] / largest.value
+        factors[channel] = factor = share.either_nan(share).choose(1.0, share).maximum(_LEAST_FACTOR)
+        for offset, lanes in _filters(k, spec, channel, inputs, outputs):
             (scaled + offset).store((weight.cast(spec.dtype) + offset).load(lanes) / factor, lanes)
 
 
@@ -71,11 +73,11 @@ def _product(left: Value, right: Value) -> Sequence[Value]:
 
 
 class Balance:
-    def __init__(self, weight: Buffer, transposed: bool) -> None:
-        inputs, outputs = weight.shape[:2] if transposed else weight.shape[1::-1]
-        header = _Spec(math.prod(weight.shape[2:]), weight.dtype, transposed), inputs, weight.numel()
-        shared = {"weight": weight, "sizes": buffers.empty((inputs,)), "inputs": inputs, "outputs": outputs}
-        self._factors, self.weight = buffers.empty((inputs,)), buffers.empty(weight.shape)
+    def __init__(self, weight: Buffer, geometry: Convolution) -> None:
+        channels = geometry.groups * geometry.inputs
+        header = _Spec(math.prod(weight.shape[2:]), weight.dtype, geometry.transposed), channels, weight.numel()
+        sizes, self._factors, self.weight = (buffers.empty(shape) for shape in ((channels,), (channels,), weight.shape))
+        shared = {"weight": weight, "sizes": sizes, "inputs": geometry.inputs, "outputs": geometry.outputs}
         _measure(*header, **shared)
         _scale(*header, factors=self._factors, scaled=self.weight, **shared)
 

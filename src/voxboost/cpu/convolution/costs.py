@@ -6,18 +6,21 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from voxboost.core.arithmetic import ceil_div
+from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.core.geometry import Axis, Convolution
 from voxboost.cpu import microkernel
 from voxboost.cpu.convolution import direct, narrow, tiling
 from voxboost.cpu.convolution.algorithms import LONG_TILE, MOST_POINTS, Algorithm, Scheme, algorithm
-from voxboost.jit.machine import InstructionSet
+from voxboost.jit.machine import SHARED_CACHE_SHARES, InstructionSet
 
 # Cycles for one vector, measured on Zen 3. Only their ratios matter.
 _MULTIPLY_ADD = 0.58
 _STORE_PRODUCT = 2.0
 _TRANSFORM = 2.3  # for each axis
 _LOCATE_ROW = 12
+_LOCATE_VOXEL = 6
+_WRITE_RESULT = 4.0
+_UNPACKED_SLOWDOWN = 1.3  # of the products, where the tiles' points leave the cache
 _LOAD_TAP = 10
 _TRANSFORM_WEIGHT = 4.5
 _NARROW_MULTIPLY_ADD = 0.7
@@ -39,7 +42,9 @@ class Choice(NamedTuple):
     tiles: tuple[int, ...]
     is_narrow: bool = False
     has_few_tiles: bool = False  # too few to repay packing large weights
-    in_pairs: bool = False  # it multiplies in 16 bits
+    by_taps: bool = False  # it is direct, and its results go straight from the registers to memory
+    in_pairs: bool = False  # it multiplies in 16-bit integers
+    on_matrix_unit: bool = False  # or in 16 bits there
 
     def schemes(self, geometry: Convolution) -> tuple[Scheme, ...]:
         pairs = zip(geometry.axes, self.tiles, strict=True)
@@ -87,12 +92,16 @@ def cycles(geometry: Convolution, choice: Choice, isa: InstructionSet) -> float:
     """For one group, on one core."""
     if choice.is_narrow:
         return choice.tile_count(geometry) * _narrow_cycles(choice.narrow_shape(geometry), isa)
+    if choice.by_taps:
+        return _taps_cycles(geometry, choice.schemes(geometry), isa)
     return _dense_cycles(geometry, choice.schemes(geometry), choice.tile_count(geometry), isa)
 
 
 @functools.lru_cache(1024)
 def _cheapest(geometry: Convolution, isa: InstructionSet, winograd: bool, dense_only: bool) -> Choice:
-    choices = [*_dense_choices(geometry, winograd), *(() if dense_only else _narrow_choices(geometry, isa))]
+    choices = list(_dense_choices(geometry, winograd))
+    if not dense_only:
+        choices += *_narrow_choices(geometry, isa), *_taps_choices(geometry, isa)
     return min(choices, key=lambda choice: cycles(geometry, choice, isa))
 
 
@@ -110,6 +119,10 @@ def _dense_choices(geometry: Convolution, winograd: bool) -> Iterator[Choice]:
     for choice in others:
         if math.prod(algorithm(scheme).points for scheme in choice.schemes(geometry)) <= _MOST_TILE_POINTS:
             yield choice
+
+
+def longest_tile(axis: Axis, limit: int) -> int:
+    return max(tile for tile in _tiles(axis, winograd=True) if tile <= limit)
 
 
 def _tiles(axis: Axis, winograd: bool) -> tuple[int, ...]:
@@ -133,6 +146,36 @@ def _narrow_choices(geometry: Convolution, isa: InstructionSet) -> Iterator[Choi
             yield choice
 
 
+def _taps_choices(geometry: Convolution, isa: InstructionSet) -> Iterator[Choice]:
+    """Every few outputs read all the weights, so those must stay near."""
+    choice = Choice((1, 1, 1), by_taps=True)
+    if 4 * weight_floats(geometry, choice.schemes(geometry), isa) <= isa.level2_bytes // 2:
+        yield choice
+
+
+def _taps_cycles(geometry: Convolution, schemes: Sequence[Scheme], isa: InstructionSet) -> float:
+    methods = [algorithm(scheme) for scheme in schemes]
+    depth, height, width = map(tiling.tile_count, geometry.axes, schemes)
+    input_vectors, output_vectors = (ceil_div(count, isa.lanes) for count in (geometry.inputs, geometry.outputs))
+    tall = microkernel.tile_heights(isa, geometry.outputs)[0]
+    row = round_up(ceil_div(width, geometry.axes[2].dilation), tall) * min(geometry.axes[2].dilation, width)
+    products = math.prod(m.points for m in methods) * geometry.inputs * _MULTIPLY_ADD
+    writing = math.prod(m.outputs for m in methods) * _WRITE_RESULT
+    steps = (
+        1 if scheme.transposed else min(axis.stride, axis.kernel)
+        for axis, scheme in zip(geometry.axes[1:], schemes[1:], strict=True)
+    )
+    reading = math.prod(steps) * (_LOCATE_VOXEL + methods[0].inputs * input_vectors * _TRANSFORM)
+    packing = weight_floats(geometry, schemes, isa) / geometry.groups / isa.lanes * _LOAD_TAP
+    return geometry.batch * depth * height * (row * (products + writing) * output_vectors + width * reading) + packing
+
+
+def weight_floats(geometry: Convolution, schemes: Sequence[Scheme], isa: InstructionSet) -> int:
+    """Once they are transformed."""
+    points = math.prod(algorithm(scheme).points for scheme in schemes)
+    return geometry.groups * points * geometry.inputs * round_up(geometry.outputs, isa.lanes)
+
+
 def _narrow_cycles(shape: narrow.Shape, isa: InstructionSet) -> float:
     """For one tile."""
     read, written = map(math.prod, direct.extents(shape.schemes))
@@ -151,6 +194,11 @@ def _dense_cycles(geometry: Convolution, schemes: Sequence[Scheme], tiles: int, 
     weight_vectors = geometry.inputs * output_vectors
 
     multiply = microkernel.covered_rows(isa, geometry.outputs, tiles) * points * weight_vectors * _MULTIPLY_ADD
+    if (
+        tiles > _TILES_PER_WEIGHT_PASS
+        and 4 * weight_floats(geometry, schemes, isa) > SHARED_CACHE_SHARES * isa.block_bytes
+    ):
+        multiply *= _UNPACKED_SLOWDOWN
     moving = _transform_cycles(methods, [m.inputs for m in methods], input_vectors)
     if any(m.outputs > 1 for m in methods):
         moving += _transform_cycles(methods, [m.outputs for m in methods], output_vectors)

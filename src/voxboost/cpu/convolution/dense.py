@@ -13,14 +13,14 @@ from voxboost.cpu.activation import EpilogueSpec
 from voxboost.cpu.convolution import pairs, transforms, weights
 from voxboost.cpu.convolution.algorithms import Rows, identity
 from voxboost.cpu.convolution.blocking import Blocking
-from voxboost.cpu.convolution.finishing import Finisher
+from voxboost.cpu.convolution.finishing import Finisher, Results
 from voxboost.cpu.convolution.tiling import Grid, Prefetcher, Tile, tiles_side_by_side
 from voxboost.cpu.convolution.transforms import Slots
 from voxboost.cpu.microkernel import LINE_FLOATS, STRETCH, Accumulator, Matrix
 from voxboost.cpu.sources import Reader, SourceSpec
 from voxboost.jit.builder import Builder, unravel
 from voxboost.jit.machine import InstructionSet
-from voxboost.jit.values import Pointer, Real, Table, Value
+from voxboost.jit.values import Index, Pointer, Real, Table, Value
 from voxboost.plan.kernel import Kernel
 
 _LONGEST_SUM = 512  # products summed in registers at once, so that their weights stay in the first cache
@@ -29,7 +29,7 @@ _LONGEST_SUM = 512  # products summed in registers at once, so that their weight
 class Spec(NamedTuple):
     blocking: Blocking
     packed: bool  # or else each task transforms the weights that it needs, as it goes
-    sources: tuple[SourceSpec, ...]  # their channels count as side by side; grouped convolutions have one, as it is
+    sources: tuple[SourceSpec, ...]  # their channels count as side by side; grouped convolutions have one
     output_dtype: torch.dtype
     epilogue: EpilogueSpec
     in_pairs: bool = False  # multiplies in 16 bits, which needs packed weights and tiles of several outputs
@@ -70,7 +70,7 @@ class Workspace:
         transforming = not (packed or blocking.is_direct)
         self.plane = weights.Transform.plane_floats(methods, block) if transforming else 0
         self.row = methods[2].points * block.size if transforming else 0
-        self.margins = transforms.margin_floats(channels, block.outputs)
+        self.margins = transforms.margin_floats(channels, Results.floats(block.outputs))
 
     def floats(self, rows: int) -> int:
         return self.margins + self.staged + self.taps + self.plane + self.row + rows * self.per_tile + 2 * LINE_FLOATS
@@ -185,6 +185,7 @@ def gather(
     readers: Sequence[Reader],
     parts: Sequence[Tile],
     maps: Sequence[Rows],
+    group: Index,
     inputs: int,
     slots: Slots,
     points: Pointer,
@@ -193,7 +194,7 @@ def gather(
     gathered = 0
     for reader, tile in zip(readers, parts, strict=True):
         channels = min(reader.spec.channels, inputs)
-        transforms.gather(k, tile, maps, channels, slots, points, gathered, reader.pending)
+        transforms.gather(k, tile, maps, channels, slots, points, gathered, reader.pending_from(group * inputs))
         gathered += channels
 
 
@@ -210,6 +211,7 @@ def convolve(
     block_rows: Value,
     groups: Value,
     shares: Value,
+    streams: Value,
     scale: Pointer,
     shift: Pointer,
     slopes: Pointer,
@@ -218,20 +220,23 @@ def convolve(
     moments: Pointer,
     flags: Table,
 ) -> None:
-    """A task takes one block of tiles, one group, and one of `shares` runs of that group's outputs."""
+    """A task takes one block of tiles, one group, and one of `shares` runs of that group's outputs.
+
+    `moments` has an array for each block of tiles in each sample, at the sum of the two's numbers.
+    """
     k.flush_denormals()
     blocking, methods = spec.blocking, spec.blocking.methods
     space = Workspace(blocking, spec.packed, k.isa, spec.in_pairs)
-    zeros, discarded = transforms.margins(k, blocking.inputs)
+    zeros, written = transforms.margins(k, blocking.inputs)
     readers = [Reader(k, source, sources, index) for index, source in enumerate(spec.sources)]
     inputs = [Grid(k, reader.table, [method.inputs for method in methods], zeros) for reader in readers]
-    outputs = Grid(k, writes, [method.outputs for method in methods], discarded)
+    outputs = Grid(k, writes, [method.outputs for method in methods], zeros)
     to_points = [identity(1) if space.shares_input else method.to_points for method in methods]
     to_outputs = [identity(1) if space.sums_points else method.to_outputs for method in methods]
     multiply = Multiplier(k, space, weight, k.scratch() + space.margins, block_rows)
     epilogue = spec.epilogue.bind(scale, shift, slopes, alpha)
     is_exact = blocking.is_direct and not spec.in_pairs
-    finisher = Finisher(k, spec.epilogue, epilogue, groups * blocking.outputs, residual, moments, is_exact)
+    finisher = Finisher(k, spec.epilogue, epilogue, groups * blocking.outputs, residual, moments, streams, is_exact)
 
     for task in k.tasks():
         block, group, share = unravel(task, groups, shares)
@@ -246,6 +251,7 @@ def convolve(
                     readers,
                     parts,
                     [identity(len(to_points[0][0])), *to_points[1:]],
+                    group,
                     blocking.inputs,
                     space.stage,
                     multiply.stage,
@@ -253,7 +259,7 @@ def convolve(
                 staged, narrowed = (space.stage, multiply.stage), (space.spectra, spectra)
                 pairs.narrow_tile(k, blocking, to_points, staged, narrowed, multiply.scales.at(i, 0))
             else:
-                gather(k, readers, parts, to_points, blocking.inputs, space.spectra, spectra)
+                gather(k, readers, parts, to_points, group, blocking.inputs, space.spectra, spectra)
         following = (first + count).minimum(tiles - 1)
         later = [
             grid.prefetcher(reader.volume, following, count, methods[2].points)
@@ -262,17 +268,14 @@ def convolve(
         ]
         for output, channels in blocking.output_share(k, share, shares):
             multiply(count, group, output, channels, later)
-            first_channel = group * blocking.outputs + output
-            for i, tile in outputs.tiles(y.cast(spec.output_dtype) + first_channel, first, count):
-                finish, products, maps = (
-                    finisher.of_tile(tile, outputs, block, first_channel),
-                    multiply.products.at(i, 0),
-                    to_outputs,
-                )
+            results = Results(finisher, y.cast(spec.output_dtype), group * blocking.outputs + output, channels, written)
+            for i, tile in outputs.tiles(y, first, count):
+                products, maps = multiply.products.at(i, 0), to_outputs
                 if spec.in_pairs:
                     pairs.widen_tile(
                         k, to_outputs, channels, (space.products, products), space.stage, multiply.scales.at(i, 0)
                     )
                     maps = [identity(len(to_outputs[0])), *to_outputs[1:]]
-                transforms.scatter(k, tile, maps, channels, space.products, products, finish)
+                with results.row(block + tile.sample):
+                    transforms.scatter(k, tile, maps, space.products, products, results)
     finisher.report(flags)

@@ -5,6 +5,7 @@ matrix product summed over tiles, and the weights' transform, transposed, brings
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from voxboost.cpu import microkernel
 from voxboost.cpu.convolution import transforms, weights
 from voxboost.cpu.convolution.algorithms import identity, transposed
 from voxboost.cpu.convolution.blocking import Blocking
-from voxboost.cpu.convolution.tiling import Grid, Prefetcher
+from voxboost.cpu.convolution.tiling import Grid
 from voxboost.cpu.convolution.transforms import Slots
 from voxboost.cpu.microkernel import LINE_FLOATS, Accumulator, Matrix
 from voxboost.cpu.sources import Reader, SourceSpec
@@ -22,8 +23,6 @@ from voxboost.jit.builder import Builder, unravel
 from voxboost.jit.machine import InstructionSet
 from voxboost.jit.values import Pointer, Table, Value
 from voxboost.plan.kernel import Kernel
-
-_KEPT_BLOCKS = 64  # summed at the points before they are transformed; longer sums would lose accuracy
 
 _Shape = tuple[int, int, Value]  # of a product: input channels, output channels and tiles
 
@@ -45,14 +44,47 @@ class Workspace:
         self.per_tile = self.spectra.tile_stride + self.gradients.tile_stride
         self.margins = transforms.margin_floats(max(blocking.inputs, block.outputs), 0)
         self.plane = weights.Transform.plane_floats(methods, block)
-        # Sums that stay in cache can wait at their points, so that small blocks of tiles cost no more transforms.
-        all_points = blocking.input_blocks * blocking.output_blocks * blocking.points * block.size
-        self.keeps_sums = not blocking.is_direct and 4 * all_points <= isa.block_bytes
-        self.sums = all_points if self.keeps_sums else methods[2].points * block.size
-        self.group_floats = blocking.input_blocks * blocking.output_blocks * blocking.taps * block.size
+        self.sums = methods[2].points * block.size
 
     def floats(self, tiles: int) -> int:
         return self.margins + self.plane + self.sums + tiles * self.per_tile + 2 * LINE_FLOATS
+
+
+class Ahead(NamedTuple):
+    """How far on a later product's data lie, where they are worth prefetching."""
+
+    factors: tuple[int, ...] = ()
+    sums: int = 0
+
+
+def sum_over_tiles(
+    k: Builder,
+    block: weights.Block,
+    inputs: Matrix,
+    gradients: Matrix,
+    sums: Pointer,
+    shape: _Shape,
+    add: Value | None,
+    ahead: Ahead,
+) -> None:
+    """sums = inputsᵀ @ gradients, where each has a row for each tile."""
+    rows, columns, tiles = shape
+
+    def prefetch(starts: Sequence[Matrix], first: Value, length: int) -> None:
+        for tile in range(length):
+            for start, distance in zip(starts, ahead.factors, strict=False):
+                start.at(first + tile, distance).prefetch()
+
+    for column, width in k.blocks(round_up(columns, k.lanes), block.panel):
+        for first, height in k.blocks(rows, microkernel.tile_heights(k.isa, width)[0]):
+            left, right = inputs.after(0, first), gradients.after(0, column)
+            target = Matrix(sums + block.offset(first, column), block.panel)
+            for line in range(0, height * block.panel if ahead.sums else 0, LINE_FLOATS):
+                (target.start + (ahead.sums + line)).prefetch(level=2)
+            accumulator = Accumulator(k, height, width)
+            turned = Matrix(left.start, 1, left.row_stride)
+            accumulator.add_product(turned, right, tiles, functools.partial(prefetch, (left, right)))
+            accumulator.store(target, add)
 
 
 @Kernel
@@ -85,51 +117,22 @@ def accumulate(
     gradients = Matrix(point_sums + space.sums, space.gradients.tile_stride)
     spectra = Matrix(gradients.at(block_tiles, 0), space.spectra.tile_stride)
 
-    def prefetch(left: Matrix, right: Matrix, first: Value, length: int) -> None:
-        for tile in range(length):
-            left.at(space.spectra.pitch, first + tile).prefetch()
-            right.at(first + tile, space.gradients.pitch).prefetch()
-
     def multiply(left: Pointer, right: Pointer, sums: Pointer, shape: _Shape, add: Value | None) -> None:
-        rows, columns, count = shape
-        for column, width in k.blocks(round_up(columns, k.lanes), block.panel):
-            for first, height in k.blocks(rows, microkernel.tile_heights(k.isa, block.panel)[0]):
-                factors = (Matrix(left + first, 1, spectra.row_stride), Matrix(right + column, gradients.row_stride))
-                accumulator = Accumulator(k, height, width)
-                accumulator.add_product(*factors, count, functools.partial(prefetch, *factors))
-                accumulator.store(Matrix(sums + block.offset(first, column), block.panel), add)
+        factors = Matrix(left, spectra.row_stride), Matrix(right, gradients.row_stride)
+        sum_over_tiles(k, block, *factors, sums, shape, add, Ahead((space.spectra.pitch, space.gradients.pitch)))
 
-    later: list[Prefetcher] = []  # of the next block of tiles
-
-    def multiply_row(d: Value, h: Value, input: Value, sums: weights.Rows, shape: _Shape, add: Value | None) -> None:
-        for w in k.range(methods[2].points):
-            for fetch in later:
-                fetch(d, h, w)
-            left = spectra.start + space.spectra.offset(d, h, w) + input
-            right = gradients.start + space.gradients.offset(d, h, w)
-            multiply(left, right, sums.at(d, h) + w * block.size, shape, add)
-
-    def add_block(taps: Pointer, input: Value, output: Value, shape: _Shape, done: Value, is_last: Value) -> None:
-        """`done` counts the slice's earlier blocks of tiles."""
+    def add_block(taps: Pointer, input: Value, shape: _Shape, add: Value) -> None:
         if blocking.is_direct:
             for tap in k.range(blocking.taps):
                 left = spectra.start + tap * space.spectra.pitch + input
-                multiply(left, gradients.start, taps + tap * block.size, shape, done > 0)
+                multiply(left, gradients.start, taps + tap * block.size, shape, add)
             return
-        transform = weights.Transform(k, methods, block, *shape[:2])
-        if not space.keeps_sums:
-            sums = weights.Rows(point_sums, 0, 0, block)
-            for d, h in transform.from_points(sums, plane, taps, done > 0):
-                multiply_row(d, h, input, sums, shape, None)
-            return
-        own = point_sums + blocking.block_number(k.integer(0), input, output) * (blocking.points * block.size)
-        sums = weights.Rows.stored(own, methods, block)
-        for d in k.range(methods[0].points):
-            for h in k.range(methods[1].points):
-                multiply_row(d, h, input, sums, shape, done % _KEPT_BLOCKS > 0)
-        with k.when(is_last | ((done + 1) % _KEPT_BLOCKS).equals(0)):
-            for _ in transform.from_points(sums, plane, taps, done >= _KEPT_BLOCKS):
-                pass
+        transform, sums = weights.Transform(k, methods, block, *shape[:2]), weights.Rows(point_sums, 0, 0, block)
+        for d, h in transform.from_points(sums, plane, taps, add):
+            for w in k.range(methods[2].points):
+                left = spectra.start + space.spectra.offset(d, h, w) + input
+                right = gradients.start + space.gradients.offset(d, h, w)
+                multiply(left, right, point_sums + w * block.size, shape, None)
 
     def gather_inputs(first: Value, count: Value, group: Value, own_input: Value) -> None:
         gathered = 0
@@ -153,10 +156,6 @@ def accumulate(
         start, stop = tiles * number // slices, tiles * (number + 1) // slices
         for first in k.range(start, stop, block_tiles):
             count = (stop - first).minimum(block_tiles)
-            if space.keeps_sums and k.isa.prefetches_blocks:
-                following = (first + count).minimum(tiles - 1), count, methods[2].points
-                volumes = *(reader.volume for reader in readers), gradient
-                later += [grid.prefetcher(at, *following) for grid, at in zip([*inputs, outputs], volumes, strict=True)]
             gather_inputs(first, count, group, own_input)
             for output, columns in blocking.output_share(k, share, shares):
                 volume = gradient + group * blocking.outputs + output
@@ -165,8 +164,9 @@ def accumulate(
                 own = [(own_input, blocking.input_block)]
                 for input, rows in own if spec.splits_inputs else k.blocks(blocking.inputs, blocking.input_block):
                     place = blocking.block_number(number * groups + group, input, output)
-                    taps, done = partials + place * (blocking.taps * block.size), (first - start) // block_tiles
-                    add_block(taps, input, output, (rows, columns, count), done, first + count >= stop)
+                    add_block(
+                        partials + place * (blocking.taps * block.size), input, (rows, columns, count), first > start
+                    )
 
 
 @Kernel

@@ -1,27 +1,37 @@
 """What a dense convolution does to its results as it writes them."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from voxboost.core.arithmetic import round_up
 from voxboost.cpu.activation import EpilogueSpec
-from voxboost.cpu.convolution.tiling import Grid, Tile
+from voxboost.cpu.microkernel import LINE_FLOATS, Matrix
 from voxboost.jit.builder import Builder
+from voxboost.jit.machine import CACHE_LINE
 from voxboost.jit.values import Index, Pointer, Value
+from voxboost.plan.buffers import Buffer
 
 SPOILT, IN_RANGE = range(2)  # the flags that a launch reports
 _LARGEST_FLOAT16 = 65504.0
 _LEAST_PEAK = 2.0**-6  # below it, too many values would be subnormal
+LEAST_STREAMED_BYTES = 12 << 20
+_LEAST_SQUARES = 1e-30
 
-Finish = Callable[[Sequence[Value], Sequence[Value], Value, int], list[Value]]  # a row, its offsets, channel and lanes
+Writer = Callable[[Sequence[Value], Value, int], None]  # takes some voxels' sums, their channel and lanes
+
+
+def may_stream(y: Buffer) -> bool:
+    """Whether it is too large to stay in cache, and its voxels lie a whole number of cache lines apart."""
+    are_aligned = not any(y.strides[axis] * y.dtype.itemsize % CACHE_LINE for axis in (0, 2, 3, 4))
+    return are_aligned and y.nbytes >= LEAST_STREAMED_BYTES
 
 
 class Finisher:
-    """Applies the epilogue, sums the results' moments, and watches for values that are not finite.
-
-    `moments` has a [2, channels] array for each block of tiles in each sample, at the sum of the two's numbers.
-    """
+    """Applies the epilogue, and watches for results that cannot stand. `moments` is a list of [2, channels] arrays."""
 
     def __init__(
         self,
@@ -31,46 +41,142 @@ class Finisher:
         channels: Index,
         residual: Pointer,
         moments: Pointer,
+        streams: Value,
         is_direct: bool,
     ) -> None:
+        """If it `streams`, voxels lie whole cache lines apart, and are written without being fetched first."""
         self.spec, self.epilogue, self.channels, self.is_direct = spec, epilogue, channels, is_direct
-        self.residual, self.moments = residual, moments.cast(torch.float64)
+        self.residual, self.moments, self.streams = residual, moments.cast(torch.float64), ~streams.equals(0)
         self._poison = k.variable(k.vector(0.0))  # zero times every result: NaN once any is not finite
-        self._k, self._peak = k, k.variable(k.vector(0.0))
+        self.k, self._peak = k, k.variable(k.vector(0.0))
 
     def report(self, flags: Pointer) -> None:
         """Sets `SPOILT` if a result cannot stand, and `IN_RANGE` if one is large enough for float16 to hold it well."""
-        with self._k.when(self._poison.value.either_nan(0.0).any() | (self._peak.value > _LARGEST_FLOAT16).any()):
+        with self.k.when(self._poison.value.either_nan(0.0).any() | (self._peak.value > _LARGEST_FLOAT16).any()):
             flags[SPOILT] = 1
-        with self._k.when((self._peak.value >= _LEAST_PEAK).any()):
+        with self.k.when((self._peak.value >= _LEAST_PEAK).any()):
             flags[IN_RANGE] = 1
+        if self.k.isa.streams_results:
+            self.k.assembly("sfence")  # streamed results are not ordered with other stores
 
-    def of_tile(self, tile: Tile, grid: Grid, block: Value, first_channel: Index) -> Finish:
-        origin = self.residual.cast(tile.origin.dtype) + first_channel + tile.sample * grid.batch_stride
-        residual, moments = tile._replace(origin=origin), self.moments + (block + tile.sample) * 2 * self.channels
-
-        def finish(row: Sequence[Value], offsets: Sequence[Value], channel: Value, lanes: int) -> list[Value]:
-            if not self.is_direct:
-                self._poison.value += sum(row[1:], row[0]) * 0.0
-            addends = [voxel + channel if self.spec.has_residual else None for voxel in residual.at(offsets)]
-            for addend in filter(None, addends):
-                (addend + residual.ahead).prefetch(level=2)
-            channel = channel + first_channel
-            results = [self.epilogue(x, channel, lanes, addend) for x, addend in zip(row, addends, strict=True)]
-            if self.spec.checks_range:
-                self._peak.value = functools.reduce(Value.maximum, map(abs, results), self._peak.value)
-            if self.spec.measures:
-                self._measure(results, offsets, moments + channel, lanes)
-            return results
-
-        return finish
-
-    def _measure(self, results: Sequence[Value], offsets: Sequence[Value], moments: Pointer, lanes: int) -> None:
-        """In float64 throughout, so that a large mean costs no accuracy."""
-        masks = [(offset >= 0).to("i32") for offset in offsets]
-        wide = [
-            (x.reinterpret("i32") & mask).reinterpret("float").to("double")
-            for x, mask in zip(results, masks, strict=True)
+    def __call__(self, row: Sequence[Value], addends: Sequence[Pointer], channel: Value, lanes: int) -> list[Value]:
+        """The results for some voxels' sums. `addends` are their places in the residual."""
+        if not self.is_direct:
+            self.watch(sum(row[1:], row[0]))
+        results = [
+            self.epilogue(x, channel, lanes, addend if self.spec.has_residual else None)
+            for x, addend in zip(row, addends, strict=True)
         ]
-        for cell, terms in ((moments, wide), (moments + self.channels, [x * x for x in wide])):
-            cell.store(cell.load(lanes) + sum(terms[1:], terms[0]), lanes)
+        if self.spec.checks_range:
+            self._peak.value = functools.reduce(Value.maximum, map(abs, results), self._peak.value)
+        return results
+
+    def watch(self, vector: Value) -> None:
+        """The launch is spoilt unless this is finite."""
+        self._poison.value += vector * 0.0
+
+
+class Results:
+    """Finishes the results of a run of channels and writes them, a row or a tile at a time.
+
+    After Winograd's method, a row's moments are summed in float32, a third of the work. They are summed about its
+    first result, so that a large mean costs no accuracy. If float32 cannot hold their squares, the launch is spoilt.
+    """
+
+    def __init__(self, finisher: Finisher, y: Pointer, first: Index, channels: int, scratch: Pointer) -> None:
+        k = self._k = finisher.k
+        self._finisher, self._first, self.channels = finisher, first, channels
+        self._y, self._residual = y + first, finisher.residual.cast(y.dtype) + first
+        self._may_stream = k.isa.streams_results and channels * y.itemsize % CACHE_LINE == 0
+        self._streams = finisher.streams & (self._y.address() % CACHE_LINE).equals(0)
+        parts = Matrix(scratch, round_up(channels, LINE_FLOATS))
+        self._discarded, self._zeros, *self._sums = (parts.at(row, 0) for row in range(5))
+        self._count, self._moments = k.variable(0), finisher.moments
+        for channel in k.range(0, channels if finisher.spec.has_residual else 0, k.lanes):
+            (self._zeros + channel).store(0.0)
+
+    @staticmethod
+    def floats(channels: int) -> int:
+        return 5 * round_up(channels, LINE_FLOATS)
+
+    @contextlib.contextmanager
+    def row(self, moments: Value) -> Iterator[None]:
+        """What is written meanwhile is added to the array of moments that has this number."""
+        finisher, self._count.value = self._finisher, 0
+        self._moments = finisher.moments + moments * 2 * finisher.channels + self._first
+        yield
+        if finisher.spec.measures and not finisher.is_direct:
+            with self._k.when(self._count.value > 0):
+                self._end_row()
+
+    def writer(self, start: Value, offsets: Sequence[Value], ahead: Index | None = None) -> Writer:
+        """For the voxels at these offsets from `start`, but for those whose offset is negative.
+
+        What lies `ahead` of each is prefetched.
+        """
+        k, inside, is_first = self._k, [offset >= 0 for offset in offsets], self._count.value.equals(0)
+        self._count.value += sum(exists.choose(1, 0) for exists in inside)
+        voxels, addends = (
+            [(volume + start + offset).where(offset >= 0, outside.cast(volume.dtype)) for offset in offsets]
+            for volume, outside in ((self._y, self._discarded), (self._residual, self._zeros))
+        )
+
+        def prefetch(cells: Sequence[Pointer]) -> None:
+            for cell in cells:
+                if ahead is not None:
+                    (cell + ahead).prefetch(level=2)  # in the first cache, rows would compete for the same few sets
+
+        def write(sums: Sequence[Value], channel: Value, lanes: int) -> None:
+            cells, residuals = ([voxel + channel for voxel in each] for each in (voxels, addends))
+            prefetch(residuals if self._finisher.spec.has_residual else ())
+            results = self._finisher(sums, residuals, channel + self._first, lanes)
+            if self._finisher.spec.measures:
+                self._measure(results, inside, channel, lanes, is_first)
+            if self._may_stream:
+                with k.when(self._streams):
+                    for cell, result in zip(cells, results, strict=True):
+                        cell.stream(result)
+            with k.when(~self._streams) if self._may_stream else contextlib.nullcontext():
+                for cell, result in zip(cells, results, strict=True):
+                    cell.store(result, lanes)
+                prefetch(cells)
+
+        return write
+
+    def _measure(
+        self, results: Sequence[Value], inside: Sequence[Value], channel: Value, lanes: int, is_first: Value
+    ) -> None:
+        if self._finisher.is_direct:
+            first, *others = (_kept(x, exists).to("double") for x, exists in zip(results, inside, strict=True))
+            self._add(sum(others, first), sum((x * x for x in others), first * first), channel, lanes)
+            return
+        pivot, total, squares = (each + channel for each in self._sums)
+        with self._k.when(is_first):
+            for cell, initial in ((pivot, results[0]), (total, 0.0), (squares, 0.0)):
+                cell.store(initial)
+        centre = pivot.load()
+        first, *others = (_kept(x - centre, exists) for x, exists in zip(results, inside, strict=True))
+        total.store(sum(others, first) + total.load())
+        squares.store(sum((x * x for x in others), first * first) + squares.load())
+
+    def _end_row(self) -> None:
+        count = self._count.value.to("double")
+        for channel, lanes in self._k.vectors(self.channels):
+            pivot, total, squares = ((each + channel).load(lanes) for each in self._sums)
+            have_vanished = (squares < _LEAST_SQUARES) & ~total.equals(0.0)
+            self._finisher.watch(have_vanished.choose(math.nan, squares))
+            pivot, total, squares = (each.to("double") for each in (pivot, total, squares))
+            plain_total = pivot * count + total
+            self._add(plain_total, pivot * (plain_total + total) + squares, channel, lanes)
+
+    def _add(self, total: Value, squares: Value, channel: Value, lanes: int) -> None:
+        for cell, term in (
+            (self._moments + channel, total),
+            (self._moments + self._finisher.channels + channel, squares),
+        ):
+            cell.store(cell.load(lanes) + term, lanes)
+
+
+def _kept(x: Value, condition: Value) -> Value:
+    """`x` or zero, without the branch that a choice would be."""
+    return (x.reinterpret("i32") & condition.to("i32")).reinterpret("float")

@@ -15,10 +15,11 @@ from voxboost.core.fusion import Epilogue, Memory, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import microkernel, strided
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
-from voxboost.cpu.convolution import dense, direct, narrow, packing, pairs, staged, tiling
-from voxboost.cpu.convolution.algorithms import Scheme, algorithm
+from voxboost.cpu.convolution import box_plan, costs, dense, direct, narrow, packing, pairs, staged, tiling
+from voxboost.cpu.convolution.algorithms import Scheme
 from voxboost.cpu.convolution.costs import Choice
-from voxboost.cpu.convolution.partitions import Strides, blocking_of, output_shares
+from voxboost.cpu.convolution.finishing import may_stream
+from voxboost.cpu.convolution.partitions import PACKED_CHANNELS, Strides, blocking_of, output_shares
 from voxboost.cpu.sources import SourceSpec, addresses
 from voxboost.jit import machine
 from voxboost.jit.machine import SHARED_CACHE_SHARES
@@ -27,7 +28,6 @@ from voxboost.plan.buffers import Buffer
 
 _UNPACKED_CACHE_SHARES = 4  # a block of tiles may take this many, when each block transforms the weights
 _NARROW_TASK_VOXELS = 2048
-_PACKED_CHANNELS = 256, 128  # the most inputs and outputs in a block of weights that were transformed ahead
 _UNPACKED_INPUTS = 128  # in a block that each task transforms for itself
 # The most tiles in a block. More tiles reuse the weights more, and fewer stay in a nearer cache.
 _TILES_IF_UNPACKED = 192  # since each block pays for transforming the weights
@@ -36,26 +36,33 @@ _TILES_IF_COPIED = 48  # the products need room beside the inputs
 _TILES_IN_PLACE, _TILES_IN_PLACE_IF_WIDE = 12, 18  # two or three register tiles
 _MOST_STAGED_FLOATS = 24 << 20
 _LEAST_STAGED_THREADS = 4
+_MOST_NEAR_WEIGHT_BYTES = 3 << 19
 _WIDE_WEIGHTS = 1 << 20  # floats, from which reading them again costs more than a larger block does
-
-_Ends = tuple[tuple[SourceSpec, ...], torch.dtype, EpilogueSpec]  # how a kernel reads and writes
 
 
 @functools.lru_cache(512)
 def forward(
     geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
-) -> "_Forward":
+) -> "_Forward | box_plan.Boxed":
     """`strides` are those of each source, and then the output's."""
     if choice.is_narrow:
         return _Narrow(geometry, choice.narrow_shape(geometry), strides)
+    if choice.by_taps:
+        return box_plan.Taps(geometry, choice, strides, dtype, threads)
+    if choice.on_matrix_unit or _shares_transforms(geometry, choice):
+        return box_plan.Planewise(geometry, choice, strides, dtype, threads)
     plan = _Dense(geometry, choice, strides, dtype, threads)
     return _Staged(geometry, choice, strides, plan, threads) if _Staged.suits(plan, threads) else plan
 
 
 def _weight_floats(geometry: Convolution, choice: Choice) -> int:
-    """Once they are transformed."""
-    points = math.prod(algorithm(scheme).points for scheme in choice.schemes(geometry))
-    return geometry.groups * points * geometry.inputs * round_up(geometry.outputs, machine.host().isa.lanes)
+    return costs.weight_floats(geometry, choice.schemes(geometry), machine.host().isa)
+
+
+def _shares_transforms(geometry: Convolution, choice: Choice) -> bool:
+    """Where the weights stay in a core's own cache, a few whole tiles at a time move less than a box does."""
+    is_far = 4 * _weight_floats(geometry, choice) > geometry.groups * _MOST_NEAR_WEIGHT_BYTES
+    return max(choice.tiles) > 1 and not choice.in_pairs and is_far and is_packed(geometry, choice)
 
 
 def is_packed(geometry: Convolution, choice: Choice) -> bool:
@@ -90,6 +97,7 @@ class _Forward:
                 writes=self._writes,
                 tiles=self.tiles,
                 flags=flags,
+                streams=may_stream(y),
                 **epilogue_arguments(epilogue, y.shape[1]),
             )
         if partial_moments:
@@ -101,7 +109,7 @@ class _Forward:
         """What a call takes as its weights."""
         return weight
 
-    def _launch(self, ends: _Ends, **arguments: Any) -> None:
+    def _launch(self, ends: box_plan.Ends, **arguments: Any) -> None:
         raise NotImplementedError
 
 
@@ -120,7 +128,7 @@ class _Narrow(_Forward):
     def prepared(self, weight: Buffer) -> Buffer:
         return strided.contiguous(weight.permute(*self.weight_order), torch.float32)
 
-    def _launch(self, ends: _Ends, **arguments: Any) -> None:
+    def _launch(self, ends: box_plan.Ends, **arguments: Any) -> None:
         tasks = ceil_div(self.tiles, self.block_tiles)
         narrow.convolve(narrow.Spec(self.shape, *ends), tasks, self.work, self.scratch, **arguments)
 
@@ -135,13 +143,13 @@ class _Dense(_Forward):
         tiles, weight_floats = self.tiles, _weight_floats(geometry, choice)
         self.work = tiles * weight_floats // isa.lanes
         packed = is_packed(geometry, choice)
-        limits = _PACKED_CHANNELS if packed else (_UNPACKED_INPUTS, microkernel.panel_width(isa))
+        limits = PACKED_CHANNELS if packed else (_UNPACKED_INPUTS, microkernel.panel_width(isa))
         if in_pairs := choice.in_pairs:
             limits, weight_floats = (pairs.MOST_INPUTS, limits[1]), weight_floats // 2
         blocking = blocking_of(geometry, schemes, *limits, dtype, in_pairs)
         space = dense.Workspace(blocking, packed, isa, in_pairs)
         self.space = space
-        self.blocking, self.packer = blocking, packing.Packer(blocking, groups, in_pairs) if packed else None
+        self.blocking, self.packer = blocking, packing.Packer(blocking, groups, in_pairs=in_pairs) if packed else None
         self.in_pairs, self.weight_form = in_pairs, (blocking, packed, in_pairs)
 
         tall, _ = microkernel.tile_heights(isa, space.block.panel)
@@ -167,7 +175,7 @@ class _Dense(_Forward):
     def prepared(self, weight: Buffer) -> Buffer:
         return self.packer(weight) if self.packer else weight
 
-    def _launch(self, ends: _Ends, **arguments: Any) -> None:
+    def _launch(self, ends: box_plan.Ends, **arguments: Any) -> None:
         spec = dense.Spec(self.blocking, self.packer is not None, *ends, self.in_pairs)
         arguments.update(block_rows=self.block_rows, groups=self.groups, shares=self.shares)
         dense.convolve(spec, self.tasks, self.work, self.scratch, **arguments)
@@ -208,7 +216,7 @@ class _Staged(_Forward):
         }
         self.scratch, self.shared = space.floats(0), staged.shared_floats(space, runs * self.run_rows)
 
-    def _launch(self, ends: _Ends, **arguments: Any) -> None:
+    def _launch(self, ends: box_plan.Ends, **arguments: Any) -> None:
         spec = dense.Spec(self.blocking, False, *ends)
         arguments.update(run_tiles=self.run_tiles, run_rows=self.run_rows, shared=buffers.empty((self.shared,)))
         for stage, tasks in self.tasks.items():

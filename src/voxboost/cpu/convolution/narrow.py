@@ -15,7 +15,7 @@ from voxboost.cpu.activation import EpilogueSpec
 from voxboost.cpu.convolution import direct, transforms
 from voxboost.cpu.convolution.algorithms import Scheme, direct_products, footprint
 from voxboost.cpu.convolution.direct import INPUT, OUTPUT, TAP
-from voxboost.cpu.convolution.finishing import Finisher
+from voxboost.cpu.convolution.finishing import Finisher, Results
 from voxboost.cpu.convolution.tiling import Grid, Tile
 from voxboost.cpu.sources import Reader, SourceSpec
 from voxboost.jit.builder import Builder
@@ -50,7 +50,11 @@ class Shape(NamedTuple):
         """Of scratch: the margins, the patch, and one row of results."""
         (depth, height, width), written = direct.extents(self.schemes)
         patch = depth * height * self.inputs * round_up(width, lanes)
-        return transforms.margin_floats(self.inputs, self.outputs), patch, written[2] * round_up(self.outputs, lanes)
+        return (
+            transforms.margin_floats(self.inputs, Results.floats(self.outputs)),
+            patch,
+            written[2] * round_up(self.outputs, lanes),
+        )
 
 
 class Spec(NamedTuple):
@@ -151,12 +155,13 @@ def convolve(
     """`weight` is [depth][height][inputs][width][outputs]."""
     k.flush_denormals()
     shape, planes = spec.shape, _Planes(k, spec.shape)
-    zeros, discarded = transforms.margins(k, shape.inputs)
+    zeros, written = transforms.margins(k, shape.inputs)
     readers = [Reader(k, source, sources, index) for index, source in enumerate(spec.sources)]
     inputs = [Grid(k, reader.table, planes.read, zeros) for reader in readers]
-    outputs = Grid(k, writes, planes.written, discarded)
+    outputs = Grid(k, writes, planes.written, zeros)
     epilogue = spec.epilogue.bind(scale, shift, slopes, alpha)
-    finisher = Finisher(k, spec.epilogue, epilogue, shape.outputs, residual, moments, is_direct=True)
+    finisher = Finisher(k, spec.epilogue, epilogue, shape.outputs, residual, moments, k.integer(0), is_direct=True)
+    results = Results(finisher, y.cast(spec.output_dtype), 0, shape.outputs, written)
 
     for block in k.tasks():
         for number in k.range(block * block_tiles, ((block + 1) * block_tiles).minimum(tiles)):
@@ -164,16 +169,12 @@ def convolve(
             for reader, grid in zip(readers, inputs, strict=True):
                 planes.fill(grid.tile(reader.volume, number), reader, gathered)
                 gathered += reader.spec.channels
-            tile = outputs.tile(y.cast(spec.output_dtype), number)
-            finish = finisher.of_tile(tile, outputs, block, 0)
+            tile = outputs.tile(y, number)
             for d in k.range(planes.written[0]):
                 for h in k.range(planes.written[1]):
                     start = tile.depth[d] + tile.height[h]
-                    with k.when(start >= 0):
+                    with k.when(start >= 0), results.row(block + tile.sample):
                         planes.multiply(weight, d, h)
                         for places, vectors, channel, lanes in planes.rows_of_voxels():
-                            offsets = [start + tile.width[place] for place in places]
-                            for voxel, vector in zip(
-                                tile.at(offsets), finish(vectors, offsets, channel, lanes), strict=True
-                            ):
-                                (voxel + channel).store(vector, lanes)
+                            offsets = [tile.width[place] for place in places]
+                            results.writer(tile.start + start, offsets)(vectors, channel, lanes)

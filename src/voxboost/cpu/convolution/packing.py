@@ -1,7 +1,7 @@
 """Transforms all of a layer's weights ahead of its convolution, when they will stay in cache."""
 
 from voxboost.core.arithmetic import ceil_div
-from voxboost.cpu.convolution import pairs, weights
+from voxboost.cpu.convolution import pairs, tile_products, weights
 from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.jit import machine
 from voxboost.jit.builder import Builder, unravel
@@ -14,7 +14,8 @@ PIECE = 16  # input channels in a task; where there are several input blocks, ea
 
 
 @Kernel
-def _pack(k: Builder, blocking: Blocking, weight: Pointer, packed: Pointer) -> None:
+def _pack(k: Builder, spec: tuple[Blocking, bool], weight: Pointer, packed: Pointer) -> None:
+    blocking, is_encoded = spec
     block, methods = blocking.block(k.isa), blocking.methods
     piece = block._replace(inputs=PIECE)
     taps = k.scratch()
@@ -27,17 +28,28 @@ def _pack(k: Builder, blocking: Blocking, weight: Pointer, packed: Pointer) -> N
         for outputs in k.block_at(output, blocking.outputs, blocking.output_block):
             for inputs in k.block_at(input, blocking.inputs, PIECE):
                 part = blocking.part(weight, group, input, inputs, output, outputs)
-                if blocking.is_direct:
+                if blocking.is_direct and not is_encoded:
                     weights.load_taps(k, part, block, matrices)
                     continue
                 weights.load_taps(k, part, piece, taps)
                 rows = weights.Rows.stored(matrices, methods, block)
-                for _ in weights.Transform(k, methods, piece, inputs, outputs).to_points(taps, plane, rows):
-                    pass
+                for d, h in weights.Transform(k, methods, piece, inputs, outputs).to_points(taps, plane, rows):
+                    for w in k.range(methods[2].points if is_encoded else 0):
+                        _encode(k, block, rows.at(d, h) + w * block.size, inputs, outputs)
+
+
+def _encode(k: Builder, block: weights.Block, matrix: Pointer, inputs: int, outputs: int) -> None:
+    """For the matrix unit, which reads a whole piece. The rows after the last input are therefore zero."""
+    for input, output in weights.elements(k, block, PIECE, outputs):
+        cell = matrix + block.offset(input, output)
+        cell.store(tile_products.encoded_weight((input < inputs).choose(cell.load(), 0.0)))
 
 
 class Packer:
-    def __init__(self, blocking: Blocking, groups: int, in_pairs: bool) -> None:
+    def __init__(self, blocking: Blocking, groups: int, in_pairs: bool = False, is_encoded: bool = False) -> None:
+        """`is_encoded` is for the matrix unit."""
+        self.form = blocking, in_pairs, is_encoded
+        self._spec = blocking, is_encoded
         block = blocking.block(machine.host().isa)
         piece = block._replace(inputs=PIECE)
         self.blocking = blocking
@@ -49,7 +61,7 @@ class Packer:
 
     def __call__(self, weight: Buffer) -> Buffer:
         packed = buffers.empty((self.floats,))
-        _pack(self.blocking, self.tasks, self.floats, self.scratch, weight=weight, packed=packed)
+        _pack(self._spec, self.tasks, self.floats, self.scratch, weight=weight, packed=packed)
         if not self.words:
             return packed
         narrow = buffers.empty((self.words,))

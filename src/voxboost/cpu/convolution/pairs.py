@@ -192,7 +192,8 @@ def narrow_weights(k: Builder, blocking: Blocking, wide: Pointer, narrow: Pointe
                 (target + (chunk.first // 2 + word) * block.panel).store(packed)
 
     for task in k.tasks():
-        column, row, d, _ = unravel(task, blocking.input_blocks, depth.points, blocking.points // depth.points)
+        counts = blocking.output_blocks, blocking.input_blocks, depth.points, blocking.points // depth.points
+        _, column, row, d, _ = unravel(task, *counts)
         outputs = (blocking.outputs - column * blocking.output_block).minimum(blocking.output_block)
         for inputs in k.block_at(row * blocking.input_block, blocking.inputs, blocking.input_block):
             for output in k.range(0, outputs, k.lanes):

@@ -13,6 +13,7 @@ from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.jit import machine
 
 TASKS_PER_THREAD = 4
+PACKED_CHANNELS = 256, 128  # the most inputs and outputs in a block of weights that were transformed ahead
 
 Strides = tuple[int, ...]
 

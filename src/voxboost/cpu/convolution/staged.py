@@ -5,7 +5,7 @@ The arithmetic is that of `dense`, in the same order, and so are the bits.
 """
 
 from voxboost.cpu.convolution import dense, transforms
-from voxboost.cpu.convolution.finishing import Finisher
+from voxboost.cpu.convolution.finishing import Finisher, Results
 from voxboost.cpu.convolution.tiling import Grid
 from voxboost.cpu.microkernel import Matrix
 from voxboost.cpu.sources import Reader
@@ -48,13 +48,20 @@ def convolve(
     k.flush_denormals()
     blocking, methods = spec.blocking, spec.blocking.methods
     space = dense.Workspace(blocking, False, k.isa)
-    zeros, discarded = transforms.margins(k, blocking.inputs)
+    zeros, written = transforms.margins(k, blocking.inputs)
     readers = [Reader(k, source, sources, index) for index, source in enumerate(spec.sources)]
     inputs = [Grid(k, reader.table, [method.inputs for method in methods], zeros) for reader in readers]
-    outputs = Grid(k, writes, [method.outputs for method in methods], discarded)
+    outputs = Grid(k, writes, [method.outputs for method in methods], zeros)
     multiply = dense.Multiplier(k, space, weight, k.scratch() + space.margins, k.integer(0))
     finisher = Finisher(
-        k, spec.epilogue, spec.epilogue.bind(scale, shift, slopes, alpha), blocking.outputs, residual, moments, False
+        k,
+        spec.epilogue,
+        spec.epilogue.bind(scale, shift, slopes, alpha),
+        blocking.outputs,
+        residual,
+        moments,
+        k.integer(0),
+        False,
     )
     rows = (tiles + run_tiles - 1) // run_tiles * run_rows
     spectra = Matrix(shared, space.spectra.tile_stride)
@@ -69,7 +76,7 @@ def convolve(
         with k.when(stage.equals(GATHER)):
             parts = [grid.tile(reader.volume, task) for grid, reader in zip(inputs, readers, strict=True)]
             to_points = [method.to_points for method in methods]
-            dense.gather(k, readers, parts, to_points, blocking.inputs, space.spectra, spectra.at(row_of(task), 0))
+            dense.gather(k, readers, parts, to_points, 0, blocking.inputs, space.spectra, spectra.at(row_of(task), 0))
         with k.when(stage.equals(MULTIPLY)):
             column, run, depth = unravel(task, rows // run_rows, methods[0].points)
             multiply.spectra, multiply.products = (
@@ -81,8 +88,9 @@ def convolve(
         with k.when(stage.equals(SCATTER)):
             number, column = unravel(task, blocking.output_blocks)
             output = column * blocking.output_block
-            tile = outputs.tile(y.cast(spec.output_dtype) + output, number)
+            tile, points = outputs.tile(y, number), products(column).at(row_of(number), 0)
             for channels in k.block_at(output, blocking.outputs, blocking.output_block):
-                points, finish = products(column).at(row_of(number), 0), finisher.of_tile(tile, outputs, number, output)
-                transforms.scatter(k, tile, [m.to_outputs for m in methods], channels, space.products, points, finish)
+                results = Results(finisher, y.cast(spec.output_dtype), output, channels, written)
+                with results.row(number + tile.sample):
+                    transforms.scatter(k, tile, [m.to_outputs for m in methods], space.products, points, results)
     finisher.report(flags)

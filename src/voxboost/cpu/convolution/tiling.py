@@ -4,9 +4,10 @@ Tables of offsets carry all of a convolution's geometry, so that its kernel know
 padding, dilation or strides, and serves every scan.
 """
 
+import itertools
 import math
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from voxboost.core.arithmetic import ceil_div
@@ -20,7 +21,8 @@ ABSENT = -(1 << 60)  # any sum of offsets that includes it is negative
 _HEADER = 6  # the tile count of each axis, then `Grid`'s batch_stride, ahead and run
 _PREFETCHED_VOXELS = 4
 
-Positions = list[list[int | None]]  # for each tile, the voxels along one axis; None is outside the volume
+Positions = list[int | None]  # of voxels along one axis; None is outside the volume
+Span = tuple[Positions, Positions]  # a tile's inputs and outputs
 Prefetcher = Callable[[Value, Value, Value], None]  # takes a point
 
 
@@ -31,8 +33,14 @@ def tile_count(axis: Axis, scheme: Scheme) -> int:
     return whole * interleaved + min(rest, interleaved)
 
 
-def _positions(axis: Axis, scheme: Scheme, padding_mode: str) -> tuple[Positions, Positions]:
-    """The inputs and the outputs of each tile. A dilated convolution's tiles lie on interleaved grids."""
+class Lines(NamedTuple):
+    """The tiles along one axis. A dilated convolution's lie on interleaved grids."""
+
+    grids: list[list[Span]]  # the neighbouring tiles of each
+    step: int  # of a tile's inputs, this many are not the next tile's too
+
+
+def lines(axis: Axis, scheme: Scheme, padding_mode: str) -> Lines:
     window, written_count = footprint(scheme)
     interleaved = axis.dilation // math.gcd(axis.stride, axis.dilation)
     period = scheme.tile * interleaved
@@ -48,16 +56,23 @@ def _positions(axis: Axis, scheme: Scheme, padding_mode: str) -> tuple[Positions
         reads = [position * axis.dilation - axis.padding for position in window]
         writes = [i * interleaved for i in range(written_count)]
         read_stride, write_stride = axis.stride, 1
-    inputs, outputs = [], []
-    for origin in (start + index * period + grid for index in periods for grid in range(interleaved)):
+    grids: list[list[Span]] = [[] for _ in range(interleaved)]
+    for grid, index in itertools.product(range(interleaved), periods):
+        origin = start + index * period + grid
         written = [padded_position(origin * write_stride + i, axis.output, "zeros") for i in writes]
         if any(position is not None for position in written):
-            outputs.append(written)
-            inputs.append([padded_position(origin * read_stride + i, axis.input, padding_mode) for i in reads])
-    return inputs, outputs
+            read = [padded_position(origin * read_stride + i, axis.input, padding_mode) for i in reads]
+            grids[grid].append((read, written))
+    following = [position + period * read_stride for position in reads]
+    step = next(step for step in range(1, len(reads) + 1) if reads[step:] == following[: len(reads) - step])
+    return Lines(list(filter(None, grids)), step)
 
 
-def _offsets(tiles: Positions, stride: int) -> Iterator[int]:
+def _in_memory_order(grids: list[list[Span]]) -> list[Span]:
+    return [tile for tiles in itertools.zip_longest(*grids) for tile in tiles if tile]
+
+
+def offsets(tiles: Iterable[Positions], stride: int) -> Iterator[int]:
     return (ABSENT if position is None else position * stride for tile in tiles for position in tile)
 
 
@@ -71,8 +86,9 @@ def tables(
     geometry: Convolution, schemes: Sequence[Scheme], sources: Sequence[Sequence[int]], output: Sequence[int]
 ) -> Tables:
     """From the strides of each source, and of the output."""
-    by_axis = [_positions(*pair, geometry.padding_mode) for pair in zip(geometry.axes, schemes, strict=True)]
-    counts = [len(inputs) for inputs, _ in by_axis]
+    pairs = zip(geometry.axes, schemes, strict=True)
+    by_axis = [_in_memory_order(lines(*pair, geometry.padding_mode).grids) for pair in pairs]
+    counts = list(map(len, by_axis))
 
     def table(side: int, strides: Sequence[int]) -> array:
         axis, tile = geometry.axes[2], schemes[2].tile
@@ -80,8 +96,8 @@ def tables(
         ahead = max(step if axis.dilation == 1 else 1, _PREFETCHED_VOXELS) * strides[4]
         run = step * strides[4] if axis.dilation == geometry.groups == 1 else 0
         words = array("q", [*counts, strides[0], ahead, run])
-        for sides, stride in zip(by_axis, strides[2:], strict=True):
-            words.extend(_offsets(sides[side], stride))
+        for spans, stride in zip(by_axis, strides[2:], strict=True):
+            words.extend(offsets((span[side] for span in spans), stride))
         return words
 
     return Tables(geometry.batch * math.prod(counts), [table(0, each) for each in sources], table(1, output))
@@ -91,7 +107,8 @@ class Tile(NamedTuple):
     """One tile's voxels, inside a kernel."""
 
     sample: Value
-    origin: Pointer  # of the sample
+    start: Value  # the sample's offset
+    origin: Pointer  # and its address
     depth: Pointer  # this tile's offsets along each axis
     height: Pointer
     width: Pointer
@@ -127,8 +144,8 @@ class Grid:
         depth, height, width = (
             table + index * length for table, index, length in zip(self.starts, corner, self.lengths, strict=True)
         )
-        origin = volume + sample * self.batch_stride
-        return Tile(sample, origin, depth, height, width, self.outside.cast(volume.dtype), self.ahead)
+        start = sample * self.batch_stride
+        return Tile(sample, start, volume + start, depth, height, width, self.outside.cast(volume.dtype), self.ahead)
 
     def tiles(self, volume: Pointer, first: Value, count: Value) -> Iterator[tuple[Value, Tile]]:
         for i, (tile,) in tiles_side_by_side([self], [volume], first, count):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from voxboost.core.arithmetic import round_up
 from voxboost.cpu.convolution import linear_maps
 from voxboost.cpu.convolution.algorithms import Algorithm, Rows, identity
-from voxboost.cpu.convolution.finishing import Finish
+from voxboost.cpu.convolution.finishing import Results
 from voxboost.cpu.convolution.tiling import Tile
 from voxboost.cpu.microkernel import LINE_FLOATS
 from voxboost.jit.builder import Builder
@@ -54,7 +54,7 @@ def margin_floats(read: int, written: int) -> int:
 
 
 def margins(k: Builder, read: int) -> tuple[Pointer, Pointer]:
-    """The start of scratch: a voxel of zeros to read outside the volume, and one to write to there."""
+    """The start of scratch: a voxel of zeros to read outside the volume, and room for what is written."""
     zeros = k.scratch()
     for offset in k.range(0, margin_floats(read, 0), k.lanes):
         (zeros + offset).store(0.0)
@@ -82,7 +82,10 @@ def gather(
     def read_row(d: Value, h: Value, voxels: Sequence[Pointer], inside: Sequence[Value] = ()) -> None:
         for channel, lanes in k.vectors(channels):
             vectors = [(voxel + channel).load(lanes) for voxel in voxels]
-            _prefetch(voxels[-4:], channel, tile)  # the next tile shares the others with this one
+            for voxel in voxels[-4:]:  # the next tile shares the others with this one
+                (voxel + channel + tile.ahead).prefetch(
+                    level=2
+                )  # in the first cache, rows would compete for a few sets
             if pending:
                 vectors = list(map(pending(tile.sample, channel, lanes), vectors))
             if inside:  # padding stays zero
@@ -106,37 +109,19 @@ def gather(
     _transform_depth(k, along_depth, points, len(along_height), len(along_width), used, slots)
 
 
-def scatter(
-    k: Builder,
-    tile: Tile,
-    maps: Sequence[Rows],
-    channels: int,
-    slots: Slots,
-    points: Pointer,
-    finish: Finish,
-) -> None:
+def scatter(k: Builder, tile: Tile, maps: Sequence[Rows], slots: Slots, points: Pointer, results: Results) -> None:
     """Transforms `points` and writes the tile."""
     along_depth, along_height, along_width = maps
     height, width = len(along_height[0]), len(along_width[0])
-    used = min(round_up(channels, k.lanes), slots.pitch)
+    used = min(round_up(results.channels, k.lanes), slots.pitch)
     _transform_depth(k, along_depth, points, height, width, used, slots)
     for d in k.range(len(along_depth)):
         _transform(k, along_height, points + d * slots.plane, slots.row, width, used, slots)
         for h in k.range(len(along_height)):
-            offsets = tile.offsets(d, h, len(along_width))
-            voxels = tile.at(offsets)
-            for channel, lanes in k.vectors(channels):
+            write = results.writer(tile.start, tile.offsets(d, h, len(along_width)), tile.ahead)
+            for channel, lanes in k.vectors(results.channels):
                 vectors = [(points + slots.offset(d, h, w) + channel).load() for w in range(width)]
-                results = finish(linear_maps.apply(k, along_width, vectors), offsets, channel, lanes)
-                for voxel, vector in zip(voxels, results, strict=True):
-                    (voxel + channel).store(vector, lanes)
-                _prefetch(voxels, channel, tile)
-
-
-def _prefetch(voxels: Sequence[Pointer], channel: Value, tile: Tile) -> None:
-    """Not into the first cache, where a tile's rows would all compete for the same few sets."""
-    for voxel in voxels:
-        (voxel + channel + tile.ahead).prefetch(level=2)
+                write(linear_maps.apply(k, along_width, vectors), channel, lanes)
 
 
 def _transform_depth(k: Builder, rows: Rows, start: Pointer, height: int, width: int, used: int, slots: Slots) -> None:

@@ -26,9 +26,12 @@ class Block(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Floats from one matrix to the next; the odd cache line keeps them out of each other's sets."""
+        """Floats from one matrix to the next; the odd cache lines keep them out of each other's sets.
+
+        With only one, a load would seem to depend on the last store to the next matrix, whose low bits are the same.
+        """
         floats = self.inputs * round_up(self.outputs, self.panel)
-        return floats + (LINE_FLOATS if floats % (16 * LINE_FLOATS) == 0 else 0)
+        return floats + (5 * LINE_FLOATS if floats % (16 * LINE_FLOATS) == 0 else 0)
 
     def offset(self, input: Index, output: Index) -> Index:
         return output // self.panel * (self.inputs * self.panel) + input * self.panel + output % self.panel

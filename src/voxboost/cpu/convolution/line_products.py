@@ -1,0 +1,98 @@
+"""Multiplies a plane by Winograd's method: along the height and the width to the points, the products, and back."""
+
+from collections.abc import Callable
+
+from voxboost.core.arithmetic import ceil_div, round_up
+from voxboost.cpu import microkernel
+from voxboost.cpu.convolution import boxes
+from voxboost.cpu.convolution.algorithms import identity
+from voxboost.cpu.convolution.blocking import Blocking
+from voxboost.cpu.convolution.patches import Box
+from voxboost.cpu.convolution.planes import Planes
+from voxboost.cpu.convolution.rows import Spectra, TileRows, transform
+from voxboost.cpu.microkernel import LINE_FLOATS, STRETCH, Accumulator, Matrix
+from voxboost.jit.builder import Builder, Scratch
+from voxboost.jit.machine import InstructionSet
+from voxboost.jit.values import Index, Pointer, Value
+
+_GROUP, _WIDE_GROUP = 12, 48  # tiles whose points exist at once. More read a row of weights less often.
+
+
+class LineProducts:
+    """The width comes last, a group of tiles at a time, so that their points stay in the first cache."""
+
+    encoding = None
+
+    def __init__(self, blocking: Blocking, isa: InstructionSet) -> None:
+        self._blocking, (_, self._height, self._width), self._block = blocking, blocking.methods, blocking.block(isa)
+        row_bytes = 4 * self._width.points * blocking.inputs * blocking.outputs
+        self._group = _GROUP if row_bytes <= isa.level2_bytes // 2 else _WIDE_GROUP
+        self._spectra, self._products = (
+            Spectra(self._width.points, self._group, pitch) for pitch in boxes.pitches(blocking, isa)
+        )
+        self.is_in_place = self._height.to_points != identity(1) or self._height.to_outputs != identity(1)
+
+    def sizes(self, layout: boxes.Layout) -> dict[str, Index]:
+        return {
+            "spectra": self._spectra.floats,
+            "products": self._products.floats,
+            "read places": layout.places,
+            "written places": layout.places,
+            "rows": (self._height.points + 1) * layout.rows if self.is_in_place else 0,
+        }
+
+    def __call__(
+        self, inputs: Planes, outputs: Planes, box: Box, weights: Pointer, layout: boxes.Layout, scratch: Scratch
+    ) -> None:
+        """`weights` are one group's."""
+        k, height, width = inputs.k, self._height, self._width
+        points = Matrix(scratch["rows"], layout.rows)  # products take the place of the row before, which is in cache
+        is_flat = not self.is_in_place
+        read = TileRows(inputs, box, None if is_flat else height.to_points, points.after(1, 0), scratch["read places"])
+        written = TileRows(outputs, box, None if is_flat else height.to_outputs, points, scratch["written places"])
+        for d in k.range(self._blocking.methods[0].points):
+            read.from_plane(d)
+            for h in k.range(height.points):
+                matrices = weights + (d * height.points + h) * (width.points * self._block.size)
+                for first in k.range(0, read.tiles, self._group):
+                    count = (read.tiles - first).minimum(self._group)
+                    for i in k.range(count):
+                        spectra = self._spectra.of_tile(scratch["spectra"], i)
+                        transform(k, width.to_points, read.line(d, h, first + i), spectra, inputs.pitch)
+                    for w in k.range(width.points):
+                        spectra = self._spectra.at_point(scratch["spectra"], w)
+                        products = self._products.at_point(scratch["products"], w)
+                        self._multiply(k, spectra, matrices + w * self._block.size, products, first, count)
+                    for i in k.range(count):
+                        products = self._products.of_tile(scratch["products"], i)
+                        transform(k, width.to_outputs, products, written.line(d, h, first + i), outputs.pitch)
+            written.to_plane(d)
+
+    def _multiply(
+        self, k: Builder, spectra: Matrix, matrix: Pointer, products: Matrix, first: Value, count: Value
+    ) -> None:
+        blocking, block = self._blocking, self._block
+        for output, outputs in k.blocks(blocking.outputs, blocking.output_block):
+            for input, inputs in k.blocks(blocking.inputs, blocking.input_block):
+                own = matrix + blocking.block_number(k.integer(0), input, output) * (blocking.points * block.size)
+                add = input > 0 if blocking.input_blocks > 1 else None
+                for column, columns in k.blocks(round_up(outputs, k.lanes), block.panel):
+                    panel = Matrix(own + block.offset(0, column), block.panel)
+                    for row, rows in microkernel.row_groups(k, count, columns):
+                        sums = Accumulator(k, rows, columns)
+                        sums.add_product(
+                            spectra.after(row, input), panel, inputs, self._prefetcher(panel, first + row, rows)
+                        )
+                        sums.store(products.after(row, output + column), add)
+
+    def _prefetcher(self, panel: Matrix, row: Value, rows: int) -> Callable[[Value, int], None]:
+        """For these rows' share of the same panel in the next row of points."""
+        lines = STRETCH * self._block.panel // LINE_FLOATS
+        share = ceil_div(lines * rows, boxes.TILES)
+        following = panel.after(0, self._width.points * self._block.size + row // rows * share % lines * LINE_FLOATS)
+
+        def prefetch(depth: Value, length: int) -> None:
+            for line in range(share):
+                following.at(depth, line * LINE_FLOATS).prefetch(level=2)
+
+        return prefetch
