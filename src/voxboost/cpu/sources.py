@@ -50,8 +50,9 @@ def _slopes(source: Source) -> Buffer | array | None:
 class Reader:
     """One of the sources of `addresses`, inside a kernel."""
 
-    def __init__(self, k: Builder, spec: SourceSpec, words: Table, index: int) -> None:
-        self.spec = spec
+    def __init__(self, k: Builder, spec: SourceSpec, words: Table, index: int, channels: Value | None = None) -> None:
+        """Given its `channels`, it ignores those of `spec`."""
+        self.spec, self._channels = spec, spec.channels if channels is None else channels
         kinds = (spec.dtype, torch.float32, torch.float32, torch.int64)
         self.volume, self._affine, self._slopes, self.table = (
             k.address(words[index * _WORDS + i], dtype) for i, dtype in enumerate(kinds)
@@ -67,7 +68,7 @@ class Reader:
         """What is still to be done to a vector of these channels."""
         spec = self.spec
         alpha = (self._slopes + channel).load(lanes) if spec.activation == "prelu" else self._alpha
-        scale, shift = ((self._affine + (sample * 2 + row) * spec.channels + channel).load(lanes) for row in (0, 1))
+        scale, shift = ((self._affine + (sample * 2 + row) * self._channels + channel).load(lanes) for row in (0, 1))
         return lambda x: activate(spec.activation, x * scale + shift, alpha)
 
 

@@ -182,7 +182,8 @@ class _Runner:
             self._balance = self._balance or balance.Balance(weight, job.geometry)
             sources, weight = list(self._balance.sources(sources)), self._balance.weight
         strides = *(source.volume.strides for source in sources), job.y.strides
-        launches = forward_plan.forward(job.geometry, self._choice, strides, weight.dtype, threads.count())
+        channels = tuple(source.volume.shape[1] for source in sources)
+        launches = forward_plan.forward(job.geometry, self._choice, channels, strides, weight.dtype, threads.count())
         if launches.weight_form not in self._prepared:
             self._prepared[launches.weight_form] = launches.prepared(weight)
         launches(sources, self._prepared[launches.weight_form], job.y, job.epilogue, flags)

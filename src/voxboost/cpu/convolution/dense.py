@@ -90,16 +90,7 @@ class Multiplier:
         self.spectra = Matrix(spectra, space.spectra.tile_stride)
         self.products = Matrix(products, space.products.tile_stride)
 
-    def __call__(
-        self,
-        tiles: Value,
-        group: Value,
-        output: Value,
-        outputs: int,
-        later: Sequence[Prefetcher],
-        depth: Value | None = None,
-    ) -> None:
-        """At every point, or with unpacked weights only at those of one `depth`."""
+    def __call__(self, tiles: Value, group: Value, output: Value, outputs: int, later: Sequence[Prefetcher]) -> None:
         k, space, blocking, block = self.k, self.space, self.space.blocking, self.space.block
         for input, inputs in k.blocks(blocking.inputs, blocking.input_block):
             if space.packed:
@@ -116,7 +107,7 @@ class Multiplier:
                     left = self.spectra.after(0, point * space.spectra.pitch + input)
                     multiply(left, matrices + point * block.size, self.products, run, point + input > 0)
                 continue
-            for d, h, row in self._rows_of_points(matrices, inputs, outputs, depth):
+            for d, h, row in self._rows_of_points(matrices, inputs, outputs):
                 for w in k.range(blocking.methods[2].points):
                     for prefetch in later:
                         prefetch(d, h, w)
@@ -125,13 +116,11 @@ class Multiplier:
                     add = input > 0 if blocking.input_blocks > 1 else None
                     multiply(self.spectra.after(0, input + slot), row + w * block.size, products, 1, add)
 
-    def _rows_of_points(
-        self, matrices: Pointer, inputs: int, outputs: int, depth: Value | None
-    ) -> Iterator[tuple[Value, Value, Pointer]]:
+    def _rows_of_points(self, matrices: Pointer, inputs: int, outputs: int) -> Iterator[tuple[Value, Value, Pointer]]:
         k, methods, block = self.k, self.space.blocking.methods, self.space.block
         if self.space.row:
             transform = weights.Transform(k, methods, block, inputs, outputs)
-            for d, h in transform.to_points(matrices, self.plane, weights.Rows(self.row, 0, 0, block), depth):
+            for d, h in transform.to_points(matrices, self.plane, weights.Rows(self.row, 0, 0, block)):
                 yield d, h, self.row
         else:
             rows = weights.Rows.stored(matrices, methods, block)

@@ -15,7 +15,7 @@ from voxboost.core.fusion import Epilogue, Memory, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import microkernel, strided
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
-from voxboost.cpu.convolution import box_plan, costs, dense, direct, narrow, packing, pairs, staged, tiling
+from voxboost.cpu.convolution import box_plan, costs, dense, direct, narrow, packing, pairs, staged_plan, tiling
 from voxboost.cpu.convolution.algorithms import Scheme
 from voxboost.cpu.convolution.costs import Choice
 from voxboost.cpu.convolution.finishing import may_stream
@@ -23,7 +23,7 @@ from voxboost.cpu.convolution.partitions import PACKED_CHANNELS, Strides, blocki
 from voxboost.cpu.sources import SourceSpec, addresses
 from voxboost.jit import machine
 from voxboost.jit.machine import SHARED_CACHE_SHARES
-from voxboost.plan import buffers, draft
+from voxboost.plan import draft
 from voxboost.plan.buffers import Buffer
 
 _UNPACKED_CACHE_SHARES = 4  # a block of tiles may take this many, when each block transforms the weights
@@ -34,25 +34,29 @@ _TILES_IF_UNPACKED = 192  # since each block pays for transforming the weights
 _TILES_IF_WEIGHTS_ARE_NEAR = 96
 _TILES_IF_COPIED = 48  # the products need room beside the inputs
 _TILES_IN_PLACE, _TILES_IN_PLACE_IF_WIDE = 12, 18  # two or three register tiles
-_MOST_STAGED_FLOATS = 24 << 20
-_LEAST_STAGED_THREADS = 4
 _MOST_NEAR_WEIGHT_BYTES = 3 << 19
 _WIDE_WEIGHTS = 1 << 20  # floats, from which reading them again costs more than a larger block does
 
 
 @functools.lru_cache(512)
 def forward(
-    geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
-) -> "_Forward | box_plan.Boxed":
-    """`strides` are those of each source, and then the output's."""
+    geometry: Convolution,
+    choice: Choice,
+    channels: tuple[int, ...],
+    strides: tuple[Strides, ...],
+    dtype: torch.dtype,
+    threads: int,
+) -> "_Forward | box_plan.Boxed | staged_plan.Staged":
+    """`channels` and `strides` are those of each source. The output's strides come last."""
     if choice.is_narrow:
         return _Narrow(geometry, choice.narrow_shape(geometry), strides)
     if choice.by_taps:
         return box_plan.Taps(geometry, choice, strides, dtype, threads)
     if choice.on_matrix_unit or _shares_transforms(geometry, choice):
         return box_plan.Planewise(geometry, choice, strides, dtype, threads)
-    plan = _Dense(geometry, choice, strides, dtype, threads)
-    return _Staged(geometry, choice, strides, plan, threads) if _Staged.suits(plan, threads) else plan
+    if not is_packed(geometry, choice) and staged_plan.suits(geometry, choice, channels):
+        return staged_plan.Staged(geometry, choice, strides, dtype, threads)
+    return _Dense(geometry, choice, strides, dtype, threads)
 
 
 def _weight_floats(geometry: Convolution, choice: Choice) -> int:
@@ -148,7 +152,6 @@ class _Dense(_Forward):
             limits, weight_floats = (pairs.MOST_INPUTS, limits[1]), weight_floats // 2
         blocking = blocking_of(geometry, schemes, *limits, dtype, in_pairs)
         space = dense.Workspace(blocking, packed, isa, in_pairs)
-        self.space = space
         self.blocking, self.packer = blocking, packing.Packer(blocking, groups, in_pairs=in_pairs) if packed else None
         self.in_pairs, self.weight_form = in_pairs, (blocking, packed, in_pairs)
 
@@ -179,45 +182,3 @@ class _Dense(_Forward):
         spec = dense.Spec(self.blocking, self.packer is not None, *ends, self.in_pairs)
         arguments.update(block_rows=self.block_rows, groups=self.groups, shares=self.shares)
         dense.convolve(spec, self.tasks, self.work, self.scratch, **arguments)
-
-
-class _Staged(_Forward):
-    block_tiles = 1  # each tile sums its own moments
-
-    @staticmethod
-    def suits(plan: _Dense, threads: int) -> bool:
-        space = plan.space
-        is_possible = space.row > 0 and not (space.in_place or space.shares_input) and plan.groups == 1
-        is_starved = threads >= max(plan.tasks + 1, _LEAST_STAGED_THREADS)
-        return is_possible and is_starved and staged.shared_floats(space, plan.tiles) <= _MOST_STAGED_FLOATS
-
-    def __init__(
-        self, geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], plan: _Dense, threads: int
-    ) -> None:
-        super().__init__(geometry, choice.schemes(geometry), strides)
-        isa, space, blocking = machine.host().isa, plan.space, plan.blocking
-        self.blocking, self.work, self.weight_form, self.description = (
-            blocking,
-            plan.work,
-            plan.weight_form,
-            plan.description,
-        )
-        # Each run of tiles transforms the weights anew, so there are no more than the threads need.
-        per_run = blocking.output_blocks * blocking.methods[0].points
-        self.run_tiles = min(max(ceil_div(self.tiles, max(threads // per_run, 1)), 2 * isa.tile_rows), plan.block_tiles)
-        self.run_rows, runs = (
-            microkernel.covered_rows(isa, space.block.panel, self.run_tiles),
-            ceil_div(self.tiles, self.run_tiles),
-        )
-        self.tasks = {
-            staged.GATHER: self.tiles,
-            staged.MULTIPLY: runs * per_run,
-            staged.SCATTER: self.tiles * blocking.output_blocks,
-        }
-        self.scratch, self.shared = space.floats(0), staged.shared_floats(space, runs * self.run_rows)
-
-    def _launch(self, ends: box_plan.Ends, **arguments: Any) -> None:
-        spec = dense.Spec(self.blocking, False, *ends)
-        arguments.update(run_tiles=self.run_tiles, run_rows=self.run_rows, shared=buffers.empty((self.shared,)))
-        for stage, tasks in self.tasks.items():
-            staged.convolve(spec, tasks, self.work, self.scratch, stage=stage, **arguments)

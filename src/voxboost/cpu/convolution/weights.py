@@ -60,8 +60,8 @@ class Part(NamedTuple):
     inputs: int
     outputs: int
     taps: int
-    input_stride: int
-    output_stride: int
+    input_stride: Index
+    output_stride: Index
 
 
 def elements(k: Builder, block: Block, inputs: int, outputs: int) -> Iterator[tuple[Value, Value]]:
@@ -108,16 +108,16 @@ class Transform:
         return math.prod(method.taps for method in methods[1:]) * block.size
 
     def to_points(
-        self, taps: Pointer, plane: Pointer, rows: Rows, depth: Value | None = None
+        self, taps: Pointer, plane: Pointer, rows: Rows, depths: Sequence[Value] = ()
     ) -> Iterator[tuple[Value, Value]]:
-        """Yields each depth and height point, or those of one `depth`, once that row's matrices are written."""
+        """Yields each depth and height point, or those between two `depths`, once that row's matrices are written."""
         k, size, target = self.k, self.block.size, rows.block
 
         def mix(factors: Sequence[Value], start: Pointer, stride: int) -> Value:
             first, *rest = (factor * (start + i * stride).load() for i, factor in enumerate(factors))
             return sum(rest, first)
 
-        for d, depth_factors in self._points(0, depth):
+        for d, depth_factors in self._points(0, depths):
             for tap in k.range(0, self.plane_size, size):
                 for element in self._elements():
                     at = tap + self.block.offset(*element)
@@ -154,10 +154,10 @@ class Transform:
                     at = tap + self.block.offset(*element)
                     spread((plane + at).load(), depth_factors, taps + at, self.plane_size, add | (d > 0))
 
-    def _points(self, axis: int, only: Value | None = None) -> Iterator[tuple[Value, list[Value]]]:
+    def _points(self, axis: int, limits: Sequence[Value] = ()) -> Iterator[tuple[Value, list[Value]]]:
         k, method = self.k, self.methods[axis]
         factors = k.constants([factor for row in method.weights_to_points for factor in row], torch.float32)
-        for point in k.range(method.points) if only is None else [only]:
+        for point in k.range(*limits) if limits else k.range(method.points):
             yield point, [k.vector(factors[point * method.taps + tap]) for tap in range(method.taps)]
 
     def _elements(self) -> Iterator[tuple[Value, Value]]:

@@ -1,0 +1,106 @@
+"""The launches of a deep layer. `staged` has the kernels."""
+
+import math
+from array import array
+from collections.abc import Sequence
+
+import torch
+
+from voxboost.core.arithmetic import ceil_div, even_block
+from voxboost.core.fusion import Epilogue, Memory, Source
+from voxboost.core.geometry import Convolution
+from voxboost.cpu import microkernel, strided
+from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
+from voxboost.cpu.convolution import staged, tiling
+from voxboost.cpu.convolution.blocking import Blocking
+from voxboost.cpu.convolution.costs import Choice
+from voxboost.cpu.convolution.partitions import TASKS_PER_THREAD, Strides
+from voxboost.cpu.sources import SourceSpec, addresses
+from voxboost.jit import machine
+from voxboost.plan import buffers, draft
+from voxboost.plan.buffers import Buffer
+
+# A small block of weights is quicker to transform, and a large one reads the products less often.
+_BLOCKS, _BLOCKS_FOR_FEW_TILES = (128, 64, 32), (64, 32)
+_CACHE_SHARES = 4  # that the spectra may take for each thread
+_MOST_TILES, _LEAST_TILES = 192, 36  # in a run, which pays for transforming the weights
+
+
+def suits(geometry: Convolution, choice: Choice, channels: Sequence[int]) -> bool:
+    """`channels` are those of each source."""
+    is_whole = not any(count % staged.CHUNK for count in (*channels, geometry.outputs))
+    return max(choice.tiles) > 1 and geometry.groups == 1 and is_whole
+
+
+class Staged:
+    weight_form = None
+
+    def __init__(
+        self, geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
+    ) -> None:
+        isa, schemes, inputs = machine.host().isa, choice.schemes(geometry), geometry.inputs
+        block = next(
+            size for size in (_BLOCKS_FOR_FEW_TILES if choice.has_few_tiles else _BLOCKS) if inputs % size == 0
+        )
+        panel = microkernel.panel_width(isa)
+        self._blocking = blocking = Blocking(schemes, block, panel, block, panel, dtype)
+        self._tables = tiling.tables(geometry, schemes, strides[:-1], strides[-1])
+        tiles, panels = self._tables.tiles, geometry.outputs // panel
+        fitting = min(threads, panels) * _CACHE_SHARES * isa.block_bytes // (4 * blocking.points * inputs)
+        run_tiles = min(even_block(tiles, min(max(fitting, _LEAST_TILES), _MOST_TILES), isa.tile_rows), tiles)
+        self._runs = min(ceil_div(threads, panels), ceil_div(tiles, run_tiles))  # side by side
+        run_rows = microkernel.covered_rows(isa, panel, run_tiles)
+        self._sizes = staged.Sizes(0, self._runs * run_tiles, run_tiles, run_rows, inputs, geometry.outputs, block)
+        tasks = self._runs * panels
+        even = 1 if tasks >= TASKS_PER_THREAD * threads else threads // math.gcd(tasks, threads)
+        self._shares = min(even, blocking.methods[0].points)
+
+    def prepared(self, weight: Buffer) -> Buffer:
+        return weight
+
+    def __call__(self, sources: Sequence[Source], weight: Buffer, y: Buffer, epilogue: Epilogue, flags: Memory) -> None:
+        isa, blocking, whole = machine.host().isa, self._blocking, self._sizes
+        (tiles, reads, writes), schemes, points = self._tables, blocking.schemes, blocking.points
+        spectra = buffers.empty((whole.cell(points, blocking.inputs, whole.inputs, self._runs, 0),))
+        products = buffers.empty((whole.cell(points, blocking.outputs, whole.outputs, self._runs, 0),))
+        moments = epilogue.moments and strided.zeros((tiles + len(y) - 1, 2, y.shape[1]), torch.float64)
+        ending = staged.Ending(schemes, y.dtype, EpilogueSpec.of(epilogue))
+        finishing = {"residual": epilogue.residual, "flags": flags, **epilogue_arguments(epilogue, y.shape[1])}
+        with draft.noting(method=blocking.description):
+            for first in range(0, tiles, whole.tiles):
+                count, gathered = min(whole.tiles, tiles - first), 0
+                sizes = array("q", whole._replace(first=first, tiles=count))
+                for source, table in zip(sources, reads, strict=True):
+                    spec, channels = SourceSpec.of(source)._replace(channels=staged.CHUNK), source.volume.shape[1]
+                    staged.gather(
+                        (schemes, spec),
+                        count,
+                        count * points * channels,
+                        staged.tile_floats(schemes),
+                        source=addresses([source], [table]),
+                        channels=channels,
+                        first_channel=gathered,
+                        spectra=spectra,
+                        sizes=sizes,
+                    )
+                    gathered += channels
+                staged.multiply(
+                    blocking,
+                    ceil_div(count, whole.run_tiles) * whole.outputs // blocking.outputs * self._shares,
+                    count * points * whole.inputs * whole.outputs // isa.lanes,
+                    sum(staged.weight_parts(blocking, isa).values()),
+                    weight=weight,
+                    spectra=spectra,
+                    products=products,
+                    sizes=sizes,
+                    shares=self._shares,
+                )
+                header = ending, count, count * points * whole.outputs, staged.tile_floats(schemes)
+                staged.scatter(
+                    *header, products=products, y=y, writes=writes, sizes=sizes, moments=moments, **finishing
+                )
+        if moments:
+            each = tiles // len(y)
+            strided.add_rows(
+                moments, epilogue.moments, [range(n * (each + 1), n + (n + 1) * each) for n in range(len(y))]
+            )
