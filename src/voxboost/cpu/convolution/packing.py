@@ -1,11 +1,17 @@
 """Transforms all of a layer's weights ahead of its convolution, when they will stay in cache."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
 from voxboost.core.arithmetic import ceil_div
 from voxboost.cpu.convolution import pairs, tile_products, weights
+from voxboost.cpu.convolution.algorithms import Scheme
 from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.jit import machine
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.values import Pointer
+from voxboost.jit.values import Pointer, Value
 from voxboost.plan import buffers
 from voxboost.plan.buffers import Buffer
 from voxboost.plan.kernel import Kernel
@@ -13,29 +19,69 @@ from voxboost.plan.kernel import Kernel
 PIECE = 16  # input channels in a task; where there are several input blocks, each is a multiple of it
 
 
+class _Spec(NamedTuple):
+    """Channel counts are left out, so that a network's layers share the kernel."""
+
+    schemes: tuple[Scheme, ...]
+    dtype: torch.dtype
+    panel: int
+    input_lengths: tuple[int, ...]  # that a task may have
+    output_lengths: tuple[int, ...]
+    is_encoded: bool
+
+    @property
+    def piece(self) -> Blocking:
+        return Blocking(self.schemes, PIECE, self.panel, PIECE, self.panel, self.dtype)
+
+
+def _lengths(total: int, size: int) -> tuple[int, ...]:
+    return tuple(dict.fromkeys((min(total, size), total % size or size)))
+
+
+def _one_of(k: Builder, lengths: tuple[int, ...], remaining: Value) -> Iterator[int]:
+    for length in lengths:
+        with k.when(remaining.minimum(lengths[0]).equals(length)):
+            yield length
+
+
 @Kernel
-def _pack(k: Builder, spec: tuple[Blocking, bool], weight: Pointer, packed: Pointer) -> None:
-    blocking, is_encoded = spec
-    block, methods = blocking.block(k.isa), blocking.methods
-    piece = block._replace(inputs=PIECE)
-    taps = k.scratch()
-    plane = taps + blocking.taps * piece.size
+def _pack(
+    k: Builder,
+    spec: _Spec,
+    weight: Pointer,
+    packed: Pointer,
+    inputs: Value,
+    outputs: Value,
+    input_block: Value,
+    output_block: Value,
+    matrix_floats: Value,
+) -> None:
+    """A task takes a piece of the inputs and a panel of the outputs."""
+    piece, methods, count = spec.piece.block(k.isa), spec.piece.methods, spec.piece.taps
+    target, taps = piece._replace(spacing=matrix_floats), k.scratch()
+    strides = (outputs * count, count) if spec.schemes[0].transposed else (count, inputs * count)
+    input_blocks, output_blocks = (
+        (inputs + input_block - 1) // input_block,
+        (outputs + output_block - 1) // output_block,
+    )
     for task in k.tasks():
-        group, column, row = unravel(task, blocking.output_blocks, ceil_div(blocking.inputs, PIECE))
-        input, output = row * PIECE, column * blocking.output_block
-        matrices = packed + blocking.block_number(group, input, output) * (blocking.points * block.size)
-        matrices += block.offset(input % blocking.input_block, 0)
-        for outputs in k.block_at(output, blocking.outputs, blocking.output_block):
-            for inputs in k.block_at(input, blocking.inputs, PIECE):
-                part = blocking.part(weight, group, input, inputs, output, outputs)
-                if blocking.is_direct and not is_encoded:
-                    weights.load_taps(k, part, block, matrices)
+        group, column, row = unravel(task, (outputs + spec.panel - 1) // spec.panel, (inputs + PIECE - 1) // PIECE)
+        input, output = row * PIECE, column * spec.panel
+        block = (group * output_blocks + output // output_block) * input_blocks + input // input_block
+        matrices = packed + block * spec.piece.points * matrix_floats
+        matrices += output % output_block * input_block + input % input_block * spec.panel
+        start = weight.cast(spec.dtype) + group * inputs * outputs * count + input * strides[0] + output * strides[1]
+        for columns in _one_of(k, spec.output_lengths, outputs - output):
+            for rows in _one_of(k, spec.input_lengths, inputs - input):
+                part = weights.Part(start, rows, columns, count, *strides)
+                if spec.piece.is_direct and not spec.is_encoded:
+                    weights.load_taps(k, part, target, matrices)
                     continue
                 weights.load_taps(k, part, piece, taps)
-                rows = weights.Rows.stored(matrices, methods, block)
-                for d, h in weights.Transform(k, methods, piece, inputs, outputs).to_points(taps, plane, rows):
-                    for w in k.range(methods[2].points if is_encoded else 0):
-                        _encode(k, block, rows.at(d, h) + w * block.size, inputs, outputs)
+                stored, plane = weights.Rows.stored(matrices, methods, target), taps + count * piece.size
+                for d, h in weights.Transform(k, methods, piece, rows, columns).to_points(taps, plane, stored):
+                    for w in k.range(methods[2].points if spec.is_encoded else 0):
+                        _encode(k, piece, stored.at(d, h) + w * matrix_floats, rows, columns)
 
 
 def _encode(k: Builder, block: weights.Block, matrix: Pointer, inputs: int, outputs: int) -> None:
@@ -48,22 +94,36 @@ def _encode(k: Builder, block: weights.Block, matrix: Pointer, inputs: int, outp
 class Packer:
     def __init__(self, blocking: Blocking, groups: int, in_pairs: bool = False, is_encoded: bool = False) -> None:
         """`is_encoded` is for the matrix unit."""
-        self.form = blocking, in_pairs, is_encoded
-        self._spec = blocking, is_encoded
-        block = blocking.block(machine.host().isa)
-        piece = block._replace(inputs=PIECE)
-        self.blocking = blocking
-        self.tasks = groups * blocking.output_blocks * ceil_div(blocking.inputs, PIECE)
-        self.floats = groups * blocking.output_blocks * blocking.input_blocks * blocking.points * block.size
-        self.scratch = blocking.taps * piece.size + weights.Transform.plane_floats(blocking.methods, piece)
-        self.matrices = self.floats // block.size
-        self.words = self.matrices * pairs.block_of(blocking, machine.host().isa).size if in_pairs else 0
+        self.blocking, self.form, self._groups, self._in_pairs = (
+            blocking,
+            (blocking, in_pairs, is_encoded),
+            groups,
+            in_pairs,
+        )
+        panel = blocking.block(machine.host().isa).panel
+        lengths = _lengths(blocking.inputs, PIECE), _lengths(blocking.outputs, panel)
+        self._spec = _Spec(blocking.schemes, blocking.weight_dtype, panel, *lengths, is_encoded)
 
     def __call__(self, weight: Buffer) -> Buffer:
-        packed = buffers.empty((self.floats,))
-        _pack(self._spec, self.tasks, self.floats, self.scratch, weight=weight, packed=packed)
-        if not self.words:
+        blocking, isa = self.blocking, machine.host().isa
+        block, piece = blocking.block(isa), self._spec.piece.block(isa)
+        matrices = self._groups * blocking.output_blocks * blocking.input_blocks * blocking.points
+        packed = buffers.empty((matrices * block.size,))
+        _pack(
+            self._spec,
+            self._groups * ceil_div(blocking.outputs, block.panel) * ceil_div(blocking.inputs, PIECE),
+            packed.numel(),
+            blocking.taps * piece.size + weights.Transform.plane_floats(blocking.methods, piece),
+            weight=weight,
+            packed=packed,
+            inputs=blocking.inputs,
+            outputs=blocking.outputs,
+            input_block=blocking.input_block,
+            output_block=blocking.output_block,
+            matrix_floats=block.size,
+        )
+        if not self._in_pairs:
             return packed
-        narrow = buffers.empty((self.words,))
-        pairs.narrow_weights(self.blocking, self.matrices, self.floats, wide=packed, narrow=narrow)
+        narrow = buffers.empty((matrices * pairs.block_of(blocking, isa).size,))
+        pairs.narrow_weights(blocking, matrices, packed.numel(), wide=packed, narrow=narrow)
         return narrow

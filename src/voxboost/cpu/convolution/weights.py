@@ -6,7 +6,7 @@ A block is a matrix of input channels × output channels for each tap or point, 
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,13 +23,16 @@ class Block(NamedTuple):
     inputs: int
     outputs: int  # a whole number of vectors
     panel: int
+    spacing: Value | None = None  # where it is part of a larger block, that one's size
 
     @property
-    def size(self) -> int:
+    def size(self) -> Any:
         """Floats from one matrix to the next; the odd cache lines keep them out of each other's sets.
 
         With only one, a load would seem to depend on the last store to the next matrix, whose low bits are the same.
         """
+        if self.spacing is not None:
+            return self.spacing
         floats = self.inputs * round_up(self.outputs, self.panel)
         return floats + (5 * LINE_FLOATS if floats % (16 * LINE_FLOATS) == 0 else 0)
 
