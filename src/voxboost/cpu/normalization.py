@@ -12,6 +12,7 @@ import torch
 
 from voxboost.core.arithmetic import ceil_div
 from voxboost.core.fusion import FROZEN, IDENTITY, Activation, Memory
+from voxboost.core.geometry import is_dense
 from voxboost.cpu import layout, statistics, strided
 from voxboost.cpu.activation import activate, activation_arguments, backpropagate
 from voxboost.cpu.microkernel import LINE_FLOATS
@@ -33,6 +34,7 @@ class _Spec(NamedTuple):
     channels: int
     dtype: torch.dtype
     activation: str = "identity"
+    gap: int = 0  # other channels between two voxels, where they are only summed
 
     @property
     def task_voxels(self) -> int:
@@ -52,7 +54,7 @@ def _spans(k: Builder, spec: _Spec, voxels: Value) -> Iterator[tuple[Value, Valu
 
 
 def _read(volume: Pointer, spec: _Spec, voxel: Value, channel: Value, lanes: int, ahead: int = 0) -> Value:
-    cell = volume.cast(spec.dtype) + voxel * spec.channels + channel
+    cell = volume.cast(spec.dtype) + voxel * (spec.channels + spec.gap) + channel
     if ahead:
         (cell + ahead).prefetch()
     return cell.load(lanes)
@@ -80,7 +82,7 @@ def _sum_runs(
             sums = [[k.variable(k.vector(0.0)) for _ in range(count)] for _ in vectors]
             for voxel in k.range(first, last):
                 for (offset, _), (terms, _), variables in zip(vectors, runs, sums, strict=True):
-                    ahead = 0 if offset % LINE_FLOATS else _RUN * spec.channels
+                    ahead = 0 if offset % LINE_FLOATS else _RUN * (spec.channels + spec.gap)
                     for variable, term in zip(variables, terms(voxel, ahead), strict=True):
                         variable.value += term
             for (offset, lanes), (_, widen), variables in zip(vectors, runs, sums, strict=True):
@@ -198,8 +200,15 @@ def _input_gradient(
                 (result.cast(spec.dtype) + voxel * spec.channels + channel).store(total, lanes)
 
 
+def _gap(x: Buffer) -> int:
+    """If it is some of a dense volume's channels, as the gradient of a part of a `cat` is, the count of the others."""
+    channels, (depth, height, width), pitch = x.shape[1], x.shape[2:], x.strides[4]
+    is_slice = tuple(x.strides) == (depth * height * width * pitch, 1, height * width * pitch, width * pitch, pitch)
+    return pitch - channels if is_slice and pitch > channels and not is_dense(x, channels_first=False) else 0
+
+
 def _launch(kernel: Kernel, x: Buffer, activation: Activation, y: Buffer | None = None, **arguments: Any) -> None:
-    spec, voxels = _Spec(x.shape[1], x.dtype, activation.kind), math.prod(x.shape[2:])
+    spec, voxels = _Spec(x.shape[1], x.dtype, activation.kind, _gap(x)), math.prod(x.shape[2:])
     tasks, arguments = (
         len(x) * ceil_div(voxels, spec.task_voxels),
         arguments | activation_arguments(activation, spec.channels),
@@ -231,7 +240,7 @@ def _dense(volume: Buffer) -> Buffer:
 @planned
 def moments(x: Memory) -> Memory:
     """Σx and Σx² over the voxels, as float64 [samples, 2, channels]."""
-    return _reduce(_moments, _dense(x), 2, IDENTITY)
+    return _reduce(_moments, x if _gap(x) else _dense(x), 2, IDENTITY)
 
 
 @planned

@@ -34,7 +34,7 @@ _TILES_IF_UNPACKED = 192  # since each block pays for transforming the weights
 _TILES_IF_WEIGHTS_ARE_NEAR = 96
 _TILES_IF_COPIED = 48  # the products need room beside the inputs
 _TILES_IN_PLACE, _TILES_IN_PLACE_IF_WIDE = 12, 18  # two or three register tiles
-_MOST_NEAR_WEIGHT_BYTES = 3 << 19
+_NEAR_SHARE = 0.75  # of the second cache, for weights
 _WIDE_WEIGHTS = 1 << 20  # floats, from which reading them again costs more than a larger block does
 
 
@@ -65,7 +65,7 @@ def _weight_floats(geometry: Convolution, choice: Choice) -> int:
 
 def _shares_transforms(geometry: Convolution, choice: Choice) -> bool:
     """Where the weights stay in a core's own cache, a few whole tiles at a time move less than a box does."""
-    is_far = 4 * _weight_floats(geometry, choice) > geometry.groups * _MOST_NEAR_WEIGHT_BYTES
+    is_far = 4 * _weight_floats(geometry, choice) > geometry.groups * _NEAR_SHARE * machine.host().isa.level2_bytes
     return max(choice.tiles) > 1 and not choice.in_pairs and is_far and is_packed(geometry, choice)
 
 
