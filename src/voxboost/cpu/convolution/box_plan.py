@@ -10,11 +10,13 @@ from voxboost.core.fusion import Epilogue, Memory, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import strided
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
-from voxboost.cpu.convolution import boxes, packing, planewise, taps
+from voxboost.cpu.convolution import boxes, packing, pairs, planewise, taps
 from voxboost.cpu.convolution.costs import Choice
 from voxboost.cpu.convolution.finishing import may_stream
+from voxboost.cpu.convolution.line_products import LineProducts, PairProducts
 from voxboost.cpu.convolution.partitions import PACKED_CHANNELS, Strides, blocking_of
 from voxboost.cpu.convolution.patches import READ
+from voxboost.cpu.convolution.tile_products import TileProducts
 from voxboost.cpu.sources import SourceSpec, addresses
 from voxboost.jit import machine, matrix_unit
 from voxboost.plan import draft
@@ -85,21 +87,25 @@ class Planewise(Boxed):
     def __init__(
         self, geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
     ) -> None:
-        isa, self._on_unit = machine.host().isa, choice.on_matrix_unit
-        blocking = blocking_of(geometry, choice.schemes(geometry), *PACKED_CHANNELS, dtype)
+        isa, in_pairs = machine.host().isa, choice.in_pairs
+        self._kind: type[planewise.Multiplier] = (
+            TileProducts if choice.on_matrix_unit else PairProducts if in_pairs else LineProducts
+        )
+        limits = (pairs.MOST_INPUTS, PACKED_CHANNELS[1]) if in_pairs else PACKED_CHANNELS
+        blocking = blocking_of(geometry, choice.schemes(geometry), *limits, dtype, in_pairs)
         if choice.on_matrix_unit:  # which reads whole vectors of channels
             blocking = blocking._replace(input_block=round_up(blocking.input_block, isa.lanes))
             most, least, unit = _DIRECT_TILES, 2 * matrix_unit.ROWS, matrix_unit.ROWS
         else:
             most, least, unit = boxes.TILES, 2 * isa.tile_rows, 1
         cut = boxes.Boxes(geometry, blocking, strides, _box_tiles(geometry, choice, most, least, threads), unit)
-        layout, multiplier = cut.layout(), planewise.multiplier_for(blocking, choice.on_matrix_unit, isa)
-        packer = packing.Packer(blocking, geometry.groups, is_encoded=choice.on_matrix_unit)
+        layout, multiplier = cut.layout(), self._kind(blocking, isa)
+        packer = packing.Packer(blocking, geometry.groups, 2 if in_pairs else None, choice.on_matrix_unit)
         super().__init__(geometry, packer, cut, layout, planewise.scratch_sizes(blocking, multiplier, layout))
-        self.description = blocking.description + (", 16-bit, matrix unit" if choice.on_matrix_unit else "")
+        self.description = blocking.description + self._kind.remark
 
     def _launch(self, ends: Ends, *header: int, **arguments: Any) -> None:
-        planewise.convolve(planewise.Spec(self.prepared.blocking, self._on_unit, *ends), *header, **arguments)
+        planewise.convolve(planewise.Spec(self.prepared.blocking, self._kind, *ends), *header, **arguments)
 
 
 class Taps(Boxed):

@@ -66,7 +66,7 @@ def _weight_floats(geometry: Convolution, choice: Choice) -> int:
 def _shares_transforms(geometry: Convolution, choice: Choice) -> bool:
     """Where the weights stay in a core's own cache, a few whole tiles at a time move less than a box does."""
     is_far = 4 * _weight_floats(geometry, choice) > geometry.groups * _NEAR_SHARE * machine.host().isa.level2_bytes
-    return max(choice.tiles) > 1 and not choice.in_pairs and is_far and is_packed(geometry, choice)
+    return max(choice.tiles) > 1 and is_far and is_packed(geometry, choice)
 
 
 def is_packed(geometry: Convolution, choice: Choice) -> bool:
@@ -152,8 +152,11 @@ class _Dense(_Forward):
             limits, weight_floats = (pairs.MOST_INPUTS, limits[1]), weight_floats // 2
         blocking = blocking_of(geometry, schemes, *limits, dtype, in_pairs)
         space = dense.Workspace(blocking, packed, isa, in_pairs)
-        self.blocking, self.packer = blocking, packing.Packer(blocking, groups, in_pairs=in_pairs) if packed else None
-        self.in_pairs, self.weight_form = in_pairs, (blocking, packed, in_pairs)
+        self.blocking, self.packer = (
+            blocking,
+            packing.Packer(blocking, groups, 0 if in_pairs else None) if packed else None,
+        )
+        self.in_pairs, self.weight_form = in_pairs, self.packer and self.packer.form
 
         tall, _ = microkernel.tile_heights(isa, space.block.panel)
         tile_bytes = 4 * space.per_tile

@@ -1,13 +1,14 @@
 """Multiplies a plane by Winograd's method: along the height and the width to the points, the products, and back."""
 
+import functools
 from collections.abc import Callable
 
 from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.cpu import microkernel
-from voxboost.cpu.convolution import boxes
+from voxboost.cpu.convolution import boxes, pairs
 from voxboost.cpu.convolution.algorithms import identity
 from voxboost.cpu.convolution.blocking import Blocking
-from voxboost.cpu.convolution.patches import Box
+from voxboost.cpu.convolution.patches import READ, WRITTEN, Box
 from voxboost.cpu.convolution.planes import Planes
 from voxboost.cpu.convolution.rows import Spectra, TileRows, transform
 from voxboost.cpu.microkernel import LINE_FLOATS, STRETCH, Accumulator, Matrix
@@ -16,20 +17,25 @@ from voxboost.jit.machine import InstructionSet
 from voxboost.jit.values import Index, Pointer, Value
 
 _GROUP, _WIDE_GROUP = 12, 48  # tiles whose points exist at once. More read a row of weights less often.
+_STAGED_TILES = 4  # are measured before any is rounded, so that none waits for its own maximum and its own division
+
+_Lines = Callable[[Value], Matrix]  # from the number of a tile
 
 
 class LineProducts:
     """The width comes last, a group of tiles at a time, so that their points stay in the first cache."""
 
     encoding = None
+    remark = ""  # for reports
+    _in_pairs = False
 
     def __init__(self, blocking: Blocking, isa: InstructionSet) -> None:
         self._blocking, (_, self._height, self._width), self._block = blocking, blocking.methods, blocking.block(isa)
+        self._blocks = blocking  # as the multiplication sees them
         row_bytes = 4 * self._width.points * blocking.inputs * blocking.outputs
         self._group = _GROUP if row_bytes <= isa.level2_bytes // 2 else _WIDE_GROUP
-        self._spectra, self._products = (
-            Spectra(self._width.points, self._group, pitch) for pitch in boxes.pitches(blocking, isa)
-        )
+        self._pitches = boxes.pitches(blocking, isa)
+        self._spectra, self._products = (Spectra(self._width.points, self._group, pitch) for pitch in self._pitches)
         self.is_in_place = self._height.to_points != identity(1) or self._height.to_outputs != identity(1)
 
     def sizes(self, layout: boxes.Layout) -> dict[str, Index]:
@@ -56,22 +62,28 @@ class LineProducts:
                 matrices = weights + (d * height.points + h) * (width.points * self._block.size)
                 for first in k.range(0, read.tiles, self._group):
                     count = (read.tiles - first).minimum(self._group)
-                    for i in k.range(count):
-                        spectra = self._spectra.of_tile(scratch["spectra"], i)
-                        transform(k, width.to_points, read.line(d, h, first + i), spectra, inputs.pitch)
+                    self._to_points(k, functools.partial(read.line, d, h), first, count, scratch)
                     for w in k.range(width.points):
                         spectra = self._spectra.at_point(scratch["spectra"], w)
                         products = self._products.at_point(scratch["products"], w)
                         self._multiply(k, spectra, matrices + w * self._block.size, products, first, count)
                     for i in k.range(count):
-                        products = self._products.of_tile(scratch["products"], i)
-                        transform(k, width.to_outputs, products, written.line(d, h, first + i), outputs.pitch)
+                        self._from_points(k, i, written.line(d, h, first + i), scratch)
             written.to_plane(d)
+
+    def _to_points(self, k: Builder, line: _Lines, first: Value, count: Value, scratch: Scratch) -> None:
+        for i in k.range(count):
+            spectra = self._spectra.of_tile(scratch["spectra"], i)
+            transform(k, self._width.to_points, line(first + i), spectra, self._pitches[READ])
+
+    def _from_points(self, k: Builder, i: Value, line: Matrix, scratch: Scratch) -> None:
+        products = self._products.of_tile(scratch["products"], i)
+        transform(k, self._width.to_outputs, products, line, self._pitches[WRITTEN])
 
     def _multiply(
         self, k: Builder, spectra: Matrix, matrix: Pointer, products: Matrix, first: Value, count: Value
     ) -> None:
-        blocking, block = self._blocking, self._block
+        blocking, block = self._blocks, self._block
         for output, outputs in k.blocks(blocking.outputs, blocking.output_block):
             for input, inputs in k.blocks(blocking.inputs, blocking.input_block):
                 own = matrix + blocking.block_number(k.integer(0), input, output) * (blocking.points * block.size)
@@ -79,10 +91,12 @@ class LineProducts:
                 for column, columns in k.blocks(round_up(outputs, k.lanes), block.panel):
                     panel = Matrix(own + block.offset(0, column), block.panel)
                     for row, rows in microkernel.row_groups(k, count, columns):
-                        sums = Accumulator(k, rows, columns)
+                        sums = Accumulator(k, rows, columns, self._in_pairs)
                         sums.add_product(
                             spectra.after(row, input), panel, inputs, self._prefetcher(panel, first + row, rows)
                         )
+                        if self._in_pairs:
+                            sums.scale(panel.at(block.inputs - 1, 0))
                         sums.store(products.after(row, output + column), add)
 
     def _prefetcher(self, panel: Matrix, row: Value, rows: int) -> Callable[[Value, int], None]:
@@ -96,3 +110,37 @@ class LineProducts:
                 following.at(depth, line * LINE_FLOATS).prefetch(level=2)
 
         return prefetch
+
+
+class PairProducts(LineProducts):
+    """In 16-bit integers, as `pairs` explains. A tile's points along the width share a scale."""
+
+    remark = ", 16-bit"
+    _in_pairs = True
+
+    def __init__(self, blocking: Blocking, isa: InstructionSet) -> None:
+        super().__init__(blocking, isa)
+        self._blocks, self._block = pairs.in_words(blocking, isa), pairs.block_of(blocking, isa)
+        self._spectra = Spectra(self._width.points, self._group, self._blocks.inputs)
+        self._stage = Spectra(self._width.points, _STAGED_TILES, round_up(blocking.inputs, isa.lanes))
+
+    def sizes(self, layout: boxes.Layout) -> dict[str, Index]:
+        return super().sizes(layout) | {"stage": self._stage.floats, "scales": round_up(self._group, LINE_FLOATS)}
+
+    def _to_points(self, k: Builder, line: _Lines, first: Value, count: Value, scratch: Scratch) -> None:
+        blocking, rows, scales = self._blocking, self._width.to_points, scratch["scales"]
+        for start in k.range(0, count, _STAGED_TILES):
+            staged = (count - start).minimum(_STAGED_TILES)
+            for i in k.range(staged):
+                points = self._stage.of_tile(scratch["stage"], i)
+                scales[start + i] = pairs.transform_line(k, blocking, rows, line(first + start + i), points)
+            for i in k.range(staged):
+                points, words = (
+                    self._stage.of_tile(scratch["stage"], i),
+                    self._spectra.of_tile(scratch["spectra"], start + i),
+                )
+                pairs.narrow_line(k, blocking, rows, points, words, scales[start + i])
+
+    def _from_points(self, k: Builder, i: Value, line: Matrix, scratch: Scratch) -> None:
+        products = self._products.of_tile(scratch["products"], i)
+        pairs.widen_line(k, self._width.to_outputs, products, line, self._pitches[WRITTEN], scratch["scales"][i])

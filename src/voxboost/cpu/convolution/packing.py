@@ -92,14 +92,10 @@ def _encode(k: Builder, block: weights.Block, matrix: Pointer, inputs: int, outp
 
 
 class Packer:
-    def __init__(self, blocking: Blocking, groups: int, in_pairs: bool = False, is_encoded: bool = False) -> None:
-        """`is_encoded` is for the matrix unit."""
-        self.blocking, self.form, self._groups, self._in_pairs = (
-            blocking,
-            (blocking, in_pairs, is_encoded),
-            groups,
-            in_pairs,
-        )
+    def __init__(self, blocking: Blocking, groups: int, pair_axis: int | None = None, is_encoded: bool = False) -> None:
+        """In pairs, values share a scale along `pair_axis`. `is_encoded` is for the matrix unit."""
+        self.blocking, self._groups, self._pair_axis = blocking, groups, pair_axis
+        self.form = blocking, pair_axis, is_encoded
         panel = blocking.block(machine.host().isa).panel
         lengths = _lengths(blocking.inputs, PIECE), _lengths(blocking.outputs, panel)
         self._spec = _Spec(blocking.schemes, blocking.weight_dtype, panel, *lengths, is_encoded)
@@ -122,8 +118,8 @@ class Packer:
             output_block=blocking.output_block,
             matrix_floats=block.size,
         )
-        if not self._in_pairs:
+        if self._pair_axis is None:
             return packed
         narrow = buffers.empty((matrices * pairs.block_of(blocking, isa).size,))
-        pairs.narrow_weights(blocking, matrices, packed.numel(), wide=packed, narrow=narrow)
+        pairs.narrow_weights((blocking, self._pair_axis), matrices, packed.numel(), wide=packed, narrow=narrow)
         return narrow

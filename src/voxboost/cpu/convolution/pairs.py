@@ -1,6 +1,6 @@
 """Sixteen-bit multiplication: two channels share each 32-bit word, and one instruction multiplies both.
 
-Transforms stay in float32. Each line of points along a tile's depth is then scaled by its largest value and rounded.
+Transforms stay in float32. Each line of points that the last one gives is scaled by its largest value and rounded.
 Weights are scaled by their sum of magnitudes over a block of inputs, so no sum can leave 32 bits, whatever the data.
 A NaN or an infinity goes into a scale, and so into the results, where the kernel notices it.
 """
@@ -16,6 +16,7 @@ from voxboost.cpu.convolution import linear_maps, weights
 from voxboost.cpu.convolution.algorithms import Rows, transposed
 from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.cpu.convolution.transforms import Slots
+from voxboost.cpu.microkernel import Matrix
 from voxboost.jit.builder import Builder, unravel
 from voxboost.jit.machine import InstructionSet
 from voxboost.jit.values import Index, Pointer, Value
@@ -101,60 +102,69 @@ def narrow_row(k: Builder, row: Pointer, channels: int, target: Pointer) -> Valu
     return top.equals(0.0).choose(0.0, 1 / factor).total(lambda first, _: first)
 
 
+def transform_line(k: Builder, blocking: Blocking, rows: Rows, voxels: Matrix, points: Matrix) -> Value:
+    """Both have a column for each channel, and may be the same. Gives the line's scale."""
+    gains = _gains(rows)
+    peaks = [k.variable(k.vector(0, "i32")) for _ in gains]
+    for channel, lanes in k.vectors(blocking.inputs):
+        vectors = [voxels.at(i, channel).load(lanes) for i in range(len(rows[0]))]
+        for i, vector in enumerate(linear_maps.apply(k, rows, vectors)):
+            points.at(i, channel).store(vector)
+            peaks[i].value = peaks[i].value.maximum(_magnitude(vector))
+    peak = k.vector(_LEAST_SCALED).reinterpret("i32")
+    for each, gain in zip(peaks, gains, strict=True):
+        peak = peak.maximum(_magnitude(each.value.reinterpret("float") * (1 / gain)))
+    return peak.total(Value.maximum).reinterpret("float") * (1 / _largest_value(blocking))
+
+
+def narrow_line(k: Builder, blocking: Blocking, rows: Rows, points: Matrix, target: Matrix, scale: Value) -> None:
+    """From what `transform_line` gave, to words."""
+    factor = k.vector(1 / scale)
+    factors = [factor * (1 / gain) for gain in _gains(rows)]
+    for chunk in _chunks(k, blocking.inputs):
+        for i, factor in enumerate(factors):
+            low = _rounded(points.at(i, chunk.first).load(), factor)
+            if chunk.words == k.lanes:
+                high = _rounded(points.at(i, chunk.first + k.lanes).load(), factor)
+            else:
+                high = low.shuffle(low, range(chunk.words, chunk.words + k.lanes))
+            target.at(i, chunk.first // 2).store(_packed(low, high), chunk.words)
+
+
+def widen_line(k: Builder, rows: Rows, products: Matrix, target: Matrix, channels: int, scale: Value) -> None:
+    """Begins the transform back, and undoes the line's scale."""
+    for channel in k.range(0, channels, k.lanes):
+        vectors = [products.at(i, channel).load() for i in range(len(rows[0]))]
+        for i, vector in enumerate(linear_maps.apply(k, rows, vectors)):
+            target.at(i, channel).store(vector * scale)
+
+
 def narrow_tile(
     k: Builder, blocking: Blocking, maps: Sequence[Rows], staged: Stored, narrowed: Stored, scales: Pointer
 ) -> None:
     """Ends a tile's transform, along the depth, and writes its words and a scale for each line."""
-    (wide, source), (slots, target), along_depth = staged, narrowed, maps[0]
-    gains, top = _gains(along_depth), _largest_value(blocking)
 
-    def measure(line: Value) -> None:
-        start = source + line * wide.pitch
-        peaks = [k.variable(k.vector(0, "i32")) for _ in gains]
-        for channel, lanes in k.vectors(blocking.inputs):
-            vectors = [(start + d * wide.plane + channel).load(lanes) for d in range(len(along_depth[0]))]
-            for d, vector in enumerate(linear_maps.apply(k, along_depth, vectors)):
-                (start + d * wide.plane + channel).store(vector)
-                peaks[d].value = peaks[d].value.maximum(_magnitude(vector))
-        peak = k.vector(_LEAST_SCALED).reinterpret("i32")
-        for each, gain in zip(peaks, gains, strict=True):
-            peak = peak.maximum(_magnitude(each.value.reinterpret("float") * (1 / gain)))
-        scales[line] = peak.total(Value.maximum).reinterpret("float") * (1 / top)
-
-    def pack(line: Value) -> None:
-        start, factor = source + line * wide.pitch, k.vector(1 / scales[line])
-        factors = [factor * (1 / gain) for gain in gains]
-        for chunk in _chunks(k, blocking.inputs):
-            for d, factor in enumerate(factors):
-                values = start + d * wide.plane + chunk.first
-                low = _rounded(values.load(), factor)
-                if chunk.words == k.lanes:
-                    high = _rounded((values + k.lanes).load(), factor)
-                else:
-                    high = low.shuffle(low, range(chunk.words, chunk.words + k.lanes))
-                cell = target + d * slots.plane + line * slots.pitch + chunk.first // 2
-                cell.store(_packed(low, high), chunk.words)
+    def line_of(stored: Stored, line: Value) -> Matrix:
+        return Matrix(stored[1] + line * stored[0].pitch, stored[0].plane)
 
     # A row at a time, so that no line waits for its own maximum and its own division.
     for h in k.range(len(maps[1])):
-        for step in (measure, pack):
-            for w in k.range(len(maps[2])):
-                step(h * wide.extents[2] + w)
+        first = h * staged[0].extents[2]
+        for w in k.range(len(maps[2])):
+            points = line_of(staged, first + w)
+            scales[first + w] = transform_line(k, blocking, maps[0], points, points)
+        for w in k.range(len(maps[2])):
+            lines = line_of(staged, first + w), line_of(narrowed, first + w)
+            narrow_line(k, blocking, maps[0], *lines, scales[first + w])
 
 
 def widen_tile(
     k: Builder, maps: Sequence[Rows], channels: int, products: Stored, stage: Slots, scales: Pointer
 ) -> None:
-    """Begins a tile's transform back, along the depth, and undoes each line's scale."""
-    (slots, points), along_depth = products, maps[0]
-    has_one_line = math.prod(stage.extents) == 1
+    (slots, start), has_one_line = products, math.prod(stage.extents) == 1
     for line in _lines(k, [transposed(rows) for rows in maps[1:]], slots):
-        scale = k.vector(scales[0 if has_one_line else line])
-        for channel in k.range(0, channels, k.lanes):
-            start = points + line * slots.pitch + channel
-            vectors = [(start + d * slots.plane).load() for d in range(len(along_depth[0]))]
-            for d, vector in enumerate(linear_maps.apply(k, along_depth, vectors)):
-                (start + d * slots.plane).store(vector * scale)
+        points = Matrix(start + line * slots.pitch, slots.plane)
+        widen_line(k, maps[0], points, points, channels, scales[0 if has_one_line else line])
 
 
 def _lines(k: Builder, to_points: Sequence[Rows], slots: Slots) -> Iterator[Value]:
@@ -165,11 +175,12 @@ def _lines(k: Builder, to_points: Sequence[Rows], slots: Slots) -> Iterator[Valu
 
 
 @Kernel
-def narrow_weights(k: Builder, blocking: Blocking, wide: Pointer, narrow: Pointer) -> None:
-    """From packed float32 weights. A task takes one point of one block."""
-    source_block, block, depth = blocking.block(k.isa), block_of(blocking, k.isa), blocking.methods[0]
+def narrow_weights(k: Builder, spec: tuple[Blocking, int], wide: Pointer, narrow: Pointer) -> None:
+    """From packed float32 weights, for lines along the axis that `spec` gives. A task takes one point of one block."""
+    blocking, axis = spec
+    source_block, block, along = blocking.block(k.isa), block_of(blocking, k.isa), blocking.methods[axis]
     shares_input = all(method.inputs == 1 for method in blocking.methods)
-    gains = k.constants([1.0] * depth.points if shares_input else _gains(depth.to_points), torch.float32)
+    gains = k.constants([1.0] * along.points if shares_input else _gains(along.to_points), torch.float32)
     # Rounding may add a half to each weight, and float32's own error a little to their sum.
     largest_sum = (2**31 - 1) / (_largest_value(blocking) + 1) * 0.999 - blocking.input_block
 
@@ -192,10 +203,10 @@ def narrow_weights(k: Builder, blocking: Blocking, wide: Pointer, narrow: Pointe
                 (target + (chunk.first // 2 + word) * block.panel).store(packed)
 
     for task in k.tasks():
-        counts = blocking.output_blocks, blocking.input_blocks, depth.points, blocking.points // depth.points
-        _, column, row, d, _ = unravel(task, *counts)
+        counts = blocking.output_blocks, blocking.input_blocks, *(method.points for method in blocking.methods)
+        _, column, row, *point = unravel(task, *counts)
         outputs = (blocking.outputs - column * blocking.output_block).minimum(blocking.output_block)
         for inputs in k.block_at(row * blocking.input_block, blocking.inputs, blocking.input_block):
             for output in k.range(0, outputs, k.lanes):
                 source = wide + task * source_block.size + source_block.offset(0, output)
-                narrow_vector(source, narrow + task * block.size + block.offset(0, output), inputs, gains[d])
+                narrow_vector(source, narrow + task * block.size + block.offset(0, output), inputs, gains[point[axis]])

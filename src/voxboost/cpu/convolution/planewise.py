@@ -17,7 +17,6 @@ from voxboost.cpu.convolution.tile_products import TileProducts
 from voxboost.cpu.microkernel import Matrix
 from voxboost.cpu.sources import Reader, SourceSpec
 from voxboost.jit.builder import Builder, unravel
-from voxboost.jit.machine import InstructionSet
 from voxboost.jit.values import Index, Pointer, Real, Table, Value
 from voxboost.plan.kernel import Kernel
 
@@ -26,14 +25,10 @@ Multiplier = LineProducts | TileProducts
 
 class Spec(NamedTuple):
     blocking: Blocking
-    on_matrix_unit: bool
+    multiplier: type[Multiplier]
     sources: tuple[SourceSpec, ...]  # their channels count as side by side; grouped convolutions have one
     output_dtype: torch.dtype
     epilogue: EpilogueSpec
-
-
-def multiplier_for(blocking: Blocking, on_matrix_unit: bool, isa: InstructionSet) -> Multiplier:
-    return (TileProducts if on_matrix_unit else LineProducts)(blocking, isa)
 
 
 def scratch_sizes(blocking: Blocking, multiplier: Multiplier, layout: boxes.Layout) -> dict[str, Index]:
@@ -66,7 +61,7 @@ def convolve(
     k.flush_denormals()
     blocking, depth, layout = spec.blocking, spec.blocking.methods[0], boxes.Layout.passed(sizes)
     multiply, (read_pitch, written_pitch) = (
-        multiplier_for(blocking, spec.on_matrix_unit, k.isa),
+        spec.multiplier(blocking, k.isa),
         boxes.pitches(blocking, k.isa),
     )
     scratch = k.scratch_parts(scratch_sizes(blocking, multiply, layout))

@@ -47,6 +47,7 @@ class TileProducts:
 
     encoding = staticmethod(encoded_value)
     is_in_place = False
+    remark = ", 16-bit, matrix unit"
 
     def __init__(self, blocking: Blocking, isa: InstructionSet) -> None:
         self._blocking, self._block = blocking, blocking.block(isa)
