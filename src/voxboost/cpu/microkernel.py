@@ -31,7 +31,7 @@ class Accumulator:
     def __init__(self, k: Builder, rows: int, columns: int, in_pairs: bool = False) -> None:
         """`in_pairs` reads each element of the factors as two 16-bit integers. `scale` must then end the sums."""
         self.k, self.rows, self.columns = k, rows, range(0, columns, k.lanes)
-        self._pair_multiplier = k.isa.pair_multiplier if in_pairs else None
+        self._in_pairs = in_pairs
         zero = k.vector(0, "i32" if in_pairs else "float")
         self.sums = {cell: k.variable(zero) for cell in product(range(rows), self.columns)}
 
@@ -53,14 +53,14 @@ class Accumulator:
             for row in range(self.rows):
                 broadcast = self.k.vector(left.at(row, step)[0])
                 for column, factor in factors.items():
-                    sums[row, column] = sums[row, column] + self._product(broadcast, factor)
+                    sums[row, column] = self._added(sums[row, column], broadcast, factor)
             if self.k.isa.hoists_loads:
                 sums = dict(zip(sums, self.k.settle(list(sums.values())), strict=True))
         for cell, total in sums.items():
             self.sums[cell].value = total
 
-    def _product(self, left: Value, right: Value) -> Value:
-        return left.pair_products(right, self._pair_multiplier) if self._pair_multiplier else left * right
+    def _added(self, total: Value, left: Value, right: Value) -> Value:
+        return self.k.add_pair_products(total, left, right) if self._in_pairs else total + left * right
 
     def scale(self, scales: Pointer) -> None:
         """Turns integer sums into float32, with a factor for each column."""

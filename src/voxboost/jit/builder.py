@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from voxboost.jit import frame
-from voxboost.jit.machine import Machine
+from voxboost.jit.machine import AVX2, Machine
 from voxboost.jit.values import INT, Code, Dtype, Index, Operand, Pointer, Type, Value
 
 Scratch = dict[str, Pointer]
@@ -79,6 +79,16 @@ class Builder:
             f'{both} = call {results} asm sideeffect "", "{constraints}"({", ".join(map(str, vectors))})'
         )
         return [self._code.value(each.type, f"extractvalue {results} {both}, {i}") for i, each in enumerate(vectors)]
+
+    def add_pair_products(self, total: Value, left: Value, right: Value) -> Value:
+        """Each 32-bit lane of a factor is two 16-bit integers. Adds low × low + high × high to `total`."""
+        assert self.isa.pair_multiplier
+        if self.isa.pair_multiplier != AVX2.pair_multiplier:
+            return total + left.pair_products(right, self.isa.pair_multiplier)
+        # Left to itself, LLVM regroups the additions, and their terms then overflow the 16 registers.
+        results, text = f"{{{total.type}, {total.type}}}", r"vpmaddwd $3, $2, $1\0Avpaddd $1, $0, $0"
+        call = f'call {results} asm sideeffect "{text}", "=x,=&x,x,x,0,~{{memory}}"({left}, {right}, {total})'
+        return self._code.value(total.type, f"extractvalue {results} {self._code.assign(call)}, 0")
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
