@@ -85,7 +85,14 @@ _KEEPS_UP = (
     _at_most("peak memory, as a share of the back end's", _memory_beside_back_end, 1.25),
 )
 _HALF_GAINS = Target("least speed-up of half over float32", lambda r: r.speedup(OURS, of=HALF), 1.4)
-_ZOO_GOALS = {IMAGE_NNUNET: 4, "SwinUNETR": 3, "MedNeXt-S": 4.5, "Wan decoder": 3.5, "VoxelMorph": 5}
+_ZOO_GOALS = {
+    IMAGE_NNUNET: 4,
+    "SwinUNETR": 3,
+    "MedNeXt-S": 4.5,
+    "Wan decoder": 3.5,
+    "VoxelMorph": 5,
+    "DenseNet121": 3.5,
+}
 _BEST = "the best stock layout"
 TARGETS: dict[str, list[Target]] = {
     "convolution": [
@@ -108,8 +115,8 @@ TARGETS: dict[str, list[Target]] = {
     "bilinear-double-backward": [_never_slower(["stock", *EINSUMS])],
     "nnunet": [
         _least("stock", ["stock"], 5),
-        _least("OpenVINO", ["openvino"], 4),
-        Target("half, over OpenVINO int8", lambda r: r.speedup(INT8, of=HALF), 1.5),
+        _least("OpenVINO", ["openvino"], 4.5),
+        Target("half, over OpenVINO int8", lambda r: r.speedup(INT8, of=HALF), 2),
         _at_most(
             "extra seconds on a first call, empty cache",
             lambda r: _known(r.timings[OURS].first_call) - r.seconds(OURS),
@@ -134,7 +141,7 @@ TARGETS: dict[str, list[Target]] = {
     "zoo-training": [_least("stock", ["stock"], 3)],
     "functional": [*_KEEPS_UP],
     "deepbet": [_least("stock", ["stock"], 3), _least("the fastest peer", SCRIPT_RIVALS, 1)],
-    "nnunet-training": [_least("stock", ["stock"], 6.5), _memory(0.55)],
+    "nnunet-training": [_least("stock", ["stock"], 7), _memory(0.55)],
     "nnunet-bfloat16": [
         _least("stock", ["stock"], 1),
         _least("OpenVINO", ["openvino"], 1),

@@ -62,11 +62,12 @@ class Accumulator:
     def _added(self, total: Value, left: Value, right: Value) -> Value:
         return self.k.add_pair_products(total, left, right) if self._in_pairs else total + left * right
 
-    def scale(self, scales: Pointer) -> None:
-        """Turns integer sums into float32, with a factor for each column."""
+    def scale(self, scales: Pointer, row_scales: Matrix | None = None) -> None:
+        """Turns integer sums into float32, with a factor for each column, and perhaps one for each row."""
         factors = {column: (scales + column).load() for column in self.columns}
         for (row, column), total in self.sums.items():
-            self.sums[row, column] = self.k.variable(total.value.to("float") * factors[column])
+            scaled = total.value.to("float") * factors[column]
+            self.sums[row, column] = self.k.variable(scaled * row_scales.at(row, 0)[0] if row_scales else scaled)
 
     def store(self, target: Matrix, add: Value | None = None) -> None:
         """Writes the sums to `target`, or adds them to it when `add` is true."""

@@ -9,6 +9,7 @@ _FUNCTIONS = {
     "first-call": "first_calls.run",
     "gpu-host": "gpu_host.run",
     "host": "host.run",
+    "layers": "layers.run",
     "neon": "neon.run",
     "precision": "precision.run",
     "run-bundle": "tools.monai_bundle",

@@ -45,7 +45,7 @@ def run(inputs: Inputs) -> Findings:
     with temporary_folder() as root:
         for network, side in (("nnunet", 128), ("deepbet", 256)):
             row = found.rows[network] = _first_calls(root / "kernels", network, side)
-            found.at_most(f"{network}: extra seconds with an empty cache", row["empty cache"] - row["warm cache"], 2)
+            found.at_most(f"{network}: extra seconds with an empty cache", row["empty cache"] - row["warm cache"], 1.5)
     deepbet = found.rows["deepbet"]
     found.at_least("deepbet: speed-up of the first call", deepbet["stock"] / deepbet["warm cache"], 2.5)
     plain, hooked = (measure(*prefix, sys.executable, "-c", _START)["start"] for prefix in ((), RUN))

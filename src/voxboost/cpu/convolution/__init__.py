@@ -104,7 +104,8 @@ def convolve(
 
     choice = costs.choose(geometry, isa, winograd)
     if winograd and (half or dtype != weight.dtype == torch.float32):
-        choice = sixteen_bits.choose(geometry, choice)
+        channels = [each.volume.shape[1] for each in written]
+        choice = sixteen_bits.choose(geometry, choice, [*channels, geometry.groups * geometry.inputs - sum(channels)])
     is_large = 4 * math.prod(geometry.output_shape) >= LEAST_NARROWED_BYTES and machine.host().converts_float16
     narrows = may_narrow and winograd and is_large and dtype == torch.float32
     if narrows := narrows and not choice.is_narrow and epilogue.residual is None:

@@ -5,6 +5,7 @@ Weights are scaled by their sum of magnitudes over a block of inputs, so no sum 
 A NaN or an infinity goes into a scale, and so into the results, where the kernel notices it.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -174,34 +175,43 @@ def _lines(k: Builder, to_points: Sequence[Rows], slots: Slots) -> Iterator[Valu
             yield h * slots.extents[2] + w
 
 
+def weight_gains(k: Builder, blocking: Blocking, axis: int) -> Pointer:
+    """For each point along the axis of the lines, what its values were divided by."""
+    along, shares_input = blocking.methods[axis], all(method.inputs == 1 for method in blocking.methods)
+    return k.constants([1.0] * along.points if shares_input else _gains(along.to_points), torch.float32)
+
+
+def narrow_vector(k: Builder, blocking: Blocking, source: Pointer, target: Pointer, inputs: int, gain: Value) -> None:
+    """The weights of one vector of outputs, at one point of one block."""
+    block = block_of(blocking, k.isa)
+    # Rounding may add a half to each weight, and float32's own error a little to their sum.
+    largest_sum = (2**31 - 1) / (_largest_value(blocking) + 1) * 0.999 - blocking.input_block
+    total, peak = k.variable(k.vector(0.0)), k.variable(k.vector(_LEAST_SCALED))
+    for first, count in k.blocks(inputs, 4):  # in fours, so that no addition waits for the one before
+        magnitudes = [abs((source + (first + i) * block.panel).load()) for i in range(count)]
+        total.value += sum(magnitudes[1:], magnitudes[0])
+        peak.value = peak.value.maximum(functools.reduce(Value.maximum, magnitudes))
+    step = (total.value * (1 / largest_sum)).maximum(peak.value * (1 / (_LARGEST_INT16 - 1)))
+    (target + (block.inputs - 1) * block.panel).store(step * gain)
+    factor = 1 / step
+
+    def weight(chunk: _Chunk, index: Value) -> Value:
+        if chunk.channels == 2 * chunk.words:
+            return _rounded((source + (chunk.first + index) * block.panel).load(), factor)
+        values = (source + (chunk.first + index.minimum(chunk.channels - 1)) * block.panel).load()
+        return _rounded((index < chunk.channels).choose(values, 0.0), factor)
+
+    for chunk in _chunks(k, inputs):
+        for word in k.range(chunk.words):
+            packed = _packed(weight(chunk, word), weight(chunk, word + chunk.words))
+            (target + (chunk.first // 2 + word) * block.panel).store(packed)
+
+
 @Kernel
 def narrow_weights(k: Builder, spec: tuple[Blocking, int], wide: Pointer, narrow: Pointer) -> None:
     """From packed float32 weights, for lines along the axis that `spec` gives. A task takes one point of one block."""
     blocking, axis = spec
-    source_block, block, along = blocking.block(k.isa), block_of(blocking, k.isa), blocking.methods[axis]
-    shares_input = all(method.inputs == 1 for method in blocking.methods)
-    gains = k.constants([1.0] * along.points if shares_input else _gains(along.to_points), torch.float32)
-    # Rounding may add a half to each weight, and float32's own error a little to their sum.
-    largest_sum = (2**31 - 1) / (_largest_value(blocking) + 1) * 0.999 - blocking.input_block
-
-    def narrow_vector(source: Pointer, target: Pointer, inputs: int, gain: Value) -> None:
-        total, peak = k.variable(k.vector(0.0)), k.variable(k.vector(_LEAST_SCALED))
-        for input in k.range(inputs):
-            magnitude = abs((source + input * block.panel).load())
-            total.value, peak.value = total.value + magnitude, peak.value.maximum(magnitude)
-        step = (total.value * (1 / largest_sum)).maximum(peak.value * (1 / (_LARGEST_INT16 - 1)))
-        (target + (block.inputs - 1) * block.panel).store(step * gain)
-        factor = 1 / step
-
-        def weight(chunk: _Chunk, index: Value) -> Value:
-            values = (source + (chunk.first + index.minimum(chunk.channels - 1)) * block.panel).load()
-            return _rounded((index < chunk.channels).choose(values, 0.0), factor)
-
-        for chunk in _chunks(k, inputs):
-            for word in k.range(chunk.words):
-                packed = _packed(weight(chunk, word), weight(chunk, word + chunk.words))
-                (target + (chunk.first // 2 + word) * block.panel).store(packed)
-
+    source_block, block, gains = blocking.block(k.isa), block_of(blocking, k.isa), weight_gains(k, blocking, axis)
     for task in k.tasks():
         counts = blocking.output_blocks, blocking.input_blocks, *(method.points for method in blocking.methods)
         _, column, row, *point = unravel(task, *counts)
@@ -209,4 +219,5 @@ def narrow_weights(k: Builder, spec: tuple[Blocking, int], wide: Pointer, narrow
         for inputs in k.block_at(row * blocking.input_block, blocking.inputs, blocking.input_block):
             for output in k.range(0, outputs, k.lanes):
                 source = wide + task * source_block.size + source_block.offset(0, output)
-                narrow_vector(source, narrow + task * block.size + block.offset(0, output), inputs, gains[point[axis]])
+                target = narrow + task * block.size + block.offset(0, output)
+                narrow_vector(k, blocking, source, target, inputs, gains[point[axis]])

@@ -1,7 +1,9 @@
 """Chooses how a layer multiplies in half precision."""
 
+from collections.abc import Sequence
+
 from voxboost.core.geometry import Convolution
-from voxboost.cpu.convolution import costs, forward_plan
+from voxboost.cpu.convolution import costs, forward_plan, staged_plan
 from voxboost.cpu.convolution.algorithms import algorithm
 from voxboost.cpu.convolution.costs import Choice
 from voxboost.jit import machine, matrix_unit
@@ -11,8 +13,8 @@ _LONGEST_TILE = 4  # six would double the error
 _LEAST_FILLED_SEGMENT = 0.6
 
 
-def choose(geometry: Convolution, choice: Choice) -> Choice:
-    """`choice` is that for float32, which stays unless 16 bits are faster."""
+def choose(geometry: Convolution, choice: Choice, channels: Sequence[int]) -> Choice:
+    """`choice` is that for float32, which stays unless 16 bits are faster. `channels` are those of each source."""
     isa = machine.host().isa
     if choice.is_narrow or geometry.inputs < _LEAST_INPUTS:
         return choice
@@ -26,7 +28,8 @@ def choose(geometry: Convolution, choice: Choice) -> Choice:
     )
     # A stride multiplies the points, and so the weights to narrow, but not the tiles that repay that.
     is_strided = any(axis.stride > 1 for axis in geometry.axes)
-    return paired if forward_plan.is_packed(geometry, choice if is_strided else paired) else choice
+    is_staged = staged_plan.suits(geometry, paired, channels) and not (is_strided or choice.has_few_tiles)
+    return paired if is_staged or forward_plan.is_packed(geometry, choice if is_strided else paired) else choice
 
 
 def _fills_segments(geometry: Convolution) -> bool:

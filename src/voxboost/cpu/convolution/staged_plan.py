@@ -26,9 +26,13 @@ _CACHE_SHARES = 4  # that the spectra may take for each thread
 _MOST_TILES, _LEAST_TILES = 192, 36  # in a run, which pays for transforming the weights
 
 
+def _chunk(choice: Choice) -> int:
+    return staged.PAIRED_BLOCK if choice.in_pairs else staged.CHUNK
+
+
 def suits(geometry: Convolution, choice: Choice, channels: Sequence[int]) -> bool:
     """`channels` are those of each source."""
-    is_whole = not any(count % staged.CHUNK for count in (*channels, geometry.outputs))
+    is_whole = not (geometry.outputs % staged.CHUNK or any(count % _chunk(choice) for count in channels))
     return max(choice.tiles) > 1 and geometry.groups == 1 and is_whole
 
 
@@ -39,18 +43,28 @@ class Staged:
         self, geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
     ) -> None:
         isa, schemes, inputs = machine.host().isa, choice.schemes(geometry), geometry.inputs
-        block = next(
-            size for size in (_BLOCKS_FOR_FEW_TILES if choice.has_few_tiles else _BLOCKS) if inputs % size == 0
+        sizes = (
+            (staged.PAIRED_BLOCK,) if choice.in_pairs else _BLOCKS_FOR_FEW_TILES if choice.has_few_tiles else _BLOCKS
+        )
+        block = next(size for size in sizes if inputs % size == 0)
+        self._in_pairs, self._chunk, pitch = (
+            choice.in_pairs,
+            _chunk(choice),
+            staged.PAIRED_PITCH if choice.in_pairs else block,
         )
         panel = microkernel.panel_width(isa)
         self._blocking = blocking = Blocking(schemes, block, panel, block, panel, dtype)
         self._tables = tiling.tables(geometry, schemes, strides[:-1], strides[-1])
         tiles, panels = self._tables.tiles, geometry.outputs // panel
-        fitting = min(threads, panels) * _CACHE_SHARES * isa.block_bytes // (4 * blocking.points * inputs)
+        fitting = (
+            min(threads, panels) * _CACHE_SHARES * isa.block_bytes // (4 * blocking.points * inputs // block * pitch)
+        )
         run_tiles = min(even_block(tiles, min(max(fitting, _LEAST_TILES), _MOST_TILES), isa.tile_rows), tiles)
         self._runs = min(ceil_div(threads, panels), ceil_div(tiles, run_tiles))  # side by side
         run_rows = microkernel.covered_rows(isa, panel, run_tiles)
-        self._sizes = staged.Sizes(0, self._runs * run_tiles, run_tiles, run_rows, inputs, geometry.outputs, block)
+        self._sizes = staged.Sizes(
+            0, self._runs * run_tiles, run_tiles, run_rows, inputs, geometry.outputs, block, pitch
+        )
         tasks = self._runs * panels
         even = 1 if tasks >= TASKS_PER_THREAD * threads else threads // math.gcd(tasks, threads)
         self._shares = min(even, blocking.methods[0].points)
@@ -61,22 +75,22 @@ class Staged:
     def __call__(self, sources: Sequence[Source], weight: Buffer, y: Buffer, epilogue: Epilogue, flags: Memory) -> None:
         isa, blocking, whole = machine.host().isa, self._blocking, self._sizes
         (tiles, reads, writes), schemes, points = self._tables, blocking.schemes, blocking.points
-        spectra = buffers.empty((whole.cell(points, blocking.inputs, whole.inputs, self._runs, 0),))
-        products = buffers.empty((whole.cell(points, blocking.outputs, whole.outputs, self._runs, 0),))
+        spectra = buffers.empty((whole.spectra(points, self._runs, 0),))
+        products = buffers.empty((whole.products(points, blocking.outputs, self._runs, 0),))
         moments = epilogue.moments and strided.zeros((tiles + len(y) - 1, 2, y.shape[1]), torch.float64)
         ending = staged.Ending(schemes, y.dtype, EpilogueSpec.of(epilogue))
         finishing = {"residual": epilogue.residual, "flags": flags, **epilogue_arguments(epilogue, y.shape[1])}
-        with draft.noting(method=blocking.description):
+        with draft.noting(method=blocking.description + ", 16-bit" * self._in_pairs):
             for first in range(0, tiles, whole.tiles):
                 count, gathered = min(whole.tiles, tiles - first), 0
                 sizes = array("q", whole._replace(first=first, tiles=count))
                 for source, table in zip(sources, reads, strict=True):
-                    spec, channels = SourceSpec.of(source)._replace(channels=staged.CHUNK), source.volume.shape[1]
+                    spec, channels = SourceSpec.of(source)._replace(channels=self._chunk), source.volume.shape[1]
                     staged.gather(
-                        (schemes, spec),
+                        staged.Beginning(schemes, spec, self._in_pairs),
                         count,
                         count * points * channels,
-                        staged.tile_floats(schemes),
+                        staged.tile_floats(schemes, self._chunk),
                         source=addresses([source], [table]),
                         channels=channels,
                         first_channel=gathered,
@@ -85,7 +99,7 @@ class Staged:
                     )
                     gathered += channels
                 staged.multiply(
-                    blocking,
+                    (blocking, self._in_pairs),
                     ceil_div(count, whole.run_tiles) * whole.outputs // blocking.outputs * self._shares,
                     count * points * whole.inputs * whole.outputs // isa.lanes,
                     sum(staged.weight_parts(blocking, isa).values()),
@@ -95,7 +109,7 @@ class Staged:
                     sizes=sizes,
                     shares=self._shares,
                 )
-                header = ending, count, count * points * whole.outputs, staged.tile_floats(schemes)
+                header = ending, count, count * points * whole.outputs, staged.tile_floats(schemes, staged.CHUNK)
                 staged.scatter(
                     *header, products=products, y=y, writes=writes, sizes=sizes, moments=moments, **finishing
                 )
