@@ -2,6 +2,7 @@ import locale
 import os
 import tempfile
 
+import altered_machine
 import guard_pages
 import pytest
 import torch
@@ -71,15 +72,11 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def altered_machine(request):
+def machine_and_guards(request):
     watching.is_torch_supported()  # before any test alters what that check runs on
     with pytest.MonkeyPatch.context() as patch:
         if name := request.config.getoption("--tiles-of"):
-            import dataclasses
-
-            isa = dataclasses.replace(getattr(machine, name), hoists_loads=machine.host().isa.hoists_loads)
-            host = dataclasses.replace(machine.host(), isa=isa)
-            patch.setattr(machine, "host", lambda: host)
+            altered_machine.install(patch, getattr(machine, name))
         if side := request.config.getoption("--guard"):
             guard_pages.install(patch, side)
         cache.forget()
