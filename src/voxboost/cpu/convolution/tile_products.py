@@ -7,6 +7,8 @@ h + l, where h is x in bfloat16. The pair for x is (h, h + 32 l), and likewise f
 31/32 and 1/32. Their product is hh′ + hl′ + lh′ + 32 ll′, and the second parts' rounding is divided by 32.
 """
 
+import math
+
 from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.cpu.convolution import boxes, direct
 from voxboost.cpu.convolution.blocking import Blocking
@@ -25,7 +27,9 @@ _LEFT, _RIGHT = 4, 6  # the first of two registers for each factor. Those before
 
 
 def _in_bfloat16(x: Value) -> Value:
-    return ((x.reinterpret("i32") + _HALF_A_STEP) & _HIGH_BITS).reinterpret("float")
+    """Rounding alone would carry a NaN with a full fraction, such as CUDA's, over into zero."""
+    rounded = ((x.reinterpret("i32") + _HALF_A_STEP) & _HIGH_BITS).reinterpret("float")
+    return x.either_nan(x).choose(math.nan, rounded)
 
 
 def _pair(first: Value, second: Value) -> Value:
