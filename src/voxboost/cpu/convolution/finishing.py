@@ -59,7 +59,9 @@ class Finisher:
         if self.k.isa.streams_results:
             self.k.assembly("sfence")  # streamed results are not ordered with other stores
 
-    def __call__(self, row: Sequence[Value], addends: Sequence[Pointer], channel: Value, lanes: int) -> list[Value]:
+    def __call__(
+        self, row: Sequence[Value], inside: Sequence[Value], addends: Sequence[Pointer], channel: Value, lanes: int
+    ) -> list[Value]:
         """The results for some voxels' sums. `addends` are their places in the residual."""
         if not self.is_direct:
             self.watch(sum(row[1:], row[0]))
@@ -68,7 +70,9 @@ class Finisher:
             for x, addend in zip(row, addends, strict=True)
         ]
         if self.spec.checks_range:
-            self._peak.value = functools.reduce(Value.maximum, map(abs, results), self._peak.value)
+            # Past a row's end, a direct kernel sums whatever its scratch holds.
+            counted = map(_kept, results, inside) if self.is_direct else results
+            self._peak.value = functools.reduce(Value.maximum, map(abs, counted), self._peak.value)
         return results
 
     def watch(self, vector: Value) -> None:
@@ -129,7 +133,7 @@ class Results:
         def write(sums: Sequence[Value], channel: Value, lanes: int) -> None:
             cells, residuals = ([voxel + channel for voxel in each] for each in (voxels, addends))
             prefetch(residuals if self._finisher.spec.has_residual else ())
-            results = self._finisher(sums, residuals, channel + self._first, lanes)
+            results = self._finisher(sums, inside, residuals, channel + self._first, lanes)
             if self._finisher.spec.measures:
                 self._measure(results, inside, channel, lanes, is_first)
             if self._may_stream:
