@@ -83,8 +83,8 @@ class Finisher:
 class Results:
     """Finishes the results of a run of channels and writes them, a row or a tile at a time.
 
-    After Winograd's method, a row's moments are summed in float32, a third of the work. They are summed about its
-    first result, so that a large mean costs no accuracy. If float32 cannot hold their squares, the launch is spoilt.
+    After Winograd's method, a row's moments are summed in float32, a third of the work. They are summed about one
+    of its results, so that a large mean costs no accuracy. If float32 cannot hold their squares, the launch is spoilt.
     """
 
     def __init__(self, finisher: Finisher, y: Pointer, first: Index, channels: int, scratch: Pointer) -> None:
@@ -156,7 +156,10 @@ class Results:
             return
         pivot, total, squares = (each + channel for each in self._sums)
         with self._k.when(is_first):
-            for cell, initial in ((pivot, results[0]), (total, 0.0), (squares, 0.0)):
+            written = results[0]  # a voxel outside the volume has no residual, and so may lie far from the mean
+            for result, exists in zip(results[1:], inside[1:], strict=True):
+                written = exists.choose(result, written)
+            for cell, initial in ((pivot, written), (total, 0.0), (squares, 0.0)):
                 cell.store(initial)
         centre = pivot.load()
         first, *others = (_kept(x - centre, exists) for x, exists in zip(results, inside, strict=True))
