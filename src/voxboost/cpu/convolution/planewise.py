@@ -16,6 +16,7 @@ from voxboost.cpu.convolution.patches import Box, Patches
 from voxboost.cpu.convolution.tile_products import TileProducts
 from voxboost.cpu.microkernel import Matrix
 from voxboost.cpu.sources import Reader, SourceSpec
+from voxboost.jit import matrix_unit
 from voxboost.jit.builder import Builder, unravel
 from voxboost.jit.values import Index, Pointer, Real, Table, Value
 from voxboost.plan.kernel import Kernel
@@ -72,6 +73,7 @@ def convolve(
     outputs = planes.Planes(k, Patches(k, writes), points, layout.written_row, written_pitch)
     epilogue = spec.epilogue.bind(scale, shift, slopes, alpha)
     finisher = Finisher(k, spec.epilogue, epilogue, groups * blocking.outputs, residual, moments, streams, False)
+    stretch = blocking.methods[2].outputs * (matrix_unit.ROWS if spec.on_matrix_unit else 1)
 
     for task in k.tasks():
         number, group = unravel(task, groups)
@@ -81,5 +83,5 @@ def convolve(
         results = Results(
             finisher, y.cast(spec.output_dtype), group * blocking.outputs, blocking.outputs, scratch["results"]
         )
-        outputs.write(box, depth.to_outputs, results)
+        outputs.write(box, depth.to_outputs, results, stretch)
     finisher.report(flags)
