@@ -175,10 +175,11 @@ def test_bilinear(draw):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kernel", ["dense", "narrow"])
+@pytest.mark.parametrize("kernel", ["dense", "narrow", "taps"])
 def test_fused_convolution(kernel, seed, monkeypatch):
-    """Joined and pending sources, a residual, moments and slabs, on each of the two kernels that take them."""
+    """Joined and pending sources, a residual, moments and slabs, on each of the kernels that take them."""
     monkeypatch.setattr(costs, "_narrow_cycles", lambda *_: 0 if kernel == "narrow" else math.inf)
+    monkeypatch.setattr(costs, "_taps_cycles", lambda *_: 0 if kernel == "taps" else math.inf)
     for name in ("choose", "_cheapest"):
         monkeypatch.setattr(costs, name, getattr(costs, name).__wrapped__)
     monkeypatch.setattr(slabs, "SLAB_BYTES", 64)
