@@ -1,14 +1,19 @@
 """Other instruction sets, other systems, and kernels that must stay inside their buffers."""
 
+import contextlib
 import platform
+import re
 import signal
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
+import altered_machine
 import llvmlite.binding as llvm
 import pytest
 import torch
+from forced_convolutions import Layer, forced
 from support import HALF_PRECISION_KERNELS, only_plan, python, twins, volume
 from torch import nn
 
@@ -17,15 +22,21 @@ from voxboost.bench.studies import neon
 from voxboost.core.geometry import Samples
 from voxboost.core.settings import Settings
 from voxboost.cpu import labels, layout
+from voxboost.cpu.convolution import planewise, tile_products
 from voxboost.eager import watching
-from voxboost.jit import compiler, machine, symbols
+from voxboost.jit import compiler, machine, matrix_unit, symbols
+from voxboost.jit.builder import Builder
 from voxboost.jit.machine import KernelUnavailable, Machine
+from voxboost.jit.values import Pointer
 from voxboost.plan import buffers, releasing
 from voxboost.plan.kernel import Kernel
 from voxboost.runtime import loop
 
-PROPERTIES = str(Path(__file__).parents[1] / "ops" / "test_properties.py")
-on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
+PROPERTIES, BOXES, FINISHING = (
+    str(Path(__file__).parents[1] / "ops" / f"test_{name}.py") for name in ("properties", "boxes", "finishing")
+)
+IS_X86 = platform.machine() in ("x86_64", "AMD64")
+on_x86 = pytest.mark.skipif(not IS_X86, reason="needs an x86 processor")
 HAS_AVX512 = machine.host().isa.lanes == machine.AVX512.lanes
 with_avx512 = pytest.mark.skipif(not HAS_AVX512, reason="the first runs cover AVX2, if this processor has it")
 without_avx512 = pytest.mark.skipif(HAS_AVX512, reason="the first runs cover these tiles")
@@ -38,6 +49,8 @@ TARGETS = {
     "Windows with AVX-512": Machine(machine.AVX512, "x86_64-pc-windows-msvc", "skylake-avx512"),
     "Zen 4": Machine(machine.AVX512_VNNI, "x86_64-unknown-linux-gnu", "znver4"),
 }
+if IS_X86:  # elsewhere, llvmlite cannot load the parser that this target's inline assembly needs
+    TARGETS["Sapphire Rapids"] = Machine(machine.AMX, "x86_64-unknown-linux-gnu", "sapphirerapids")
 
 
 @on_linux
@@ -54,6 +67,20 @@ TARGETS = {
 )
 def test_properties_hold_between_guard_pages(options, isa, seeds):
     assert " passed" in python("-m", "pytest", "-qx", *options, PROPERTIES, VOXBOOST_ISA=isa, VOXBOOST_TEST_SEEDS=seeds)
+
+
+@on_linux
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--guard=after", BOXES, FINISHING],
+        ["--guard=before", BOXES, "-k", "sizes or padding or stem or upsampling"],
+        ["--guard=after", "--tiles-of=NEON", BOXES, "-k", "(sizes or stem) and not matrix"],
+    ],
+    ids=["after", "before", "NEON"],
+)
+def test_boxes_stay_between_guard_pages(options):
+    assert " passed" in python("-m", "pytest", "-qx", *options)
 
 
 @on_linux
@@ -113,20 +140,35 @@ def exercise_fused_steps(x):
     labels.label(torch.zeros(2, 2, 2, 21), [Samples.between(2, 3)] * 3, regions=x.dtype == torch.float16)
 
 
+def exercise_kernels_of_larger_layers():
+    on_matrix_unit = ["matrix unit"] if machine.host().isa.uses_matrix_unit else []
+    for kernel in ("narrow", "taps", "planewise", *on_matrix_unit):
+        layer = Layer((2 if kernel == "narrow" else 17,), 32, is_pending=True, has_residual=True, measures=True)
+        with forced(kernel):
+            layer.weight_gradient(layer.run(half=True))
+
+
+def plan_for(monkeypatch, target):
+    """With its real instructions, whatever this run emulates."""
+    monkeypatch.setattr(machine, "host", lambda: target)
+    monkeypatch.setattr(tile_products, "MatrixUnit", matrix_unit.MatrixUnit)
+
+
 @pytest.mark.parametrize("name", TARGETS)
 def test_every_kernel_compiles_without_unresolved_symbols(name, monkeypatch):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     launched = only_plan(monkeypatch)
-    monkeypatch.setattr(machine, "host", lambda: TARGETS[name])
+    plan_for(monkeypatch, TARGETS[name])
     with fresh_plans():
         exercise_every_kernel()
         exercise_inference_kernels()
+        exercise_kernels_of_larger_layers()
         warped = [torch.zeros(shape, requires_grad=True) for shape in [(1, 2, 4, 4, 4), (1, 4, 4, 4, 3)]]
         watching.call(nn.functional.grid_sample, warped, {"align_corners": True}, Settings()).sum().backward()
         with torch.no_grad():
             watching.call(
-                torch.conv3d, (volume(1, 40, 18, 18, 18), torch.randn(32, 40, 3, 3, 3)), {}, Settings(precision="half")
+                torch.conv3d, (volume(1, 40, 18, 18, 10), torch.randn(32, 40, 3, 3, 3)), {}, Settings(precision="half")
             )
         monkeypatch.setattr("voxboost.plan.threads.count", lambda: 64)
         functional.conv3d(
@@ -143,16 +185,52 @@ def all_kernels():
     return [value for module in modules for value in vars(module).values() if isinstance(value, Kernel)]
 
 
-class fresh_plans:
-    """Plans are cached for one machine, and must not leak to or from another."""
+@contextlib.contextmanager
+def fresh_plans():
+    altered_machine.forget_plans()
+    try:
+        yield
+    finally:
+        altered_machine.forget_plans()
 
-    def __enter__(self, *_):
-        for name, module in list(sys.modules.items()):
-            if name.startswith("voxboost.cpu") and name != "voxboost.cpu.self_test":
-                for value in vars(module).values():
-                    getattr(value, "cache_clear", lambda: None)()
 
-    __exit__ = __enter__
+@Kernel
+def _use_the_matrix_unit(k: Builder, spec: None, memory: Pointer) -> None:
+    unit = matrix_unit.MatrixUnit(k)
+    unit.add_product(sums=1, left=4, right=7)
+    unit.release()
+
+
+@on_x86
+def test_the_matrix_unit_gets_its_operands_in_order():
+    """Intel's manual writes the sums, the left factor and then the right one. This syntax is the reverse."""
+    target = TARGETS["Sapphire Rapids"]
+    assembly = compiler.assembly(_use_the_matrix_unit.ir(None, target), target)
+    assert re.findall(r"tdpbf16ps\s+(.*)", assembly) == ["%tmm7, %tmm4, %tmm1"]
+    # By the manual's encoding: ModRM holds the sums and the left factor, and VEX the complement of the right one.
+    encoded = bytes([0xC4, 0xE2, (~7 & 15) << 3 | 0b10, 0x5C, 0b11 << 6 | 1 << 3 | 4])
+    assert encoded in _use_the_matrix_unit.compile(None, target)
+
+
+@on_x86
+def test_the_matrix_unit_is_configured_with_eight_whole_registers():
+    """As the manual lays it out: the palette, 15 zeros, each register's bytes in a row, and each one's rows."""
+    configuration = struct.pack("<B15x8H16x8B8x", 1, *[64] * 8, *[16] * 8)
+    assert configuration in _use_the_matrix_unit.compile(None, TARGETS["Sapphire Rapids"])
+
+
+@on_x86
+def test_a_box_is_multiplied_on_the_matrix_unit_and_streamed(monkeypatch):
+    launched, target = only_plan(monkeypatch), TARGETS["Sapphire Rapids"]
+    plan_for(monkeypatch, target)
+    with forced("matrix unit"):
+        Layer((16,), 32).run(half=True)
+    (spec,) = (spec for kernel, spec in launched if kernel is planewise.convolve)
+    assembly = compiler.assembly(planewise.convolve.ir(spec, target), target)
+    products = re.findall(r"tdpbf16ps\s+%tmm(\d), %tmm(\d), %tmm(\d)", assembly)
+    assert set(map("".join, products)) == {"640", "741", "652", "753"}
+    assert set(re.findall(r"tileloaddt1\s.*%tmm(\d)", assembly)) == {"6", "7"}  # the weights
+    assert all(name in assembly for name in ("ldtilecfg", "tilerelease", "vmovnt", "sfence"))
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from forced_convolutions import Layer, forced
 from support import HALF_PRECISION_KERNELS, check, distance, on_kernels, plan_for_threads, volume
 from torch import nn
 
@@ -32,6 +33,17 @@ def convolutions():
     check("conv_transpose3d", volume(1, 9, 3, 3, 4), torch.randn(9, 5, 2, 2, 2), None, 2)
     check("conv3d", volume(1, 6, 5, 6, 7), torch.randn(6, 1, 3, 3, 3), None, 1, 1, 1, 6)
     watched(lambda x, weight: F.conv3d(x, weight, stride=2), torch.randn(1, 1, 7, 7, 128), torch.randn(2, 1, 3, 3, 3))
+
+
+def convolutions_that_larger_layers_choose():
+    on_matrix_unit = ["matrix unit"] if machine.host().isa.uses_matrix_unit else []
+    for kernel in ("narrow", "taps", "planewise", *on_matrix_unit):
+        inputs, outputs = (2, 3) if kernel == "narrow" else (17, 9)
+        layer = Layer((inputs,), outputs, (3, 2, 7), is_pending=True, measures=True)
+        with forced(kernel):
+            layer.check(kernel)
+            if kernel == "planewise":
+                layer.check_weight_gradient()
 
 
 def both_precisions():
@@ -90,6 +102,7 @@ def test_every_kernel_runs_and_is_right(monkeypatch):
     )
     for case in (
         convolutions,
+        convolutions_that_larger_layers_choose,
         both_precisions,
         a_deep_layer_on_many_threads,
         layers_without_weights,
