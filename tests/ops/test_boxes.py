@@ -18,6 +18,7 @@ from voxboost.cpu.convolution import slabs
 from voxboost.eager import watching
 from voxboost.jit import machine
 
+with_float16 = pytest.mark.skipif(not machine.host().converts_float16, reason="this processor cannot convert float16")
 FORWARD = ["planewise", "taps", "matrix unit"]
 FUSED = {"is_pending": True, "has_residual": True, "measures": True, "activation": "relu"}
 # Along the width a tile is 4 voxels, a segment 6, 12 or 16, and a box 36 or 48 tiles, or 256 or 2,048 voxels.
@@ -111,10 +112,8 @@ def test_the_longest_tile(monkeypatch):
         assert layer.method == "Winograd 6×4×2"
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=with_float16)])
 def test_groups_of_16_bit_values(check, dtype):
-    if dtype == torch.float16 and not machine.host().converts_float16:
-        pytest.skip("this processor cannot convert float16")
     check(Layer((17,), 9, (5, 1, 18), groups=3, batch=2, dtype=dtype, **WINDOWS["image"]))
 
 
