@@ -28,10 +28,13 @@ LAUNCHES = {
     "narrow": "convolution.narrow.convolve",
     "pairs": "convolution.dense.convolve",
     "planewise": "convolution.planewise.convolve",
+    "planewise pairs": "convolution.planewise.convolve",
+    "staged": "convolution.staged.multiply",
+    "staged pairs": "convolution.staged.multiply",
     "matrix unit": "convolution.planewise.convolve",
     "taps": "convolution.taps.convolve",
 }
-IN_16_BITS = "pairs", "matrix unit"
+IN_16_BITS = "pairs", "planewise pairs", "staged pairs", "matrix unit"
 _choose, _forward, _gradient = costs.choose, forward_plan.forward, gradient_plan.weight_gradient
 
 
@@ -53,17 +56,21 @@ def force(monkeypatch, kernel, tiles=(4, 4, 4)):
 
     if kernel == "matrix unit":
         take_matrix_unit(monkeypatch)
-    if kernel == "pairs" and not machine.host().isa.pair_multiplier:
+    if "pairs" in kernel and not machine.host().isa.pair_multiplier:
         pytest.skip("this processor gains nothing from 16 bits")
     leave_in_memory(monkeypatch, 0xFF)  # which reads as NaN
     monkeypatch.setattr(costs, "choose", choose)
     monkeypatch.setattr(forward_plan, "forward", _forward.__wrapped__)  # so that no cache keeps what was forced
     monkeypatch.setattr(gradient_plan, "weight_gradient", _gradient.__wrapped__)
-    monkeypatch.setattr(forward_plan, "_shares_transforms", lambda _, own: kernel == "planewise" and max(own.tiles) > 1)
+    monkeypatch.setattr(forward_plan, "_shares_transforms", lambda _, own: "planewise" in kernel and max(own.tiles) > 1)
     monkeypatch.setattr(gradient_plan, "_LEAST_BOXES_IN_A_SLICE", 0)
     monkeypatch.setattr(sixteen_bits, "_fills_segments", lambda _: kernel == "matrix unit")
+    if "staged" in kernel:
+        monkeypatch.setattr(forward_plan, "is_packed", lambda *_: False)
+    if kernel == "planewise pairs":  # with few channels too
+        monkeypatch.setattr(sixteen_bits, "choose", lambda _, choice, channels: choice._replace(in_pairs=True))
     if kernel not in IN_16_BITS:
-        monkeypatch.setattr(sixteen_bits, "choose", lambda _, choice: choice)
+        monkeypatch.setattr(sixteen_bits, "choose", lambda _, choice, channels: choice)
     cache.forget()
 
 
@@ -169,7 +176,10 @@ class Layer:
         epilogue = Epilogue(None, self.bias, Activation(self.activation), self.residual, self.moments)
         with recorder.recording(), recorder.step("convolution") as step:
             y = convolution.convolve(self.sources, self.weight, self.geometry, epilogue, self.dtype, True, **options)
-        self.launches, self.method = {name for name, _ in step.kernels if name.endswith(".convolve")}, step.method
+        self.launches, self.method = (
+            {name for name, _ in step.kernels if name.endswith((".convolve", ".multiply"))},
+            step.method,
+        )
         return y
 
     def check(self, kernel, **options):

@@ -32,8 +32,9 @@ from voxboost.plan import buffers, releasing
 from voxboost.plan.kernel import Kernel
 from voxboost.runtime import loop
 
-PROPERTIES, BOXES, FINISHING = (
-    str(Path(__file__).parents[1] / "ops" / f"test_{name}.py") for name in ("properties", "boxes", "finishing")
+PROPERTIES, BOXES, DEEP, FINISHING = (
+    str(Path(__file__).parents[1] / "ops" / f"test_{name}.py")
+    for name in ("properties", "boxes", "deep_layers", "finishing")
 )
 IS_X86 = platform.machine() in ("x86_64", "AMD64")
 on_x86 = pytest.mark.skipif(not IS_X86, reason="needs an x86 processor")
@@ -73,13 +74,13 @@ def test_properties_hold_between_guard_pages(options, isa, seeds):
 @pytest.mark.parametrize(
     "options",
     [
-        ["--guard=after", BOXES, FINISHING],
-        ["--guard=before", BOXES, "-k", "sizes or padding or stem or upsampling"],
-        ["--guard=after", "--tiles-of=NEON", BOXES, "-k", "(sizes or stem) and not matrix"],
+        ["--guard=after", BOXES, DEEP, FINISHING],
+        ["--guard=before", BOXES, DEEP, "-k", "tiles or sizes or padding or stem or upsampling"],
+        ["--guard=after", "--tiles-of=NEON", BOXES, DEEP, "-k", "(tiles or sizes or stem) and not matrix"],
     ],
     ids=["after", "before", "NEON"],
 )
-def test_boxes_stay_between_guard_pages(options):
+def test_boxes_and_runs_of_tiles_stay_between_guard_pages(options):
     assert " passed" in python("-m", "pytest", "-qx", *options)
 
 

@@ -19,7 +19,7 @@ from voxboost.eager import watching
 from voxboost.jit import machine
 
 with_float16 = pytest.mark.skipif(not machine.host().converts_float16, reason="this processor cannot convert float16")
-FORWARD = ["planewise", "taps", "matrix unit"]
+FORWARD = ["planewise", "planewise pairs", "taps", "matrix unit"]
 FUSED = {"is_pending": True, "has_residual": True, "measures": True, "activation": "relu"}
 # Along the width a tile is 4 voxels, a segment 6, 12 or 16, and a box 36 or 48 tiles, or 256 or 2,048 voxels.
 WIDTHS = [1, 3, 4, 5, 6, 7, 11, 12, 13, 15, 16, 17, 31, 32, 33, 143, 144, 145, 191, 192, 193, 255, 256, 257, 2049]
@@ -118,15 +118,16 @@ def test_groups_of_16_bit_values(check, dtype):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_groups_in_half_precision_each_have_their_own_scale(transposed, monkeypatch):
-    force(monkeypatch, "pairs")
+@pytest.mark.parametrize("pairs", ["pairs", "planewise pairs"])
+def test_groups_in_half_precision_each_have_their_own_scale(pairs, transposed, monkeypatch):
+    force(monkeypatch, pairs)
     layer = Layer((17,), 19, groups=3, batch=2, transposed=transposed)
     x, weight = layer.sources[0].volume, layer.weight.unflatten(0, (3, -1))
     x[:, 20] *= 3000
     (weight[1, 3] if transposed else weight[1, :, 3]).div_(3000)
     weight[2] *= 1e-12
     layer.bias.zero_()
-    y, expected = layer.check("pairs"), layer.expected()
+    y, expected = layer.check(pairs), layer.expected()
     assert max(map(distance, y.chunk(3, 1), expected.chunk(3, 1))) < 2e-3
 
 

@@ -43,20 +43,11 @@ def test_the_moments_of_long_flat_rows(kernel, monkeypatch):
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e-18, 1e19, 1e25])
-def test_moments_whose_squares_float32_cannot_hold_are_summed_again(winograd, scale):
+def test_moments_whose_squares_float32_cannot_hold(winograd, scale):
     layer = Layer((8,), 9, (9, 1, 22), batch=2, measures=True, **IMAGE)
     layer.weight[8] *= scale
     layer.bias[8] = 0
-    y = layer.run()
-    assert layer.method == "direct" and distance(y[:, 8], layer.expected()[:, 8]) < 1e-5
-    layer.check_moments(y)
-
-
-def test_a_constant_channel_needs_no_second_pass(winograd):
-    layer = Layer((8,), 9, (9, 1, 22), batch=2, measures=True, **IMAGE)
-    layer.weight[8] *= 1e-20
-    layer.check(winograd)
-    assert layer.method != "direct"
+    assert distance(layer.check(winograd)[:, 8], layer.expected()[:, 8]) < 1e-5
 
 
 @pytest.fixture

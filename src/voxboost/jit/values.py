@@ -244,6 +244,7 @@ class Value:
 
 Operand = Value | int | float
 Index = Value | int
+Size = Any  # an int while a plan is made, and a Value in the kernel that it is passed to
 
 
 class Pointer:

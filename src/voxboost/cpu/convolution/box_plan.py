@@ -88,17 +88,17 @@ class Planewise(Boxed):
         self, geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
     ) -> None:
         isa, in_pairs = machine.host().isa, choice.in_pairs
-        self._kind: type[planewise.Multiplier] = (
-            TileProducts if choice.on_matrix_unit else PairProducts if in_pairs else LineProducts
-        )
+        self._kind: Any = TileProducts if choice.on_matrix_unit else PairProducts if in_pairs else LineProducts
         limits = (pairs.MOST_INPUTS, PACKED_CHANNELS[1]) if in_pairs else PACKED_CHANNELS
         blocking = blocking_of(geometry, choice.schemes(geometry), *limits, dtype, in_pairs)
         if choice.on_matrix_unit:  # which reads whole vectors of channels
             blocking = blocking._replace(input_block=round_up(blocking.input_block, isa.lanes))
-            most, least, unit = _DIRECT_TILES, 2 * matrix_unit.ROWS, matrix_unit.ROWS
+            most, least = _DIRECT_TILES, 2 * matrix_unit.ROWS
         else:
-            most, least, unit = boxes.TILES, 2 * isa.tile_rows, 1
-        cut = boxes.Boxes(geometry, blocking, strides, _box_tiles(geometry, choice, most, least, threads), unit)
+            most, least = boxes.TILES, 2 * isa.tile_rows
+        cut = boxes.Boxes(
+            geometry, blocking, strides, _box_tiles(geometry, choice, most, least, threads), self._kind.width_unit
+        )
         layout, multiplier = cut.layout(), self._kind(blocking, isa)
         packer = packing.Packer(blocking, geometry.groups, 2 if in_pairs else None, choice.on_matrix_unit)
         super().__init__(geometry, packer, cut, layout, planewise.scratch_sizes(blocking, multiplier, layout))

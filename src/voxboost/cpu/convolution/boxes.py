@@ -14,7 +14,7 @@ from voxboost.cpu.convolution.planes import staggered
 from voxboost.cpu.microkernel import LINE_FLOATS
 from voxboost.jit import machine
 from voxboost.jit.machine import InstructionSet
-from voxboost.jit.values import Index, Table
+from voxboost.jit.values import Size, Table
 
 TILES = 48  # of Winograd's method in a box. More read the weights less often, and fewer stay in a nearer cache.
 
@@ -27,20 +27,20 @@ def pitches(blocking: Blocking, isa: InstructionSet) -> tuple[int, int]:
 class Layout(NamedTuple):
     """Sizes that follow the volume's, and so are not compiled in. All but the first two are in floats."""
 
-    patches: Index
-    boxes: Index
-    read_row: Index
-    written_row: Index
-    plane: Index
-    rows: Index  # those of one point along the height
-    places: Index  # an int64 for each tile
+    patches: Size
+    boxes: Size
+    read_row: Size
+    written_row: Size
+    plane: Size
+    rows: Size  # those of one point along the height
+    places: Size  # an int64 for each tile
 
     @classmethod
     def passed(cls, table: Table) -> "Layout":
         return cls(*(table[i] for i in range(len(cls._fields))))
 
     def as_table(self) -> array:
-        return array("q", self)  # type: ignore[type-var]
+        return array("q", self)
 
 
 class Boxes:

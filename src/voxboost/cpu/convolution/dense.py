@@ -265,6 +265,5 @@ def convolve(
                         k, to_outputs, channels, (space.products, products), space.stage, multiply.scales.at(i, 0)
                     )
                     maps = [identity(len(to_outputs[0])), *to_outputs[1:]]
-                with results.row(block + tile.sample):
-                    transforms.scatter(k, tile, maps, space.products, products, results)
+                transforms.scatter(k, tile, maps, space.products, products, results, block + tile.sample)
     finisher.report(flags)

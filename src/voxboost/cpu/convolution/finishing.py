@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -19,7 +18,6 @@ SPOILT, IN_RANGE = range(2)  # the flags that a launch reports
 _LARGEST_FLOAT16 = 65504.0
 _LEAST_PEAK = 2.0**-6  # below it, too many values would be subnormal
 LEAST_STREAMED_BYTES = 12 << 20
-_LEAST_SQUARES = 1e-30
 
 Writer = Callable[[Sequence[Value], Value, int], None]  # takes some voxels' sums, their channel and lanes
 
@@ -64,7 +62,7 @@ class Finisher:
     ) -> list[Value]:
         """The results for some voxels' sums. `addends` are their places in the residual."""
         if not self.is_direct:
-            self.watch(sum(row[1:], row[0]))
+            self._poison.value += sum(row[1:], row[0]) * 0.0
         results = [
             self.epilogue(x, channel, lanes, addend if self.spec.has_residual else None)
             for x, addend in zip(row, addends, strict=True)
@@ -75,17 +73,9 @@ class Finisher:
             self._peak.value = functools.reduce(Value.maximum, map(abs, counted), self._peak.value)
         return results
 
-    def watch(self, vector: Value) -> None:
-        """The launch is spoilt unless this is finite."""
-        self._poison.value += vector * 0.0
-
 
 class Results:
-    """Finishes the results of a run of channels and writes them, a row or a tile at a time.
-
-    After Winograd's method, a row's moments are summed in float32, a third of the work. They are summed about one
-    of its results, so that a large mean costs no accuracy. If float32 cannot hold their squares, the launch is spoilt.
-    """
+    """Finishes the results of a run of channels, writes them, and adds them to the moments."""
 
     def __init__(self, finisher: Finisher, y: Pointer, first: Index, channels: int, scratch: Pointer) -> None:
         k = self._k = finisher.k
@@ -93,33 +83,21 @@ class Results:
         self._y, self._residual = y + first, finisher.residual.cast(y.dtype) + first
         self._may_stream = k.isa.streams_results and channels * y.itemsize % CACHE_LINE == 0
         self._streams = finisher.streams & (self._y.address() % CACHE_LINE).equals(0)
-        parts = Matrix(scratch, round_up(channels, LINE_FLOATS))
-        self._discarded, self._zeros, *self._sums = (parts.at(row, 0) for row in range(5))
-        self._count, self._moments = k.variable(0), finisher.moments
+        self._discarded, self._zeros = scratch, scratch + round_up(channels, LINE_FLOATS)
         for channel in k.range(0, channels if finisher.spec.has_residual else 0, k.lanes):
             (self._zeros + channel).store(0.0)
 
     @staticmethod
     def floats(channels: int) -> int:
-        return 5 * round_up(channels, LINE_FLOATS)
+        return 2 * round_up(channels, LINE_FLOATS)
 
-    @contextlib.contextmanager
-    def row(self, moments: Value) -> Iterator[None]:
-        """What is written meanwhile is added to the array of moments that has this number."""
-        finisher, self._count.value = self._finisher, 0
-        self._moments = finisher.moments + moments * 2 * finisher.channels + self._first
-        yield
-        if finisher.spec.measures and not finisher.is_direct:
-            with self._k.when(self._count.value > 0):
-                self._end_row()
-
-    def writer(self, start: Value, offsets: Sequence[Value], ahead: Index | None = None) -> Writer:
+    def writer(self, start: Value, offsets: Sequence[Value], row: Value, ahead: Index | None = None) -> Writer:
         """For the voxels at these offsets from `start`, but for those whose offset is negative.
 
-        What lies `ahead` of each is prefetched.
+        They count in the array of moments whose number is `row`. What lies `ahead` of each is prefetched.
         """
-        k, inside, is_first = self._k, [offset >= 0 for offset in offsets], self._count.value.equals(0)
-        self._count.value += sum(exists.choose(1, 0) for exists in inside)
+        k, inside, channels = self._k, [offset >= 0 for offset in offsets], self._finisher.channels
+        moments = Matrix(self._finisher.moments + row * 2 * channels + self._first, channels)
         voxels, addends = (
             [(volume + start + offset).where(offset >= 0, outside.cast(volume.dtype)) for offset in offsets]
             for volume, outside in ((self._y, self._discarded), (self._residual, self._zeros))
@@ -135,7 +113,7 @@ class Results:
             prefetch(residuals if self._finisher.spec.has_residual else ())
             results = self._finisher(sums, inside, residuals, channel + self._first, lanes)
             if self._finisher.spec.measures:
-                self._measure(results, inside, channel, lanes, is_first)
+                _measure(list(map(_kept, results, inside)), moments.after(0, channel), lanes)
             if self._may_stream:
                 with k.when(self._streams):
                     for cell, result in zip(cells, results, strict=True):
@@ -147,41 +125,11 @@ class Results:
 
         return write
 
-    def _measure(
-        self, results: Sequence[Value], inside: Sequence[Value], channel: Value, lanes: int, is_first: Value
-    ) -> None:
-        if self._finisher.is_direct:
-            first, *others = (_kept(x, exists).to("double") for x, exists in zip(results, inside, strict=True))
-            self._add(sum(others, first), sum((x * x for x in others), first * first), channel, lanes)
-            return
-        pivot, total, squares = (each + channel for each in self._sums)
-        with self._k.when(is_first):
-            written = results[0]  # a voxel outside the volume has no residual, and so may lie far from the mean
-            for result, exists in zip(results[1:], inside[1:], strict=True):
-                written = exists.choose(result, written)
-            for cell, initial in ((pivot, written), (total, 0.0), (squares, 0.0)):
-                cell.store(initial)
-        centre = pivot.load()
-        first, *others = (_kept(x - centre, exists) for x, exists in zip(results, inside, strict=True))
-        total.store(sum(others, first) + total.load())
-        squares.store(sum((x * x for x in others), first * first) + squares.load())
 
-    def _end_row(self) -> None:
-        count = self._count.value.to("double")
-        for channel, lanes in self._k.vectors(self.channels):
-            pivot, total, squares = ((each + channel).load(lanes) for each in self._sums)
-            have_vanished = (squares < _LEAST_SQUARES) & ~total.equals(0.0)
-            self._finisher.watch(have_vanished.choose(math.nan, squares))
-            pivot, total, squares = (each.to("double") for each in (pivot, total, squares))
-            plain_total = pivot * count + total
-            self._add(plain_total, pivot * (plain_total + total) + squares, channel, lanes)
-
-    def _add(self, total: Value, squares: Value, channel: Value, lanes: int) -> None:
-        for cell, term in (
-            (self._moments + channel, total),
-            (self._moments + self._finisher.channels + channel, squares),
-        ):
-            cell.store(cell.load(lanes) + term, lanes)
+def _measure(results: Sequence[Value], moments: Matrix, lanes: int) -> None:
+    first, *others = (x.to("double") for x in results)
+    for row, term in enumerate((sum(others, first), sum((x * x for x in others), first * first))):
+        moments.at(row, 0).store(moments.at(row, 0).load(lanes) + term, lanes)
 
 
 def _kept(x: Value, condition: Value) -> Value:

@@ -26,6 +26,7 @@ class LineProducts:
     """The width comes last, a group of tiles at a time, so that their points stay in the first cache."""
 
     encoding = None
+    width_unit = 1  # tiles of a row that it takes at a time
     remark = ""  # for reports
     _in_pairs = False
 

@@ -173,8 +173,8 @@ def convolve(
             for d in k.range(planes.written[0]):
                 for h in k.range(planes.written[1]):
                     start = tile.depth[d] + tile.height[h]
-                    with k.when(start >= 0), results.row(block + tile.sample):
+                    with k.when(start >= 0):
                         planes.multiply(weight, d, h)
                         for places, vectors, channel, lanes in planes.rows_of_voxels():
                             offsets = [tile.width[place] for place in places]
-                            results.writer(tile.start + start, offsets)(vectors, channel, lanes)
+                            results.writer(tile.start + start, offsets, block + tile.sample)(vectors, channel, lanes)

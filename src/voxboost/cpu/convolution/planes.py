@@ -10,7 +10,7 @@ from typing import NamedTuple
 from voxboost.core.arithmetic import round_up
 from voxboost.cpu.convolution import linear_maps
 from voxboost.cpu.convolution.algorithms import Rows
-from voxboost.cpu.convolution.finishing import Results, Writer
+from voxboost.cpu.convolution.finishing import Results
 from voxboost.cpu.convolution.patches import Box, Patch, Patches
 from voxboost.cpu.microkernel import LINE_FLOATS, Matrix
 from voxboost.cpu.sources import Reader
@@ -84,11 +84,11 @@ class Planes(NamedTuple):
                 stored = lanes if lanes == k.lanes else lanes + written - len(channels)
                 for point, value in enumerate(linear_maps.apply(k, along_depth, values)):
                     target.at(point, channel).store(encoding(value), stored)
-            for point in k.range(len(along_depth) if padded > written else 0):
-                target.at(point, written).store(0.0, padded - written)
+            for plane in k.range(len(along_depth) if padded > written else 0):
+                target.at(plane, written).store(0.0, padded - written)
 
         for h in k.range(patch.height.voxels):
-            for offset, place in self._row(i, patch, h, 0, patch.width.voxels):
+            for offset, place in self._row(i, patch, h):
                 target = place.after(0, channels.start)
                 with k.when((offset >= 0) & is_whole):
                     read_column(offset, (), target)
@@ -96,33 +96,24 @@ class Planes(NamedTuple):
                     with k.when((offset >= 0) & ~is_whole):
                         read_column(offset, [depth >= 0 for depth in depths], target)
                 with k.when((offset < 0) | (functools.reduce(Value.__and__, depths) < 0)):
-                    for point in k.range(len(along_depth)):
+                    for plane in k.range(len(along_depth)):
                         for channel, lanes in k.vectors(padded):
-                            target.at(point, channel).store(0.0, lanes)
+                            target.at(plane, channel).store(0.0, lanes)
 
-    def write(self, box: Box, along_depth: Rows, results: Results, stretch: int) -> None:
-        """Moments are summed in float32 over each `stretch` of a row's voxels.
-
-        It must divide all but a row's last run, so that the sums are the same for any patches and any thread count.
-        """
+    def write(self, box: Box, along_depth: Rows, results: Results) -> None:
         k = self.k
-
-        def write_column(write: Writer, place: Matrix) -> None:
-            for channel, lanes in k.vectors(results.channels):
-                values = [place.at(point, channel).load() for point in range(len(along_depth[0]))]
-                write(linear_maps.apply(k, along_depth, values), channel, lanes)
-
         for i, patch in self.patches.of(box):
             depths = [patch.depth.offsets[d] for d in range(len(along_depth))]
             for h in k.range(patch.height.voxels):
-                for start in k.range(0, patch.width.voxels, stretch):
-                    with results.row(patch.number):
-                        for offset, place in self._row(i, patch, h, start, patch.width.voxels.minimum(start + stretch)):
-                            with k.when(offset >= 0):
-                                write_column(results.writer(patch.origin + offset, depths), place)
+                for offset, place in self._row(i, patch, h):
+                    with k.when(offset >= 0):
+                        write = results.writer(patch.origin + offset, depths, patch.number)
+                        for channel, lanes in k.vectors(results.channels):
+                            values = [place.at(point, channel).load() for point in range(len(along_depth[0]))]
+                            write(linear_maps.apply(k, along_depth, values), channel, lanes)
 
-    def _row(self, i: Value, patch: Patch, h: Value, start: Index, stop: Value) -> Iterator[tuple[Value, Matrix]]:
+    def _row(self, i: Value, patch: Patch, h: Value) -> Iterator[tuple[Value, Matrix]]:
         """Each voxel's offset within a plane of its volume, and its points by channels."""
         offset, points = patch.height.offsets[h], self.points.after(0, self.place(i, h))
-        for w in self.k.range(start, stop):
+        for w in self.k.range(patch.width.voxels):
             yield offset + patch.width.offsets[w], points.after(0, w * self.pitch)

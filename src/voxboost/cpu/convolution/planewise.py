@@ -3,7 +3,7 @@
 The loops over points are outermost, so a box reads each weight once, and only a few tiles' points ever exist at once.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +16,6 @@ from voxboost.cpu.convolution.patches import Box, Patches
 from voxboost.cpu.convolution.tile_products import TileProducts
 from voxboost.cpu.microkernel import Matrix
 from voxboost.cpu.sources import Reader, SourceSpec
-from voxboost.jit import matrix_unit
 from voxboost.jit.builder import Builder, unravel
 from voxboost.jit.values import Index, Pointer, Real, Table, Value
 from voxboost.plan.kernel import Kernel
@@ -26,7 +25,7 @@ Multiplier = LineProducts | TileProducts
 
 class Spec(NamedTuple):
     blocking: Blocking
-    multiplier: type[Multiplier]
+    multiplier: Any  # the class of a `Multiplier`
     sources: tuple[SourceSpec, ...]  # their channels count as side by side; grouped convolutions have one
     output_dtype: torch.dtype
     epilogue: EpilogueSpec
@@ -73,7 +72,6 @@ def convolve(
     outputs = planes.Planes(k, Patches(k, writes), points, layout.written_row, written_pitch)
     epilogue = spec.epilogue.bind(scale, shift, slopes, alpha)
     finisher = Finisher(k, spec.epilogue, epilogue, groups * blocking.outputs, residual, moments, streams, False)
-    stretch = blocking.methods[2].outputs * (matrix_unit.ROWS if spec.on_matrix_unit else 1)
 
     for task in k.tasks():
         number, group = unravel(task, groups)
@@ -83,5 +81,5 @@ def convolve(
         results = Results(
             finisher, y.cast(spec.output_dtype), group * blocking.outputs, blocking.outputs, scratch["results"]
         )
-        outputs.write(box, depth.to_outputs, results, stretch)
+        outputs.write(box, depth.to_outputs, results)
     finisher.report(flags)

@@ -23,7 +23,7 @@ from voxboost.cpu.microkernel import LINE_FLOATS, STRETCH, Accumulator, Matrix
 from voxboost.cpu.sources import Reader, SourceSpec
 from voxboost.jit.builder import Builder, unravel
 from voxboost.jit.machine import InstructionSet
-from voxboost.jit.values import Index, Pointer, Real, Table, Value
+from voxboost.jit.values import Pointer, Real, Size, Table, Value
 from voxboost.plan.kernel import Kernel
 
 CHUNK = 32  # channels of a tile that are transformed together. Inputs and outputs come in whole chunks.
@@ -34,29 +34,29 @@ PAIRED_PITCH = 40  # their words, and then that scale
 class Sizes(NamedTuple):
     """Of one launch, which takes one run of tiles or several side by side."""
 
-    first: Index  # tile
-    tiles: Index
-    run_tiles: Index
-    run_rows: Index  # a multiplication may go past a run's last tile
-    inputs: Index
-    outputs: Index
-    input_block: Index
-    pitch: Index  # from a tile to the next, in a block of the spectra
+    first: Size  # tile
+    tiles: Size
+    run_tiles: Size
+    run_rows: Size  # a multiplication may go past a run's last tile
+    inputs: Size
+    outputs: Size
+    input_block: Size
+    pitch: Size  # from a tile to the next, in a block of the spectra
 
     @classmethod
     def passed(cls, table: Table) -> "Sizes":
         return cls(*(table[i] for i in range(len(cls._fields))))
 
-    def point_floats(self, columns: Index) -> Index:
+    def point_floats(self, columns: Size) -> Size:
         """From a point's matrix of tiles by channels to the next. An odd line keeps them in different sets."""
         return self.run_rows * columns + LINE_FLOATS
 
-    def spectra(self, points: int, run: Index, input: Index) -> Index:
+    def spectra(self, points: int, run: Size, input: Size) -> Size:
         """Where an input's first tile lies. They go by runs, then blocks of inputs, then points."""
         block = run * (self.inputs // self.input_block) + input // self.input_block
         return block * points * self.point_floats(self.pitch) + input % self.input_block
 
-    def products(self, points: int, panel: int, run: Index, output: Index) -> Index:
+    def products(self, points: int, panel: int, run: Size, output: Size) -> Size:
         return (run * self.outputs + output) // panel * points * self.point_floats(panel)
 
 
@@ -149,7 +149,8 @@ def scatter(
     (depth, height, width), panel = methods, microkernel.panel_width(k.isa)
     zeros, written = transforms.margins(k, CHUNK)
     stage, step = written + Results.floats(CHUNK), own.point_floats(panel)
-    grid, maps = Grid(k, writes, [method.outputs for method in methods], zeros), [m.to_outputs for m in methods]
+    grid = Grid(k, writes, [method.outputs for method in methods], zeros)
+    maps = identity(depth.outputs), height.to_outputs, width.to_outputs
     epilogue = spec.epilogue.bind(scale, shift, slopes, alpha)
     finisher = Finisher(k, spec.epilogue, epilogue, own.outputs, residual, moments, k.integer(0), False)
     for task in k.tasks():
@@ -165,8 +166,7 @@ def scatter(
                         _prefetch(line.after(0, points * step), depth.points, panel)
                         rows.transform(k, depth.to_outputs, line, target, panel)
             results = Results(finisher, y.cast(spec.dtype), channel, CHUNK, written)
-            with results.row(own.first + task + tile.sample):
-                transforms.scatter(k, tile, [identity(depth.outputs), *maps[1:]], slots, stage, results)
+            transforms.scatter(k, tile, maps, slots, stage, results, own.first + task + tile.sample)
     finisher.report(flags)
 
 

@@ -92,7 +92,7 @@ def convolve(
 
     def write_row(i: Value, patch: Patch, d: Value, row: Value, weights: Pointer, results: Results) -> None:
         start, (tile_row, h) = patch.depth.offsets[d] + patch.height.offsets[row], unravel(row, height.outputs)
-        with k.when(start >= 0), results.row(patch.number):
+        with k.when(start >= 0):
             for tile in k.range(0, patch.width.tiles, tall):
                 first = inputs.place(i, tile_row * inputs.patches.height.step, tile * spec.step)
                 for w in k.range(width.outputs):
@@ -103,7 +103,7 @@ def convolve(
                         )
                         for voxel in voxels
                     ]
-                    write = results.writer(patch.origin + start, offsets, ahead)
+                    write = results.writer(patch.origin + start, offsets, patch.number, ahead)
                     for column, columns in k.blocks(blocking.outputs, block.panel):
                         sums = summed(first, weights + block.offset(0, column), columns, d, h, w)
                         for lane in sums.columns:

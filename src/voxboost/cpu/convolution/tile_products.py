@@ -51,6 +51,7 @@ class TileProducts:
 
     encoding = staticmethod(encoded_value)
     is_in_place = False
+    width_unit = ROWS
     remark = ", 16-bit, matrix unit"
 
     def __init__(self, blocking: Blocking, isa: InstructionSet) -> None:

@@ -109,8 +109,10 @@ def gather(
     _transform_depth(k, along_depth, points, len(along_height), len(along_width), used, slots)
 
 
-def scatter(k: Builder, tile: Tile, maps: Sequence[Rows], slots: Slots, points: Pointer, results: Results) -> None:
-    """Transforms `points` and writes the tile."""
+def scatter(
+    k: Builder, tile: Tile, maps: Sequence[Rows], slots: Slots, points: Pointer, results: Results, row: Value
+) -> None:
+    """Transforms `points` and writes the tile, which counts in this `row` of the moments."""
     along_depth, along_height, along_width = maps
     height, width = len(along_height[0]), len(along_width[0])
     used = min(round_up(results.channels, k.lanes), slots.pitch)
@@ -118,7 +120,7 @@ def scatter(k: Builder, tile: Tile, maps: Sequence[Rows], slots: Slots, points: 
     for d in k.range(len(along_depth)):
         _transform(k, along_height, points + d * slots.plane, slots.row, width, used, slots)
         for h in k.range(len(along_height)):
-            write = results.writer(tile.start, tile.offsets(d, h, len(along_width)), tile.ahead)
+            write = results.writer(tile.start, tile.offsets(d, h, len(along_width)), row, tile.ahead)
             for channel, lanes in k.vectors(results.channels):
                 vectors = [(points + slots.offset(d, h, w) + channel).load() for w in range(width)]
                 write(linear_maps.apply(k, along_width, vectors), channel, lanes)
