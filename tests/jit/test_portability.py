@@ -248,3 +248,4 @@ def test_no_inner_loop_of_an_arm_kernel_spills():
     assert {"convolution.dense.convolve", "convolution.dense_gradient.accumulate", "bilinear.contract"} <= set(kernels)
     assert [name for name, loops in kernels.items() if any(loop.spills for loop in loops)] == []
     assert neon.Loop(["str\tq0, [sp, #16]", "stp\tq0, q1, [sp]", "str\tq0, [x9]"]).spills == 2
+    assert [neon.Loop(["stur\tq0, [x29, #-16]", *more]).spills for more in ([], ["add\tx29, x29, #16"])] == [1, 0]

@@ -27,7 +27,7 @@ class InstructionSet:
     slows_on_denormals: bool = True
     prefetches_blocks: bool = True  # the next tiles, under the multiplication. It gains on AMD, and costs Intel 4%.
     uses_matrix_unit: bool = False  # AMX, for half precision
-    streams_results: bool = False  # large ones are written past the caches. It gains on Intel, and not on AMD.
+    streams_results: bool = False  # large ones are written past the caches. It costs AMD 10%.
     hoists_loads: bool = False  # LLVM would start so many steps' loads at once that a register tile spills
 
 
@@ -103,8 +103,7 @@ def host() -> Machine:
         raise KernelUnavailable(f"no kernels for this processor ({triple})")
     widest = Machine(next(iter(usable.values())), triple, llvm.get_host_cpu_name(), features.flatten())
     if not (forced := os.environ.get("VOXBOOST_ISA", "").strip().lower()):
-        isa = replace(widest.isa, prefetches_blocks=not widest.is_intel, streams_results=widest.is_intel)
-        return replace(widest, isa=_with_own_caches(isa))
+        return replace(widest, isa=replace(_with_own_caches(widest.isa), prefetches_blocks=not widest.is_intel))
     if forced not in usable:
         raise ValueError(f"VOXBOOST_ISA is {forced!r}, but this processor runs only: {', '.join(usable)}")
     return replace(widest, isa=usable[forced], cpu=usable[forced].baseline_cpu, features="")

@@ -66,6 +66,7 @@ def run(inputs: Inputs) -> Findings:
     for name, geometry in _layers():
         (seconds, in_half), choice = _seconds(geometry), costs.choose(geometry, isa, winograd=True)
         products = choice.tile_count(geometry) * costs.weight_floats(geometry, choice.schemes(geometry), isa)
+        products = min(products, geometry.products)  # a direct kernel need not round its outputs up
         read = geometry.inputs * math.prod(axis.input for axis in geometry.axes) + math.prod(geometry.weight_shape)
         multiplying, moving = 2 * products / peak.flops, 4 * (read + math.prod(geometry.output_shape)) / peak.bandwidth
         figures = {"ms": seconds, "half, ms": in_half, "products, ms": multiplying, "memory, ms": moving}

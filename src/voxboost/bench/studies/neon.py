@@ -56,7 +56,9 @@ class Loop(NamedTuple):
     @property
     def spills(self) -> int:
         """Vector registers that it stores on the stack, which Apple's code also reaches from below the frame."""
-        return sum(bool(re.match(r"stu?[rp]\s+q.*\[(sp\b|x29, #-)", line)) for line in self.instructions)
+        has_frame = not any(re.match(r"add\s+x29,", line) for line in self.instructions)  # or else it walks an array
+        stack = r"sp\b|x29, #-" if has_frame else r"sp\b"
+        return sum(bool(re.match(rf"stu?[rp]\s+q.*\[({stack})", line)) for line in self.instructions)
 
 
 def target_for(cpu: str) -> Machine:
