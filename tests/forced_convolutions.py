@@ -63,7 +63,6 @@ def force(monkeypatch, kernel, tiles=(4, 4, 4)):
     monkeypatch.setattr(forward_plan, "forward", _forward.__wrapped__)  # so that no cache keeps what was forced
     monkeypatch.setattr(gradient_plan, "weight_gradient", _gradient.__wrapped__)
     monkeypatch.setattr(forward_plan, "_shares_transforms", lambda _, own: "planewise" in kernel and max(own.tiles) > 1)
-    monkeypatch.setattr(gradient_plan, "_LEAST_BOXES_IN_A_SLICE", 0)
     monkeypatch.setattr(sixteen_bits, "_fills_segments", lambda _: kernel == "matrix unit")
     if "staged" in kernel:
         monkeypatch.setattr(forward_plan, "is_packed", lambda *_: False)

@@ -33,26 +33,20 @@ class Boxed:
     description: str
 
     def __init__(
-        self,
-        geometry: Convolution,
-        packer: packing.Packer,
-        cut: boxes.Boxes,
-        layout: boxes.Layout,
-        scratch: dict[str, Any],
+        self, geometry: Convolution, packer: packing.Packer, cut: boxes.Boxes, scratch: dict[str, Any]
     ) -> None:
-        self.prepared, self._boxes, self._layout, self._groups = packer, cut, layout, geometry.groups
-        self._scratch = boxes.total(scratch)
+        self.prepared, self._boxes, self._groups, self._scratch = packer, cut, geometry.groups, boxes.total(scratch)
         self.weight_form: Hashable = packer.form
         weights = geometry.groups * packer.blocking.points * geometry.inputs
-        self._work = cut.division.tiles * weights * ceil_div(geometry.outputs, machine.host().isa.lanes)
+        self._work = cut.tiles * weights * ceil_div(geometry.outputs, machine.host().isa.lanes)
 
     def __call__(self, sources: Sequence[Source], weight: Buffer, y: Buffer, epilogue: Epilogue, flags: Memory) -> None:
         cut = self._boxes
-        partial_moments = epilogue.moments and strided.zeros((cut.patches, 2, y.shape[1]), torch.float64)
+        partial_moments = epilogue.moments and strided.zeros((cut.layout.patches, 2, y.shape[1]), torch.float64)
         with draft.noting(method=self.description):
             self._launch(
                 (tuple(map(SourceSpec.of, sources)), y.dtype, EpilogueSpec.of(epilogue)),
-                cut.count * self._groups,
+                cut.layout.boxes * self._groups,
                 self._work,
                 self._scratch,
                 sources=addresses(sources, cut.reads),
@@ -60,7 +54,7 @@ class Boxed:
                 group_floats=weight.numel() // self._groups,
                 y=y,
                 writes=cut.writes,
-                sizes=self._layout.as_table(),
+                sizes=cut.layout.as_table(),
                 groups=self._groups,
                 streams=may_stream(y),
                 residual=epilogue.residual,
@@ -69,7 +63,7 @@ class Boxed:
                 **epilogue_arguments(epilogue, y.shape[1]),
             )
         if partial_moments:
-            each = cut.patches // len(y)
+            each = cut.layout.patches // len(y)
             strided.add_rows(
                 partial_moments, epilogue.moments, [range(n * each, (n + 1) * each) for n in range(len(y))]
             )
@@ -96,12 +90,13 @@ class Planewise(Boxed):
             most, least = _DIRECT_TILES, 2 * matrix_unit.ROWS
         else:
             most, least = boxes.TILES, 2 * isa.tile_rows
-        cut = boxes.Boxes(
+        cut = boxes.cut(
             geometry, blocking, strides, _box_tiles(geometry, choice, most, least, threads), self._kind.width_unit
         )
-        layout, multiplier = cut.layout(), self._kind(blocking, isa)
         packer = packing.Packer(blocking, geometry.groups, 2 if in_pairs else None, choice.on_matrix_unit)
-        super().__init__(geometry, packer, cut, layout, planewise.scratch_sizes(blocking, multiplier, layout))
+        super().__init__(
+            geometry, packer, cut, planewise.scratch_sizes(blocking, self._kind(blocking, isa), cut.layout)
+        )
         self.description = blocking.description + self._kind.remark
 
     def _launch(self, ends: Ends, *header: int, **arguments: Any) -> None:
@@ -118,11 +113,9 @@ class Taps(Boxed):
         tall, isa = taps.segment_tiles(blocking, machine.host().isa), machine.host().isa
         fitting = isa.level2_bytes // 8 // (4 * blocking.methods[0].inputs * boxes.pitches(blocking, isa)[READ])
         most = _box_tiles(geometry, choice, min(fitting, _TAPS_TILES), tall, threads)
-        cut = boxes.Boxes(geometry, blocking, strides, most, tall)
-        layout, self._step = cut.layout(is_written=False), cut.division.step(READ, 2)
-        super().__init__(
-            geometry, packing.Packer(blocking, geometry.groups), cut, layout, taps.scratch_sizes(blocking, layout)
-        )
+        cut = boxes.cut(geometry, blocking, strides, most, tall, is_written=False)
+        packer = packing.Packer(blocking, geometry.groups)
+        super().__init__(geometry, packer, cut, taps.scratch_sizes(blocking, cut.layout))
 
     def _launch(self, ends: Ends, *header: int, **arguments: Any) -> None:
-        taps.convolve(taps.Spec(self.prepared.blocking, self._step, *ends), *header, **arguments)
+        taps.convolve(taps.Spec(self.prepared.blocking, self._boxes.width_step, *ends), *header, **arguments)

@@ -43,42 +43,47 @@ class Layout(NamedTuple):
         return array("q", self)
 
 
-class Boxes:
-    def __init__(
-        self,
-        geometry: Convolution,
-        blocking: Blocking,
-        strides: Sequence[Sequence[int]],
-        most_tiles: int,
-        width_unit: int = 1,
-    ) -> None:
-        """`strides` are those of each source, and then the output's.
+class Boxes(NamedTuple):
+    reads: list[array]  # a table for each source
+    writes: array
+    layout: Layout
+    tiles: int
+    width_step: int  # voxels that are read, from a tile to the next
 
-        A kernel that takes `width_unit` tiles at a time may run that far past a row, on either side.
-        """
-        self.division = division = Division(geometry, blocking.schemes, most_tiles, width_unit)
-        self.reads = [division.table(READ, each) for each in strides[:-1]]
-        self.writes, self.patches = division.table(WRITTEN, strides[-1]), division.patches
-        self.count = ceil_div(self.patches, max(most_tiles // math.prod(division.shape), 1))
-        self._size, self._width_unit = ceil_div(self.patches, self.count), width_unit
-        self._pitches = pitches(blocking, machine.host().isa)
 
-    def layout(self, is_written: bool = True) -> Layout:
-        """Unless the results are written to planes, they need no room."""
-        division, size, unit = self.division, self._size, self._width_unit
-        steps = [division.step(side, 2) * pitch for side, pitch in enumerate(self._pitches)]
-        read_row = round_up(division.voxels(READ, 2) * self._pitches[READ], LINE_FLOATS)
-        written_row = round_up(round_up(division.shape[2], unit) * steps[WRITTEN], LINE_FLOATS) if is_written else 0
-        read = size * division.voxels(READ, 1) * read_row + (unit - 1) * steps[READ]
-        return Layout(
-            self.patches,
-            self.count,
-            read_row,
-            written_row,
-            staggered(max(read, size * division.voxels(WRITTEN, 1) * written_row)),
-            staggered(size * division.shape[1] * max(read_row, written_row)),
-            round_up(2 * size * math.prod(division.shape), LINE_FLOATS),
-        )
+def cut(
+    geometry: Convolution,
+    blocking: Blocking,
+    strides: Sequence[Sequence[int]],
+    most_tiles: int,
+    width_unit: int = 1,
+    is_written: bool = True,
+) -> Boxes:
+    """`strides` are those of each source, and then the output's.
+
+    A kernel that takes `width_unit` tiles at a time may run that far past a row, on either side.
+    Unless the results are written to planes, they need no room.
+    """
+    division, floats = (
+        Division(geometry, blocking.schemes, most_tiles, width_unit),
+        pitches(blocking, machine.host().isa),
+    )
+    count = ceil_div(division.patches, max(most_tiles // math.prod(division.shape), 1))
+    size, steps = ceil_div(division.patches, count), [division.step(side, 2) * floats[side] for side in (READ, WRITTEN)]
+    read_row = round_up(division.voxels(READ, 2) * floats[READ], LINE_FLOATS)
+    written_row = round_up(round_up(division.shape[2], width_unit) * steps[WRITTEN], LINE_FLOATS) if is_written else 0
+    read = size * division.voxels(READ, 1) * read_row + (width_unit - 1) * steps[READ]
+    layout = Layout(
+        division.patches,
+        count,
+        read_row,
+        written_row,
+        staggered(max(read, size * division.voxels(WRITTEN, 1) * written_row)),
+        staggered(size * division.shape[1] * max(read_row, written_row)),
+        round_up(2 * size * math.prod(division.shape), LINE_FLOATS),
+    )
+    reads = [division.table(READ, each) for each in strides[:-1]]
+    return Boxes(reads, division.table(WRITTEN, strides[-1]), layout, division.tiles, division.step(READ, 2))
 
 
 def total(sizes: Mapping[str, Any]) -> int:

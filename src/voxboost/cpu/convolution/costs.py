@@ -176,6 +176,11 @@ def weight_floats(geometry: Convolution, schemes: Sequence[Scheme], isa: Instruc
     return geometry.groups * points * geometry.inputs * round_up(geometry.outputs, isa.lanes)
 
 
+def fits_cache(size: int, choice: Choice, isa: InstructionSet) -> bool:
+    """Whether so many bytes of weights or sums are worth keeping at their points. Few tiles repay only the nearest."""
+    return size <= (2 * isa.level2_bytes if choice.has_few_tiles else SHARED_CACHE_SHARES * isa.block_bytes)
+
+
 def _narrow_cycles(shape: narrow.Shape, isa: InstructionSet) -> float:
     """For one tile."""
     read, written = map(math.prod, direct.extents(shape.schemes))

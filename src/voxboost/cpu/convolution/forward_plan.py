@@ -22,7 +22,6 @@ from voxboost.cpu.convolution.finishing import may_stream
 from voxboost.cpu.convolution.partitions import PACKED_CHANNELS, Strides, blocking_of, output_shares
 from voxboost.cpu.sources import SourceSpec, addresses
 from voxboost.jit import machine
-from voxboost.jit.machine import SHARED_CACHE_SHARES
 from voxboost.plan import draft
 from voxboost.plan.buffers import Buffer
 
@@ -71,8 +70,8 @@ def _shares_transforms(geometry: Convolution, choice: Choice) -> bool:
 
 def is_packed(geometry: Convolution, choice: Choice) -> bool:
     """Packing pays when the result stays in cache and several blocks of tiles use it."""
-    isa, size = machine.host().isa, _weight_floats(geometry, choice) * (2 if choice.in_pairs else 4)
-    return size <= (2 * isa.level2_bytes if choice.has_few_tiles else SHARED_CACHE_SHARES * isa.block_bytes)
+    size = _weight_floats(geometry, choice) * (2 if choice.in_pairs else 4)
+    return costs.fits_cache(size, choice, machine.host().isa)
 
 
 class _Forward:

@@ -18,8 +18,6 @@ from voxboost.jit.machine import SHARED_CACHE_SHARES
 from voxboost.plan import buffers
 from voxboost.plan.buffers import Buffer
 
-_LEAST_BOXES_IN_A_SLICE = 2  # which repay bringing its sums back from the points
-
 
 @functools.lru_cache(512)
 def weight_gradient(
@@ -29,10 +27,8 @@ def weight_gradient(
     isa = machine.host().isa
     choice = costs.choose(geometry, isa, winograd, dense_only=True)
     blocking = blocking_of(geometry, choice.schemes(geometry), 64, 64 if geometry.inputs < 128 else 32, dtype)
-    sums_fit = 4 * planewise_gradient.sum_floats(blocking, isa) <= SHARED_CACHE_SHARES * isa.block_bytes
-    tiles_per_thread = choice.tile_count(geometry) * geometry.groups // threads
-    is_long = tiles_per_thread >= _LEAST_BOXES_IN_A_SLICE * planewise_gradient.BOX_TILES
-    kind = _ByBoxes if sums_fit and is_long and not blocking.is_direct else _ByTiles
+    sums_fit = costs.fits_cache(4 * planewise_gradient.sum_floats(blocking, isa), choice, isa)
+    kind = _ByBoxes if sums_fit and not blocking.is_direct else _ByTiles
     return kind(geometry, blocking, strides, threads)
 
 
@@ -67,15 +63,15 @@ class WeightGradient:
 
 class _ByBoxes(WeightGradient):
     def __init__(self, geometry: Convolution, blocking: Blocking, strides: tuple[Strides, ...], threads: int) -> None:
-        self._boxes = boxes.Boxes(geometry, blocking, strides, planewise_gradient.BOX_TILES)
-        super().__init__(geometry, blocking, self._boxes.division.tiles)
+        self._boxes = boxes.cut(geometry, blocking, strides, planewise_gradient.BOX_TILES)
+        super().__init__(geometry, blocking, self._boxes.tiles)
         even = ceil_div(threads, self.groups)
-        rounds = min(max(self._boxes.count // (even * planewise_gradient.KEPT_BOXES), 1), TASKS_PER_THREAD)
-        self.slices = min(even * rounds, self._boxes.count)
+        rounds = min(max(self._boxes.layout.boxes // (even * planewise_gradient.KEPT_BOXES), 1), TASKS_PER_THREAD)
+        self.slices = min(even * rounds, self._boxes.layout.boxes)
 
     def _accumulate(self, sources: Sequence[Source], **arguments: Any) -> None:
         spec = planewise_gradient.Spec(self.blocking, tuple(map(SourceSpec.of, sources)), arguments["gradient"].dtype)
-        layout = self._boxes.layout()
+        layout = self._boxes.layout
         planewise_gradient.accumulate(
             spec,
             self.slices * self.groups,

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from voxboost.core.arithmetic import ceil_div
 from voxboost.cpu import microkernel
 from voxboost.cpu.activation import EpilogueSpec
 from voxboost.cpu.convolution import pairs, rows, transforms, weights
@@ -212,7 +213,7 @@ def multiply(
 
     def prefetch_weights(start: Pointer, point: Value) -> None:
         """A share of them at each point, so that they come from memory while the processor multiplies."""
-        share = -(-length // (line * blocking.points)) * line
+        share = ceil_div(length, line * blocking.points) * line
         for i in k.range(filters):
             for offset in range(0, share, line):
                 (start + i * strides[not is_transposed] + point * share + offset).prefetch(level=2)

@@ -30,6 +30,14 @@ def _chunk(choice: Choice) -> int:
     return staged.PAIRED_BLOCK if choice.in_pairs else staged.CHUNK
 
 
+def _input_block(inputs: int, choice: Choice) -> tuple[int, int]:
+    """Its channels, and the floats that they take."""
+    if choice.in_pairs:
+        return staged.PAIRED_BLOCK, staged.PAIRED_PITCH
+    block = next(size for size in (_BLOCKS_FOR_FEW_TILES if choice.has_few_tiles else _BLOCKS) if inputs % size == 0)
+    return block, block
+
+
 def suits(geometry: Convolution, choice: Choice, channels: Sequence[int]) -> bool:
     """`channels` are those of each source."""
     is_whole = not (geometry.outputs % staged.CHUNK or any(count % _chunk(choice) for count in channels))
@@ -43,28 +51,17 @@ class Staged:
         self, geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
     ) -> None:
         isa, schemes, inputs = machine.host().isa, choice.schemes(geometry), geometry.inputs
-        sizes = (
-            (staged.PAIRED_BLOCK,) if choice.in_pairs else _BLOCKS_FOR_FEW_TILES if choice.has_few_tiles else _BLOCKS
-        )
-        block = next(size for size in sizes if inputs % size == 0)
-        self._in_pairs, self._chunk, pitch = (
-            choice.in_pairs,
-            _chunk(choice),
-            staged.PAIRED_PITCH if choice.in_pairs else block,
-        )
-        panel = microkernel.panel_width(isa)
+        self._in_pairs, self._chunk = choice.in_pairs, _chunk(choice)
+        (block, pitch), panel = _input_block(inputs, choice), microkernel.panel_width(isa)
         self._blocking = blocking = Blocking(schemes, block, panel, block, panel, dtype)
         self._tables = tiling.tables(geometry, schemes, strides[:-1], strides[-1])
         tiles, panels = self._tables.tiles, geometry.outputs // panel
-        fitting = (
-            min(threads, panels) * _CACHE_SHARES * isa.block_bytes // (4 * blocking.points * inputs // block * pitch)
-        )
-        run_tiles = min(even_block(tiles, min(max(fitting, _LEAST_TILES), _MOST_TILES), isa.tile_rows), tiles)
-        self._runs = min(ceil_div(threads, panels), ceil_div(tiles, run_tiles))  # side by side
-        run_rows = microkernel.covered_rows(isa, panel, run_tiles)
-        self._sizes = staged.Sizes(
-            0, self._runs * run_tiles, run_tiles, run_rows, inputs, geometry.outputs, block, pitch
-        )
+        tile_bytes = 4 * blocking.points * inputs // block * pitch
+        fitting = min(threads, panels) * _CACHE_SHARES * isa.block_bytes // tile_bytes
+        run = min(even_block(tiles, min(max(fitting, _LEAST_TILES), _MOST_TILES), isa.tile_rows), tiles)
+        self._runs = min(ceil_div(threads, panels), ceil_div(tiles, run))  # side by side
+        rows = microkernel.covered_rows(isa, panel, run)
+        self._sizes = staged.Sizes(0, self._runs * run, run, rows, inputs, geometry.outputs, block, pitch)
         tasks = self._runs * panels
         even = 1 if tasks >= TASKS_PER_THREAD * threads else threads // math.gcd(tasks, threads)
         self._shares = min(even, blocking.methods[0].points)
@@ -73,48 +70,62 @@ class Staged:
         return weight
 
     def __call__(self, sources: Sequence[Source], weight: Buffer, y: Buffer, epilogue: Epilogue, flags: Memory) -> None:
-        isa, blocking, whole = machine.host().isa, self._blocking, self._sizes
-        (tiles, reads, writes), schemes, points = self._tables, blocking.schemes, blocking.points
-        spectra = buffers.empty((whole.spectra(points, self._runs, 0),))
-        products = buffers.empty((whole.products(points, blocking.outputs, self._runs, 0),))
+        (tiles, _, writes), whole, blocking = self._tables, self._sizes, self._blocking
+        spectra = buffers.empty((whole.spectra(blocking.points, self._runs, 0),))
+        products = buffers.empty((whole.products(blocking.points, blocking.outputs, self._runs, 0),))
         moments = epilogue.moments and strided.zeros((tiles + len(y) - 1, 2, y.shape[1]), torch.float64)
-        ending = staged.Ending(schemes, y.dtype, EpilogueSpec.of(epilogue))
-        finishing = {"residual": epilogue.residual, "flags": flags, **epilogue_arguments(epilogue, y.shape[1])}
+        finishing = epilogue_arguments(epilogue, y.shape[1])
         with draft.noting(method=blocking.description + ", 16-bit" * self._in_pairs):
             for first in range(0, tiles, whole.tiles):
-                count, gathered = min(whole.tiles, tiles - first), 0
-                sizes = array("q", whole._replace(first=first, tiles=count))
-                for source, table in zip(sources, reads, strict=True):
-                    spec, channels = SourceSpec.of(source)._replace(channels=self._chunk), source.volume.shape[1]
-                    staged.gather(
-                        staged.Beginning(schemes, spec, self._in_pairs),
-                        count,
-                        count * points * channels,
-                        staged.tile_floats(schemes, self._chunk),
-                        source=addresses([source], [table]),
-                        channels=channels,
-                        first_channel=gathered,
-                        spectra=spectra,
-                        sizes=sizes,
-                    )
-                    gathered += channels
-                staged.multiply(
-                    (blocking, self._in_pairs),
-                    ceil_div(count, whole.run_tiles) * whole.outputs // blocking.outputs * self._shares,
-                    count * points * whole.inputs * whole.outputs // isa.lanes,
-                    sum(staged.weight_parts(blocking, isa).values()),
-                    weight=weight,
-                    spectra=spectra,
-                    products=products,
-                    sizes=sizes,
-                    shares=self._shares,
-                )
-                header = ending, count, count * points * whole.outputs, staged.tile_floats(schemes, staged.CHUNK)
+                sizes = whole._replace(first=first, tiles=min(whole.tiles, tiles - first))
+                self._gather(sources, spectra, sizes)
+                self._multiply(weight, spectra, products, sizes)
                 staged.scatter(
-                    *header, products=products, y=y, writes=writes, sizes=sizes, moments=moments, **finishing
+                    staged.Ending(blocking.schemes, y.dtype, EpilogueSpec.of(epilogue)),
+                    sizes.tiles,
+                    sizes.tiles * blocking.points * sizes.outputs,
+                    staged.tile_floats(blocking.schemes, staged.CHUNK),
+                    products=products,
+                    y=y,
+                    writes=writes,
+                    sizes=array("q", sizes),
+                    residual=epilogue.residual,
+                    moments=moments,
+                    flags=flags,
+                    **finishing,
                 )
         if moments:
             each = tiles // len(y)
-            strided.add_rows(
-                moments, epilogue.moments, [range(n * (each + 1), n + (n + 1) * each) for n in range(len(y))]
+            rows = [range(n + n * each, n + (n + 1) * each) for n in range(len(y))]
+            strided.add_rows(moments, epilogue.moments, rows)
+
+    def _gather(self, sources: Sequence[Source], spectra: Buffer, sizes: staged.Sizes) -> None:
+        schemes, gathered = self._blocking.schemes, 0
+        for source, table in zip(sources, self._tables.reads, strict=True):
+            channels = source.volume.shape[1]
+            staged.gather(
+                staged.Beginning(schemes, SourceSpec.of(source)._replace(channels=self._chunk), self._in_pairs),
+                sizes.tiles,
+                sizes.tiles * self._blocking.points * channels,
+                staged.tile_floats(schemes, self._chunk),
+                source=addresses([source], [table]),
+                channels=channels,
+                first_channel=gathered,
+                spectra=spectra,
+                sizes=array("q", sizes),
             )
+            gathered += channels
+
+    def _multiply(self, weight: Buffer, spectra: Buffer, products: Buffer, sizes: staged.Sizes) -> None:
+        isa, blocking = machine.host().isa, self._blocking
+        staged.multiply(
+            (blocking, self._in_pairs),
+            ceil_div(sizes.tiles, sizes.run_tiles) * sizes.outputs // blocking.outputs * self._shares,
+            sizes.tiles * blocking.points * sizes.inputs * sizes.outputs // isa.lanes,
+            sum(staged.weight_parts(blocking, isa).values()),
+            weight=weight,
+            spectra=spectra,
+            products=products,
+            sizes=array("q", sizes),
+            shares=self._shares,
+        )
