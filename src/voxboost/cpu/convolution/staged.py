@@ -214,9 +214,10 @@ def multiply(
     def prefetch_weights(start: Pointer, point: Value) -> None:
         """A share of them at each point, so that they come from memory while the processor multiplies."""
         share = ceil_div(length, line * blocking.points) * line
-        for i in k.range(filters):
-            for offset in range(0, share, line):
-                (start + i * strides[not is_transposed] + point * share + offset).prefetch(level=2)
+        with k.when(point * share < length):
+            for i in k.range(filters):
+                for offset in range(0, share, line):
+                    (start + i * strides[not is_transposed] + point * share + offset).prefetch(level=2)
 
     def multiply_point(left: Matrix, right: Matrix, target: Matrix, tiles: Value, add: Value) -> None:
         for row, count in microkernel.row_groups(k, tiles, block.panel):
