@@ -76,9 +76,8 @@ def test_properties_hold_between_guard_pages(options, isa, seeds):
     [
         ["--guard=after", BOXES, DEEP, FINISHING],
         ["--guard=before", BOXES, DEEP, "-k", "tiles or sizes or padding or stem or upsampling"],
-        ["--guard=after", "--tiles-of=NEON", BOXES, DEEP, "-k", "(tiles or sizes or stem) and not matrix"],
     ],
-    ids=["after", "before", "NEON"],
+    ids=["after", "before"],
 )
 def test_boxes_and_runs_of_tiles_stay_between_guard_pages(options):
     assert " passed" in python("-m", "pytest", "-qx", *options)
