@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple
 
-from voxboost.core.arithmetic import ceil_div
+from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.jit.builder import Builder
 from voxboost.jit.machine import CACHE_LINE, InstructionSet
 from voxboost.jit.values import Index, Pointer, Value
@@ -77,6 +77,11 @@ class Accumulator:
                     variable.value = variable.value + target.at(*cell).load()
         for cell, variable in self.sums.items():
             target.at(*cell).store(variable.value)
+
+
+def staggered(floats: int) -> int:
+    """An odd count of cache lines, so that blocks this far apart fall in different sets."""
+    return round_up(floats, 2 * LINE_FLOATS) + LINE_FLOATS
 
 
 def panel_width(isa: InstructionSet) -> int:

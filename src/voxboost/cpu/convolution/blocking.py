@@ -12,7 +12,7 @@ from voxboost.cpu.convolution.algorithms import Algorithm, Scheme, algorithm
 from voxboost.cpu.microkernel import panel_width
 from voxboost.jit.builder import Builder
 from voxboost.jit.machine import InstructionSet
-from voxboost.jit.values import Pointer, Value
+from voxboost.jit.values import Index, Pointer, Value
 
 
 class Blocking(NamedTuple):
@@ -66,10 +66,13 @@ class Blocking(NamedTuple):
             for outputs in k.block_at(output, self.outputs, self.output_block):
                 yield output, outputs
 
+    def weight_strides(self, inputs: Index, outputs: Index) -> tuple[Index, Index]:
+        """From an input to the next and from an output to the next, in a group of weights with these channels."""
+        return (outputs * self.taps, self.taps) if self.schemes[0].transposed else (self.taps, inputs * self.taps)
+
     def part(
         self, weight: Pointer, group: Value, input: Value, inputs: int, output: Value, outputs: int
     ) -> weights.Part:
-        taps = self.taps
-        strides = (self.outputs * taps, taps) if self.schemes[0].transposed else (taps, self.inputs * taps)
+        taps, strides = self.taps, self.weight_strides(self.inputs, self.outputs)
         start = group * (self.inputs * self.outputs * taps) + input * strides[0] + output * strides[1]
         return weights.Part(weight.cast(self.weight_dtype) + start, inputs, outputs, taps, *strides)

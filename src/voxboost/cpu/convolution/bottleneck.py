@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from voxboost.core.arithmetic import ceil_div, round_up
+from voxboost.core.arithmetic import ceil_div
 from voxboost.core.fusion import Activation, Epilogue, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import layout, microkernel, strided
 from voxboost.cpu.activation import EpilogueSpec, activate, epilogue_arguments, per_channel
-from voxboost.cpu.microkernel import LINE_FLOATS, Accumulator, Matrix
+from voxboost.cpu.microkernel import Accumulator, Matrix
 from voxboost.cpu.sources import Reader, SourceSpec, addresses
 from voxboost.jit import machine
 from voxboost.jit.builder import Builder, unravel
@@ -36,9 +36,7 @@ class _Spec(NamedTuple):
     @property
     def pitches(self) -> tuple[int, int]:
         """Of a strip's inputs and of its hidden values, each an odd number of cache lines."""
-        inputs, hidden = (
-            round_up(count, 2 * LINE_FLOATS) + LINE_FLOATS for count in (self.source.channels, self.hidden)
-        )
+        inputs, hidden = (microkernel.staggered(count) for count in (self.source.channels, self.hidden))
         return inputs, hidden
 
 

@@ -10,7 +10,7 @@ from voxboost.core.fusion import Epilogue, Memory, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import strided
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
-from voxboost.cpu.convolution import boxes, packing, pairs, planewise, taps
+from voxboost.cpu.convolution import boxes, packing, planewise, taps
 from voxboost.cpu.convolution.costs import Choice
 from voxboost.cpu.convolution.finishing import may_stream
 from voxboost.cpu.convolution.line_products import LineProducts, PairProducts
@@ -83,8 +83,7 @@ class Planewise(Boxed):
     ) -> None:
         isa, in_pairs = machine.host().isa, choice.in_pairs
         self._kind: Any = TileProducts if choice.on_matrix_unit else PairProducts if in_pairs else LineProducts
-        limits = (pairs.MOST_INPUTS, PACKED_CHANNELS[1]) if in_pairs else PACKED_CHANNELS
-        blocking = blocking_of(geometry, choice.schemes(geometry), *limits, dtype, in_pairs)
+        blocking = blocking_of(geometry, choice.schemes(geometry), *PACKED_CHANNELS, dtype, in_pairs)
         if choice.on_matrix_unit:  # which reads whole vectors of channels
             blocking = blocking._replace(input_block=round_up(blocking.input_block, isa.lanes))
             most, least = _DIRECT_TILES, 2 * matrix_unit.ROWS

@@ -10,8 +10,7 @@ from voxboost.core.geometry import Convolution
 from voxboost.cpu.convolution import transforms
 from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.cpu.convolution.patches import READ, WRITTEN, Division
-from voxboost.cpu.convolution.planes import staggered
-from voxboost.cpu.microkernel import LINE_FLOATS
+from voxboost.cpu.microkernel import LINE_FLOATS, staggered
 from voxboost.jit import machine
 from voxboost.jit.machine import InstructionSet
 from voxboost.jit.values import Size, Table

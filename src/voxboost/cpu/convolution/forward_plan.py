@@ -15,11 +15,11 @@ from voxboost.core.fusion import Epilogue, Memory, Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import microkernel, strided
 from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
-from voxboost.cpu.convolution import box_plan, costs, dense, direct, narrow, packing, pairs, staged_plan, tiling
+from voxboost.cpu.convolution import box_plan, costs, dense, direct, narrow, packing, staged_plan, tiling
 from voxboost.cpu.convolution.algorithms import Scheme
 from voxboost.cpu.convolution.costs import Choice
 from voxboost.cpu.convolution.finishing import may_stream
-from voxboost.cpu.convolution.partitions import PACKED_CHANNELS, Strides, blocking_of, output_shares
+from voxboost.cpu.convolution.partitions import PACKED_CHANNELS, Strides, blocking_of, even_shares
 from voxboost.cpu.sources import SourceSpec, addresses
 from voxboost.jit import machine
 from voxboost.plan import draft
@@ -148,7 +148,7 @@ class _Dense(_Forward):
         packed = is_packed(geometry, choice)
         limits = PACKED_CHANNELS if packed else (_UNPACKED_INPUTS, microkernel.panel_width(isa))
         if in_pairs := choice.in_pairs:
-            limits, weight_floats = (pairs.MOST_INPUTS, limits[1]), weight_floats // 2
+            weight_floats //= 2
         blocking = blocking_of(geometry, schemes, *limits, dtype, in_pairs)
         space = dense.Workspace(blocking, packed, isa, in_pairs)
         self.blocking, self.packer = (
@@ -171,7 +171,7 @@ class _Dense(_Forward):
             blocks = max(blocks, min(ceil_div(threads, groups), ceil_div(tiles, tall)))
         self.block_tiles = min(round_up(ceil_div(tiles, blocks), tall // 3), tiles)
         blocks = ceil_div(tiles, self.block_tiles)
-        self.shares = output_shares(blocks * groups, threads, blocking)
+        self.shares = even_shares(blocks * groups, threads, blocking.output_blocks)
         self.tasks = blocks * groups * self.shares
         self.block_rows = microkernel.covered_rows(isa, space.block.panel, self.block_tiles)
         self.scratch, self.groups = space.floats(self.block_rows), groups

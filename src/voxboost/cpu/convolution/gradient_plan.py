@@ -11,7 +11,7 @@ from voxboost.core.fusion import Source
 from voxboost.core.geometry import Convolution
 from voxboost.cpu.convolution import boxes, costs, dense_gradient, planewise_gradient, tiling
 from voxboost.cpu.convolution.blocking import Blocking
-from voxboost.cpu.convolution.partitions import TASKS_PER_THREAD, Strides, blocking_of, output_shares
+from voxboost.cpu.convolution.partitions import TASKS_PER_THREAD, Strides, blocking_of, even_shares
 from voxboost.cpu.sources import SourceSpec, addresses
 from voxboost.jit import machine
 from voxboost.jit.machine import SHARED_CACHE_SHARES
@@ -95,7 +95,7 @@ class _ByTiles(WeightGradient):
         slices = min(ceil_div(tiles, limit), ceil_div(TASKS_PER_THREAD * threads, groups), max(affordable, 1))
         self.slices = slices - slices % threads if slices > threads else slices
         self._block_tiles = even_block(ceil_div(tiles, self.slices), limit)
-        self._shares = output_shares(self.slices * groups, threads, blocking)
+        self._shares = even_shares(self.slices * groups, threads, blocking.output_blocks)
         self._scratch, self._tasks = space.floats(self._block_tiles), self.slices * groups * self._shares
         self._wants_more_tasks = self._tasks < threads and groups == 1
 

@@ -59,7 +59,7 @@ def _pack(
     """A task takes a piece of the inputs and a panel of the outputs."""
     piece, methods, count = spec.piece.block(k.isa), spec.piece.methods, spec.piece.taps
     target, taps = piece._replace(spacing=matrix_floats), k.scratch()
-    strides = (outputs * count, count) if spec.schemes[0].transposed else (count, inputs * count)
+    strides = spec.piece.weight_strides(inputs, outputs)
     input_blocks, output_blocks = (
         (inputs + input_block - 1) // input_block,
         (outputs + output_block - 1) // output_block,

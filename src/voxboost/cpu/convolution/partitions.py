@@ -7,7 +7,7 @@ import torch
 from voxboost.core.arithmetic import even_block, round_up
 from voxboost.core.geometry import Convolution
 from voxboost.cpu import microkernel
-from voxboost.cpu.convolution import packing
+from voxboost.cpu.convolution import packing, pairs
 from voxboost.cpu.convolution.algorithms import Scheme
 from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.jit import machine
@@ -37,13 +37,14 @@ def blocking_of(
     """Cuts the channels into blocks of about these sizes at most."""
     isa = machine.host().isa
     panel = microkernel.panel_width(isa)
+    inputs = min(inputs, pairs.MOST_INPUTS) if in_pairs else inputs
     input_block = _block_size(geometry.inputs, inputs, max(packing.PIECE, 2 * isa.lanes if in_pairs else 0))
     output_block = _block_size(geometry.outputs, outputs, panel)
     return Blocking(schemes, geometry.inputs, geometry.outputs, input_block, output_block, dtype)
 
 
-def output_shares(tasks: int, threads: int, blocking: Blocking) -> int:
-    """Into how many parts to cut the output channels, so that few tasks still divide among the threads."""
+def even_shares(tasks: int, threads: int, most: int) -> int:
+    """Into how many parts to cut each task, so that few tasks still divide among the threads."""
     if tasks >= TASKS_PER_THREAD * threads:
         return 1
-    return min(threads // math.gcd(tasks, threads), blocking.output_blocks)
+    return min(threads // math.gcd(tasks, threads), most)

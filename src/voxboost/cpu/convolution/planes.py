@@ -12,17 +12,12 @@ from voxboost.cpu.convolution import linear_maps
 from voxboost.cpu.convolution.algorithms import Rows
 from voxboost.cpu.convolution.finishing import Results
 from voxboost.cpu.convolution.patches import Box, Patch, Patches
-from voxboost.cpu.microkernel import LINE_FLOATS, Matrix
+from voxboost.cpu.microkernel import Matrix
 from voxboost.cpu.sources import Reader
 from voxboost.jit.builder import Builder
 from voxboost.jit.values import Index, Pointer, Value
 
 Encoding = Callable[[Value], Value]
-
-
-def staggered(floats: int) -> int:
-    """An odd count of cache lines, so that blocks this far apart fall in different sets."""
-    return round_up(floats, 2 * LINE_FLOATS) + LINE_FLOATS
 
 
 class Part(NamedTuple):

@@ -44,12 +44,12 @@ class _Workspace:
     def __init__(self, spec: _Spec, isa: InstructionSet) -> None:
         self.inputs, self.width = sum(source.channels for source in spec.sources), microkernel.panel_width(isa)
         self.depth = round_up(self.inputs, 2 * isa.lanes) // 2 if spec.in_pairs else self.inputs
-        self.pitch = round_up(self.depth + 1, 2 * LINE_FLOATS) + LINE_FLOATS  # a row ends with its scale
+        self.pitch = microkernel.staggered(self.depth + 1)  # a row ends with its scale
         self.panel = (round_up(self.depth, isa.lanes) + 1) * self.width  # and a panel with a row of them
         self.panels = ceil_div(spec.outputs, self.width)
         self.is_resident = 4 * self.panels * self.panel <= isa.level2_bytes // 2  # then a thread packs only once
         self.weights = self.panel * (self.panels if self.is_resident else 1)
-        self.wide_row = round_up(self.inputs, 2 * LINE_FLOATS) + LINE_FLOATS
+        self.wide_row = microkernel.staggered(self.inputs)
         self.narrowed = isa.lanes * self.pitch
 
     def floats(self, rows: int) -> int:

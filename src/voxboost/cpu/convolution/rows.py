@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from voxboost.cpu.convolution import linear_maps
 from voxboost.cpu.convolution.algorithms import Rows
 from voxboost.cpu.convolution.patches import Box
-from voxboost.cpu.convolution.planes import Planes, staggered
-from voxboost.cpu.microkernel import LINE_FLOATS, Matrix
+from voxboost.cpu.convolution.planes import Planes
+from voxboost.cpu.microkernel import LINE_FLOATS, Matrix, staggered
 from voxboost.jit.builder import Builder
 from voxboost.jit.values import Index, Pointer, Value
 

@@ -199,7 +199,7 @@ def multiply(
     scratch, (depth, height, width) = k.scratch_parts(weight_parts(blocking, k.isa)), methods
     taps, weight = blocking.taps, weight.cast(blocking.weight_dtype)
     is_transposed = blocking.schemes[0].transposed
-    strides = (own.outputs * taps, taps) if is_transposed else (taps, own.inputs * taps)
+    strides = blocking.weight_strides(own.inputs, own.outputs)
     filters, length = (block.inputs, block.panel * taps) if is_transposed else (block.panel, block.inputs * taps)
     line = 4 * LINE_FLOATS // weight.itemsize
     transform = weights.Transform(k, methods, block, block.inputs, block.panel)

@@ -1,6 +1,5 @@
 """The launches of a deep layer. `staged` has the kernels."""
 
-import math
 from array import array
 from collections.abc import Sequence
 
@@ -14,7 +13,7 @@ from voxboost.cpu.activation import EpilogueSpec, epilogue_arguments
 from voxboost.cpu.convolution import staged, tiling
 from voxboost.cpu.convolution.blocking import Blocking
 from voxboost.cpu.convolution.costs import Choice
-from voxboost.cpu.convolution.partitions import TASKS_PER_THREAD, Strides
+from voxboost.cpu.convolution.partitions import Strides, even_shares
 from voxboost.cpu.sources import SourceSpec, addresses
 from voxboost.jit import machine
 from voxboost.plan import buffers, draft
@@ -62,9 +61,7 @@ class Staged:
         self._runs = min(ceil_div(threads, panels), ceil_div(tiles, run))  # side by side
         rows = microkernel.covered_rows(isa, panel, run)
         self._sizes = staged.Sizes(0, self._runs * run, run, rows, inputs, geometry.outputs, block, pitch)
-        tasks = self._runs * panels
-        even = 1 if tasks >= TASKS_PER_THREAD * threads else threads // math.gcd(tasks, threads)
-        self._shares = min(even, blocking.methods[0].points)
+        self._shares = even_shares(self._runs * panels, threads, blocking.methods[0].points)
 
     def prepared(self, weight: Buffer) -> Buffer:
         return weight

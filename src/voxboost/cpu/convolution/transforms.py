@@ -10,7 +10,7 @@ from voxboost.cpu.convolution import linear_maps
 from voxboost.cpu.convolution.algorithms import Algorithm, Rows, identity
 from voxboost.cpu.convolution.finishing import Results
 from voxboost.cpu.convolution.tiling import Tile
-from voxboost.cpu.microkernel import LINE_FLOATS
+from voxboost.cpu.microkernel import LINE_FLOATS, staggered
 from voxboost.jit.builder import Builder
 from voxboost.jit.values import Index, Pointer, Value
 
@@ -39,7 +39,7 @@ class Slots(NamedTuple):
         floats = math.prod(self.extents) * self.pitch
         if floats <= 8 * LINE_FLOATS:
             return floats + self.pitch
-        return round_up(floats + self.pitch, 2 * LINE_FLOATS) + LINE_FLOATS
+        return staggered(floats + self.pitch)
 
     def offset(self, depth: Index, height: Index, width: Index) -> Index:
         return depth * self.plane + height * self.row + width * self.pitch
