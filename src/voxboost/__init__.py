@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from voxboost import functional
     from voxboost.accelerate import accelerate, restore
     from voxboost.explain import explain
+    from voxboost.exporting.api import export
     from voxboost.launch.switch import disable, enable
     from voxboost.windows.segment import segment
 
-__all__ = ["accelerate", "disable", "enable", "explain", "functional", "restore", "segment"]
+__all__ = ["accelerate", "disable", "enable", "explain", "export", "functional", "restore", "segment"]
 __version__ = "0.2.0"
 
 _MODULES = ("distributed", "functional")
@@ -21,6 +22,7 @@ _HOMES = {
     "accelerate": "accelerate",
     "restore": "accelerate",
     "explain": "explain",
+    "export": "exporting.api",
     "enable": "launch.switch",
     "disable": "launch.switch",
     "segment": "windows.segment",

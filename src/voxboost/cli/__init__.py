@@ -13,6 +13,7 @@ _COMMANDS = {
     "run": "Start any command with voxboost switched on in it, and in its Python children.",
     "segment": "Segment scans, from file to file.",
     "explain": "Show which kernel runs each layer of a model, how long it takes, and what would help.",
+    "export": "Write a network as a static C library, which needs no Python.",
     "bench": "Time layers, networks and tools beside their peers.",
     "info": "Show what was detected, and whether the kernels work here.",
 }
@@ -29,7 +30,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
             command = importlib.import_module(f"voxboost.cli.{name}")
             command.add_arguments(subparser)
             arguments = getattr(command, "joined", list)(arguments)
-            subparser.set_defaults(run=command.run, extra="segment" if name == "segment" else "bench")
+            subparser.set_defaults(
+                run=command.run, extra="segment" if name in ("segment", "explain", "export") else "bench"
+            )
     return parser.parse_args(arguments)
 
 

@@ -17,7 +17,7 @@ _LARGEST_INPUT = 2**31
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=model_name, metavar="MODEL", help="a TorchScript or .pt2 file, or module:factory")
+    add("model", type=model_name, metavar="MODEL", help="a TorchScript, .pt2 or .onnx file, or module:factory")
     add(
         "--shape", type=sizes, action="append", required=True, help="of an input, such as 1,1,96,96,96; may be repeated"
     )

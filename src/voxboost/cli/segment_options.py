@@ -4,7 +4,7 @@ import argparse
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from voxboost.cli.arguments import KeepLast, KeepLastSwitch, labels, model_name, positive, sizes
@@ -17,6 +17,7 @@ _EXAMPLES = """examples:
   voxboost segment dicom/ --model wholeBody_ct_segmentation -o seg.dcm
   voxboost segment ct.nii.gz --model nets:build --weights last.ckpt --patch 96 --window -175 250 -o labels/
 """
+Add = Callable[..., object]  # a parser's `add_argument`
 _FOLDS = re.compile(r"(\d+|all)(,(\d+|all))*,?")
 
 
@@ -74,21 +75,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         metavar="MODEL",
         help="nnU-Net: a zip, a results or fold folder, a checkpoint, or a dataset's number or name; repeat it for an "
-        "ensemble. Or a MONAI bundle, TorchScript, a .pt2 file or module:factory, all of which can run code.",
+        "ensemble. Or a MONAI bundle, TorchScript, a .pt2 file or module:factory, all of which can run code. "
+        "Or an .onnx file.",
     )
     add("--match", metavar="PATTERN", help="of the scans in a folder, only those like this, such as '*_T1w.nii.gz'")
     add("--voxel-size", type=_spacing, metavar="MM", help="along x, y and z, for files that do not state it")
-    add(
-        "--mirror",
-        action=KeepLastSwitch,
-        help="average reflections, up to 8 times the work (default: as nnU-Net's trainer allowed)",
-    )
-    add("--overlap", type=_overlap, help="of neighbouring patches (default: 0.5, or a bundle's own)")
-    add(
-        "--orientation",
-        type=_orientation,
-        help="that the model was trained in, such as RAS; 'stored' to turn nothing; or 'auto' to look for it",
-    )
+    add_for_windows(add)
     add(
         "--no-postprocessing",
         dest="postprocessing",
@@ -111,12 +103,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "tif", "png", "dcm"],
         help="of the labels in a folder; seg.nrrd is 3D Slicer's, and dcm is DICOM SEG (default: like the scan's)",
     )
-    add("--labels", type=Path, metavar="FILE", help="the labels' names: JSON, a table, or a number and a name a line")
+    add_labels(add)
     add("--masks", action="store_true", help="also one mask for each structure")
     add("--probabilities", action="store_true", help="also those, as 4D NIfTI")
     add("--npz", action="store_true", help="also probabilities as nnUNetv2_ensemble reads them")
     add("--overwrite", action="store_true", help="redo scans that the output folder already has")
-    add = parser.add_argument_group("for nnU-Net").add_argument
+    add_for_nnunet(parser.add_argument_group("for nnU-Net").add_argument)
+    add = parser.add_argument_group("for other models").add_argument
+    add("--patch", type=sizes, help="its size, such as 96 or 128,128,64; required, unless the file fixes it")
+    add_for_other_models(add)
+
+
+# `voxboost export` takes these too.
+
+
+def add_for_windows(add: Add) -> None:
+    add(
+        "--mirror",
+        action=KeepLastSwitch,
+        help="average reflections, up to 8 times the work (default: as nnU-Net's trainer allowed)",
+    )
+    add("--overlap", type=_overlap, help="of neighbouring patches (default: 0.5, or a bundle's own)")
+    add(
+        "--orientation",
+        type=_orientation,
+        help="that the model was trained in, such as RAS; 'stored' to turn nothing; or 'auto' to look for it",
+    )
+
+
+def add_labels(add: Add) -> None:
+    add("--labels", type=Path, metavar="FILE", help="the labels' names: JSON, a table, or a number and a name a line")
+
+
+def add_for_nnunet(add: Add) -> None:
     add(
         "-c",
         "--configuration",
@@ -128,8 +147,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--folds", type=_listed, metavar="0 1", help="(default: every numbered fold)")
     add("--checkpoint", metavar="NAME", help="(default: checkpoint_final.pth)")
     add("--any-trainer", action="store_true", help="a custom trainer used the planned network unchanged")
-    add = parser.add_argument_group("for other models").add_argument
-    add("--patch", type=sizes, help="its size, such as 96 or 128,128,64; required, unless a .pt2 file fixes it")
+
+
+def add_for_other_models(add: Add) -> None:
     add(
         "--weights",
         type=Path,

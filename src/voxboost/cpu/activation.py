@@ -46,7 +46,7 @@ def exp_of_negative(x: Value) -> Value:
     return (x < _UNDERFLOW).choose(0.0, power * excess + power)
 
 
-def _expm1(x: Value) -> Value:
+def expm1_of_negative(x: Value) -> Value:
     power, excess = _exp_parts(x)
     return power * excess + (power - 1)
 
@@ -56,7 +56,7 @@ def sigmoid(x: Value) -> Value:
     return (x > 0).choose(1.0, decay) / (decay + 1)
 
 
-def _normal_distribution(x: Value) -> Value:
+def normal_distribution(x: Value) -> Value:
     t = 1 / (abs(x) * _NORMAL_TAIL_RATE + 1)
     tail = exp_of_negative(x * x * -0.5) * t * _polynomial(t, _NORMAL_TAIL)
     return (x > 0).choose(1 - tail, tail)
@@ -74,8 +74,8 @@ def activate(kind: str, x: Value, alpha: Operand) -> Value:
     if kind in ("leaky_relu", "prelu"):
         return (x > 0).choose(x, x * alpha)
     if kind == "elu":
-        return (x > 0).choose(x, _expm1(x) * alpha)
-    return x * {"silu": sigmoid, "gelu": _normal_distribution, "gelu_tanh": _gelu_gate}[kind](x)
+        return (x > 0).choose(x, expm1_of_negative(x) * alpha)
+    return x * {"silu": sigmoid, "gelu": normal_distribution, "gelu_tanh": _gelu_gate}[kind](x)
 
 
 def backpropagate(kind: str, x: Value, alpha: Operand, gradient: Value) -> Value:
@@ -89,7 +89,7 @@ def backpropagate(kind: str, x: Value, alpha: Operand, gradient: Value) -> Value
     if kind == "elu":
         return (x > 0).choose(gradient, gradient * exp_of_negative(x) * alpha)
     if kind == "gelu":
-        return gradient * (_normal_distribution(x) + x * exp_of_negative(x * x * -0.5) * (2 * math.pi) ** -0.5)
+        return gradient * (normal_distribution(x) + x * exp_of_negative(x * x * -0.5) * (2 * math.pi) ** -0.5)
     gate = sigmoid(x) if kind == "silu" else _gelu_gate(x)
     steepness = 1.0 if kind == "silu" else x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR
     return gradient * gate * (x * (1 - gate) * steepness + 1)

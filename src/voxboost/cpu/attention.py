@@ -167,7 +167,7 @@ def attend(
         tables.extend((x.data_ptr(), x.stride(-2), own.data_ptr()))
     spec, (queries, keys) = _Spec(query.shape[-1], values.shape[-1], len(addends)), (query.shape[-2], key.shape[-2])
     y, not_finite = allocation.beside(query, (*query.shape[:-1], spec.value_features)), array("q", [0])
-    scratch = sum(_floats(spec, keys, microkernel.panel_width(machine.host().isa))[1:])
+    scratch = sum(_floats(spec, keys, microkernel.panel_width(machine.target().isa))[1:])
     tasks = len(offsets[0]) * ceil_div(queries, _STRIP * _TASK_STRIPS)
     arguments = {"tables": tables, "y": y, "queries": queries, "keys": keys, "scale": scale, "not_finite": not_finite}
     _attend(spec, tasks, len(offsets[0]) * queries * keys, scratch, **arguments)  # type: ignore[arg-type]

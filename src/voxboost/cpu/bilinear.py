@@ -226,7 +226,7 @@ def _outer(
 
 
 def _sizes(batch: int, shape: tuple[int, ...]) -> dict[str, int]:
-    panel = microkernel.panel_width(machine.host().isa)
+    panel = microkernel.panel_width(machine.target().isa)
     blocks = {"block_q": even_block(shape[1], BLOCK, 4), "block_r": even_block(shape[2], BLOCK, panel)}
     return {"batch": batch, "size_p": shape[0], "size_q": shape[1], "size_r": shape[2], **blocks}
 
@@ -239,7 +239,7 @@ def contract(
     Factors are contiguous, and so is the core along q or r.
     """
     batch, (size_p, _, size_r) = len(factor_q), core.shape
-    tall, count = machine.host().isa.tile_rows, threads.count()
+    tall, count = machine.target().isa.tile_rows, threads.count()
     blocks = ceil_div(batch, BATCH_BLOCK)
     shares = 1 if blocks >= 8 * count else min(count, size_p)
     if shares == 1:
@@ -282,7 +282,9 @@ def outer(
         _OuterSpec(core.dtype, result.dtype, add and parts == 1),
         parts * tasks,
         core.numel() * len(factor_p) // 8,
-        2 * _FACTOR_FLOATS + BATCH_BLOCK * microkernel.panel_width(machine.host().isa) + _SLICES_AT_ONCE * _CORE_FLOATS,
+        2 * _FACTOR_FLOATS
+        + BATCH_BLOCK * microkernel.panel_width(machine.target().isa)
+        + _SLICES_AT_ONCE * _CORE_FLOATS,
         factor_p=factor_p,
         factor_q=factor_q,
         factor_r=factor_r,

@@ -1,15 +1,14 @@
 """Evaluates a formula of element-wise steps and sums over the channels, in one pass over its volumes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from voxboost.core.arithmetic import ceil_div
 from voxboost.core.fusion import Source
-from voxboost.cpu import layout, strided
-from voxboost.cpu.activation import activate, sigmoid
+from voxboost.cpu import functions, layout, strided
 from voxboost.cpu.sources import Reader, SourceSpec, addresses
 from voxboost.jit.builder import Builder, unravel
 from voxboost.jit.values import Index, Pointer, Table, Value
@@ -19,17 +18,6 @@ from voxboost.plan.kernel import Kernel
 
 _TASK_ELEMENTS = 1 << 16
 _PREFETCHED_ELEMENTS = 512
-_FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "add": Value.__add__,
-    "sub": Value.__sub__,
-    "mul": Value.__mul__,
-    "div": Value.__truediv__,
-    "maximum": lambda a, b: a.either_nan(b).choose(a + b, a.maximum(b)),
-    "square": lambda x: x * x,
-    "sqrt": Value.sqrt,
-    "rsqrt": lambda x: 1 / x.sqrt(),
-    "sigmoid": lambda x: x.either_nan(x).choose(x, sigmoid(x)),
-}
 
 
 class Term(NamedTuple):
@@ -79,8 +67,7 @@ class _Voxel:
                 if name in ("source", "constant"):
                     known[index] = self._read(name, operands[0], is_wide, channel, lanes)
                 else:
-                    values = list(map(of, operands))
-                    known[index] = _FUNCTIONS[name](*values) if name in _FUNCTIONS else activate(name, *values)
+                    known[index] = functions.applied(name, *map(of, operands))
             return known[index]
 
         return of(index)

@@ -9,7 +9,7 @@ import torch
 
 from voxboost.core.arithmetic import ceil_div, round_up
 from voxboost.jit.builder import Builder
-from voxboost.jit.values import Pointer, Table, Value
+from voxboost.jit.values import Dtype, Pointer, Table, Value
 from voxboost.plan import buffers
 from voxboost.plan.buffers import Buffer
 from voxboost.plan.kernel import Kernel
@@ -18,8 +18,8 @@ _TASK_ELEMENTS = 1 << 14
 _SHORTEST_RUN = 8  # along a shorter axis, finding each run would cost more than it
 
 
-def _runs(
-    k: Builder, dtypes: Sequence[torch.dtype], operands: Table, axes: Table
+def runs(
+    k: Builder, dtypes: Sequence[Dtype], operands: Table, axes: Table
 ) -> Iterator[tuple[list[Pointer], list[Value], Value]]:
     """Each run along the innermost axis: where it begins in every operand, their strides, and its length."""
     rank, total, axes_start = axes[0], axes[1], axes + 2
@@ -38,8 +38,8 @@ def _runs(
             position.value = first + count
 
 
-def _launch(kernel: Kernel, spec: tuple[object, ...], operands: Sequence[Buffer]) -> None:
-    """The first operand has the shape, to which the others broadcast."""
+def launch(kernel: Kernel, spec: tuple[object, ...], operands: Sequence[Buffer], scratch_floats: int = 0) -> None:
+    """For a kernel that walks `runs`. The first operand has the shape, to which the others broadcast."""
     shape = operands[0].shape
     by_axis = zip(shape, *(each.expand(*shape).strides for each in operands), strict=True)
     axes: list[list[int]] = []  # a size and each operand's stride, the innermost first
@@ -54,13 +54,13 @@ def _launch(kernel: Kernel, spec: tuple[object, ...], operands: Sequence[Buffer]
     total = math.prod(shape)
     table = array("q", [len(axes), total, *(number for axis in axes for number in axis)])
     spec = *spec, *(each.dtype for each in operands)
-    kernel(spec, ceil_div(total, _TASK_ELEMENTS), total, operands=list(operands), axes=table)
+    kernel(spec, ceil_div(total, _TASK_ELEMENTS), total, scratch_floats, operands=list(operands), axes=table)
 
 
 @Kernel
 def _copy(k: Builder, dtypes: tuple[torch.dtype, ...], operands: Table, axes: Table) -> None:
     element = {torch.float64: "double", torch.int32: "i32", torch.int64: "i64"}.get(dtypes[0], "float")
-    for (y, x), (y_stride, x_stride), count in _runs(k, dtypes, operands, axes):
+    for (y, x), (y_stride, x_stride), count in runs(k, dtypes, operands, axes):
         in_vectors = (y_stride.equals(1) & (x_stride <= 1)).choose(count - count % k.lanes, 0)
         with k.when(x_stride.equals(0)):
             repeated = k.vector(x[0].to(element), element)
@@ -73,7 +73,7 @@ def _copy(k: Builder, dtypes: tuple[torch.dtype, ...], operands: Table, axes: Ta
 
 
 def copy(target: Buffer, source: Buffer) -> Buffer:
-    _launch(_copy, (), [target, source])
+    launch(_copy, (), [target, source])
     return target
 
 
@@ -122,13 +122,13 @@ class PerElement:
         return f"{self.function.__module__}.{self.function.__name__}"
 
     def __call__(self, results: Sequence[Buffer], *operands: Buffer) -> None:
-        _launch(_per_element, (self, len(results)), [*results, *operands])
+        launch(_per_element, (self, len(results)), [*results, *operands])
 
 
 @Kernel
 def _per_element(k: Builder, spec: tuple[Any, ...], operands: Table, axes: Table) -> None:
     applied, results, *dtypes = spec
-    for starts, strides, count in _runs(k, dtypes, operands, axes):
+    for starts, strides, count in runs(k, dtypes, operands, axes):
         for i in k.range(count):
             cells = [start + i * stride for start, stride in zip(starts, strides, strict=True)]
             numbers = applied.function(*(cell[0].to("double") for cell in cells[results:]))
@@ -153,22 +153,22 @@ _SUMMED_COLUMNS = 64
 
 
 @Kernel
-def _add_rows(k: Builder, dtype: torch.dtype, rows: Pointer, totals: Pointer, runs: Table, width: Value) -> None:
+def _add_rows(k: Builder, dtype: torch.dtype, rows: Pointer, totals: Pointer, ranges: Table, width: Value) -> None:
     parts = (width + _SUMMED_COLUMNS - 1) // _SUMMED_COLUMNS
     for task in k.tasks():
         target, first = task // parts, task % parts * _SUMMED_COLUMNS
-        for row in k.range(runs[2 * target], runs[2 * target + 1]):
+        for row in k.range(ranges[2 * target], ranges[2 * target + 1]):
             for column, lanes in k.vectors((width - first).minimum(_SUMMED_COLUMNS)):
                 cell = totals.cast(dtype) + target * width + first + column
                 cell.store(cell.load(lanes) + (rows.cast(dtype) + row * width + first + column).load(lanes), lanes)
 
 
-def add_rows(rows: Buffer, totals: Buffer, runs: Sequence[range]) -> Buffer:
+def add_rows(rows: Buffer, totals: Buffer, ranges: Sequence[range]) -> Buffer:
     """Adds each run of contiguous rows, in order, to the total with its number."""
     width = math.prod(rows.shape[1:])
     tasks, table = (
-        len(runs) * ceil_div(width, _SUMMED_COLUMNS),
-        array("q", [n for r in runs for n in (r.start, r.stop)]),
+        len(ranges) * ceil_div(width, _SUMMED_COLUMNS),
+        array("q", [n for r in ranges for n in (r.start, r.stop)]),
     )
-    _add_rows(rows.dtype, tasks, rows.numel(), rows=rows, totals=totals, runs=table, width=width)
+    _add_rows(rows.dtype, tasks, rows.numel(), rows=rows, totals=totals, ranges=table, width=width)
     return totals

@@ -21,6 +21,7 @@ from voxboost.pending import aliases, borrowing, placeholders
 
 _CALLS_BEFORE_LOOKING_AGAIN = 100  # since the model may have changed
 _REMEMBERED = 64
+_CLOSED_LAYERS = *kinds.PLAIN_LAYERS, "voxboost.integrations.onnx."
 _PLAIN_VALUES = (bool, int, float, str, type(None))
 _ADVICE = (
     "Code that voxboost cannot watch has read one of this model's intermediate tensors before it was computed. "
@@ -212,7 +213,7 @@ def _skip(unhelped: Unhelped, kind: Hashable | None, calls: int) -> None:
 def _is_closed(model: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """A tensor subclass would bring code of its own."""
     are_plain = all(type(each) is torch.Tensor or each is model for each in (*args, *kwargs.values()))
-    return are_plain and kinds.is_made_of(model, kinds.PLAIN_LAYERS)
+    return are_plain and kinds.is_made_of(model, _CLOSED_LAYERS)
 
 
 def keeping_ties(

@@ -73,6 +73,16 @@ class OptimisedModule(StandIn):
             ledger.warn(f"runs {self.original.original_name} on PyTorch's own operators: {reason}")
             return lambda: result
 
+    def interpret(self, x: torch.Tensor) -> Any:
+        """For a mode that is to see stock's operators, and to know where each comes from."""
+        if self._script:
+            return self._script.interpret(x)
+        if torch_graphs.has_users_hooks(self.original):
+            return self.original(x)
+        return self.original.graph.process_outputs(
+            self._exported(*torch_graphs.exported_inputs(self.original, (x,), {}))
+        )
+
     def _as_stock(self, *args: Any, **kwargs: Any) -> Any:
         """Not through `__call__`, which `voxboost.enable` would lead back here."""
         return getattr(self.original, torch_private.CALL)(*args, **kwargs)

@@ -47,6 +47,12 @@ class Script:
         inputs, attributes = list(self._bound(args, kwargs)), [get(self._module) for get in self._attributes]
         return functools.partial(self._call, inputs, attributes)
 
+    def interpret(self, x: torch.Tensor) -> Any:
+        """Step by step if it can, so that each step has an origin and TorchScript fuses none."""
+        if self._obstacle or torch_versions.forward_hooks(self._module) or len(self._parameters) != 1:
+            return self._module(x)
+        return self._interpreter([x], [get(self._module) for get in self._attributes], self._interpreter.constants)
+
     def _call_without_metadata(self, *args: Any, **kwargs: Any) -> Any:
         def plain(value: Any) -> Any:
             return value.as_subclass(torch.Tensor) if isinstance(value, torch.Tensor) else value

@@ -16,6 +16,7 @@ from torch import nn
 from voxboost.core import torch_graphs, torch_scripts
 from voxboost.core.messages import cause
 from voxboost.integrations import checkpoints
+from voxboost.integrations.onnx.graphs import OnnxModel
 from voxboost.scans.origins import describe
 
 _FACTORY = re.compile(r"[\w.]+:[A-Za-z_][\w.]*")
@@ -24,11 +25,15 @@ _imported: dict[str, dict[str, tuple[Path, object]]] = {}
 
 
 def load(name: str, weights: Path | None = None) -> nn.Module:
-    """A TorchScript or `.pt2` file, or `module:factory`, in evaluation mode."""
+    """A TorchScript, `.pt2` or `.onnx` file, or `module:factory`, in evaluation mode."""
     path = Path(name)
     if path.is_file():
         if weights:
             raise ValueError(f"--weights goes with module:factory, but {path} holds its own")
+        if path.suffix.lower() == ".onnx":
+            from voxboost.integrations.onnx import reading
+
+            return reading.load(path)
         model = _load_file(path)
         checkpoints.check_weights(model, path)
         return model
@@ -41,9 +46,9 @@ def load(name: str, weights: Path | None = None) -> nn.Module:
 
 
 def files_of(name: str, model: nn.Module) -> list[Path]:
-    """The file that `load` read, or the source of the factory and of the model's own classes."""
+    """The files that `load` read, or the source of the factory and of the model's own classes."""
     if Path(name).is_file():
-        return [Path(name)]
+        return list(model.files) if isinstance(model, OnnxModel) else [Path(name)]
     modules = {name.partition(":")[0], *(type(each).__module__ for each in model.modules())}
     sources = (getattr(sys.modules.get(each), "__file__", None) for each in modules if not each.startswith("torch."))
     return sorted(map(Path, filter(None, sources)))
@@ -63,7 +68,9 @@ def _load_file(path: Path) -> nn.Module:
     try:
         is_script = "constants.pkl" in _entries(path)
     except zipfile.BadZipFile:
-        raise ValueError(f"{path} is cut short, or is neither TorchScript nor an exported program") from None
+        raise ValueError(
+            f"{path} is cut short, or is not TorchScript, an exported program or a file named .onnx"
+        ) from None
     if not holds_network(path):
         raise ValueError(f"{path} holds weights but no network: pass module:factory, and this file as --weights")
     try:
@@ -74,14 +81,22 @@ def _load_file(path: Path) -> nn.Module:
         raise ValueError(f"cannot load {path}: {cause(error)}") from None
 
 
+def input_shapes(model: nn.Module) -> list[list[int | None]]:
+    """Of each input, the sizes that its file fixes. There are none for a model that does not say."""
+    if isinstance(model, OnnxModel):
+        return [[None] * 5 if each.shape is None else list(each.shape) for each in model.inputs]
+    if not isinstance(model, torch.fx.GraphModule) or not torch_graphs.is_exported(model):
+        return []
+    shapes = [getattr(node.meta.get("val"), "shape", ()) for node in model.graph.find_nodes(op="placeholder")]
+    return [[size if isinstance(size, int) else None for size in shape] for shape in shapes]
+
+
 def input_shape(model: nn.Module, name: str) -> list[int | None]:
     """Of [N, C, D, H, W], the sizes that an export fixed."""
-    if not isinstance(model, torch.fx.GraphModule) or not torch_graphs.is_exported(model):
-        return [None] * 5
-    shapes = [getattr(node.meta.get("val"), "shape", ()) for node in model.graph.find_nodes(op="placeholder")]
-    sizes = [size if isinstance(size, int) else None for shape in shapes for size in shape]
-    if len(shapes) != 1 or len(sizes) != 5 or sizes[0] not in (1, None):
-        raise ValueError(f"{name} must take one input [1, C, D, H, W], but was exported for {list(map(list, shapes))}")
+    sizes, *others = shapes = input_shapes(model) or [[None] * 5]
+    if others or len(sizes) != 5 or sizes[0] not in (1, None):
+        shown = str(shapes).replace("None", "any")
+        raise ValueError(f"{name} must take one input [1, C, D, H, W], but was exported for {shown}")
     return sizes
 
 

@@ -1,10 +1,10 @@
 """From a graph's key to its plan."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from voxboost.ir.graphs import Graph, Rewriting
-from voxboost.ir.nodes import GIVEN, Entry, Node, label_of
+from voxboost.ir.nodes import GIVEN, Entry, Node, Primitive, label_of
 from voxboost.plan import buffers, cache, draft
 from voxboost.plan.plans import Plan
 
@@ -31,22 +31,26 @@ def _schedule(described: Sequence[Any], targets: Sequence[int], may_narrow: bool
         if entry.primitive is GIVEN:
             given[position] = buffers.given(len(given), entry.shape, entry.attributes, entry.dtype)  # type: ignore[arg-type]
             given[position].slot.is_spent = position not in graph.kept
-    plan = Plan(lambda: _lower(graph, given), len(given))
+    plan = Plan(lambda: lowered(graph, given), len(given))
     return Schedule(plan, list(graph.results.values())), len(plan)
 
 
-def _lower(graph: Graph, given: dict[int, buffers.Buffer]) -> list[buffers.Buffer]:
-    lowered: dict[Node, Any] = {node: given[node.origin] for node in graph.nodes if node.primitive is GIVEN}
+def lowered(
+    graph: Graph, given: Mapping[int, buffers.Buffer], otherwise: Mapping[Primitive, Any] | None = None
+) -> list[buffers.Buffer]:
+    """Adds the graph's launches, and gives its results. `otherwise` has lowerings for primitives that lack one."""
+    values: dict[Node, Any] = {node: given[node.origin] for node in graph.nodes if node.primitive is GIVEN}
     sections: dict[tuple[str, int], draft.Section] = {}
 
     def lower(node: Node) -> Any:
-        if node not in lowered:
-            lowered[node] = node.primitive.lower(node, graph, *(each and lower(each) for each in node.inputs))
-        return lowered[node]
+        if node not in values:
+            lowering = node.primitive.lower or (otherwise or {})[node.primitive]
+            values[node] = lowering(node, graph, *(each and lower(each) for each in node.inputs))
+        return values[node]
 
     for node in graph.nodes:
         if node in graph.results or not node.primitive.is_part_of_reader:
             heading = label_of(node), node.origin
             with draft.noting(section=sections.setdefault(heading, draft.Section(*heading))):
                 lower(node)
-    return [lowered[node] for node in graph.results]
+    return [values[node] for node in graph.results]

@@ -1,72 +1,33 @@
-"""Control flow, variables and work distribution for a kernel under construction.
-
-A `for` over one of the builder's loops runs its Python body once, and emits a run-time loop.
-A `for` over a Python range unrolls.
-"""
+"""Vectors, blocked loops and work distribution for a kernel under construction."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 
 from voxboost.jit import frame
+from voxboost.jit.flow import Flow
 from voxboost.jit.machine import AVX2, Machine
-from voxboost.jit.values import INT, Code, Dtype, Index, Operand, Pointer, Type, Value
+from voxboost.jit.values import Code, Index, Operand, Pointer, Type, Value
 
 Scratch = dict[str, Pointer]
 
 _FLUSH_BITS = 0x8040  # of x86's control register: one for results, and one for operands
 
 
-class Variable:
-    """A value that changes as loops run. LLVM keeps it in a register."""
-
-    def __init__(self, code: Code, slot: str, type: Type) -> None:
-        self._code, self._slot, self._type = code, slot, type
-
-    @property
-    def value(self) -> Value:
-        return self._code.value(self._type, f"load {self._type}, ptr {self._slot}")
-
-    @value.setter
-    def value(self, new: Operand) -> None:
-        self._code.lines.append(f"store {self._code.coerce(new, self._type)}, ptr {self._slot}")
-
-
-class Builder:
+class Builder(Flow):
     """Builds `void kernel(int64 *frame)`, which every thread of a launch runs."""
 
     def __init__(self, target: Machine) -> None:
         self.isa, self.lanes = target.isa, target.isa.lanes
         self._is_x86 = target.triple.startswith("x86")
-        self._code = Code(self.lanes)
-        self._variables: list[str] = []
+        super().__init__(Code(self.lanes))
         self._ending: list[str] = []
         self._frame = Pointer(self._code, "%frame", "int64")
         self.thread = self._claim(self._frame + frame.NEXT_THREAD)
 
-    def integer(self, number: Index) -> Value:
-        return self._code.coerce(number, INT)
-
     def vector(self, number: Operand, element: str = "float") -> Value:
         return self._code.coerce(number, Type(element, self.lanes))
-
-    def variable(self, initial: Index) -> Variable:
-        initial = initial if isinstance(initial, Value) else self.integer(initial)
-        slot = self._code.fresh("%slot")
-        self._variables.append(f"{slot} = alloca {initial.type}")
-        variable = Variable(self._code, slot, initial.type)
-        variable.value = initial
-        return variable
-
-    def constants(self, numbers: Sequence[float], dtype: Dtype) -> Pointer:
-        """A read-only array, for constants that a run-time index selects."""
-        table = Pointer(self._code, self._code.fresh("@table"), dtype)
-        type = Type(table.element)
-        items = ", ".join(str(self._code.coerce(number, type)) for number in numbers)
-        self._code.globals[f"{table.name} = private constant [{len(numbers)} x {type}] [{items}]"] = None
-        return table
 
     def settle(self, vectors: Sequence[Value]) -> list[Value]:
         """For Arm: the same values, which are all in registers here. No load or store moves across this point."""
@@ -89,33 +50,6 @@ class Builder:
         results, text = f"{{{total.type}, {total.type}}}", r"vpmaddwd $3, $2, $1\0Avpaddd $1, $0, $0"
         call = f'call {results} asm sideeffect "{text}", "=x,=&x,x,x,0,~{{memory}}"({left}, {right}, {total})'
         return self._code.value(total.type, f"extractvalue {results} {self._code.assign(call)}, 0")
-
-    @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        body, done = self._code.fresh("then"), self._code.fresh("done")
-        self._code.lines += [f"br {condition}, label %{body}, label %{done}", f"{body}:"]
-        yield
-        self._code.lines += [f"br label %{done}", f"{done}:"]
-
-    def until(self, position: Variable, stop: Index) -> Iterator[Value]:
-        """Loops while `position` is below `stop`. The body advances it."""
-        head = self._code.fresh("loop")
-        self._code.lines += [f"br label %{head}", f"{head}:"]
-        current = position.value
-        with self.when(current < stop):
-            yield current
-            self._code.lines += [f"br label %{head}", f"{self._code.fresh('unreached')}:"]
-
-    def range(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
-        if stop is None:
-            start, stop = 0, start
-        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and stop <= start + step:
-            yield from map(self.integer, range(start, stop, step))
-            return
-        position = self.variable(start)
-        for current in self.until(position, stop):
-            yield current
-            position.value = current + step
 
     def unrolled(self, count: int, limit: int) -> Iterator[Value]:
         """Like `range`, but straight-line code when there are at most `limit` steps."""
@@ -183,11 +117,6 @@ class Builder:
         self._code.lines.append(f"call void @llvm.x86.sse.ldmxcsr(ptr {flushing})")
         self._ending = [f"call void @llvm.x86.sse.ldmxcsr(ptr {saved})"]
 
-    def call(self, function: Value, *arguments: Index) -> None:
-        """Calls the C function at an address. Its arguments are integers or addresses, and its result is dropped."""
-        words = ", ".join(str(self.integer(each)) for each in arguments)
-        self._code.lines.append(f"call void {self.address(function, 'int64').name}({words})")
-
     def assembly(self, instruction: str, *operands: Pointer | Index) -> None:
         """An instruction that may read or write any memory. It names the operands' registers $0, $1 and so on."""
         values = [f"ptr {each.name}" if isinstance(each, Pointer) else str(self.integer(each)) for each in operands]
@@ -216,17 +145,13 @@ class Builder:
             return self.address(word, "int64" if kind == "Table" else "float32")
         return word.reinterpret("double").to("float") if kind == "Real" else word
 
-    def finish(self) -> str:
+    def finish(self, symbol: str) -> str:
         # Without these attributes LLVM turns loops into calls to memset, and halves 512-bit vectors.
         attributes = 'nounwind "no-builtins" "prefer-vector-width"="512" "min-legal-vector-width"="512"'
-        header = f"define void @{frame.ENTRY_POINT}(ptr %frame) {attributes} {{"
+        header = f"define void @{symbol}(ptr %frame) {attributes} {{"
         return "\n".join(
             [*self._code.globals, header, *self._variables, *self._code.lines, *self._ending, "ret void", "}"]
         )
-
-    def address(self, word: Value, dtype: Dtype) -> Pointer:
-        """The memory at an address that was passed as a number."""
-        return Pointer(self._code, self._code.assign(f"inttoptr {word} to ptr"), dtype)
 
     def _claim(self, counter: Pointer) -> Value:
         return counter.update("add", 1, "monotonic")

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 from voxboost.core.messages import KernelUnavailable
@@ -63,6 +64,7 @@ class Machine:
     triple: str
     cpu: str
     features: str = ""
+    for_linker: bool = False  # its code goes into a library, and is not loaded here
 
     @property
     def converts_float16(self) -> bool:
@@ -107,6 +109,14 @@ def host() -> Machine:
     if forced not in usable:
         raise ValueError(f"VOXBOOST_ISA is {forced!r}, but this processor runs only: {', '.join(usable)}")
     return replace(widest, isa=usable[forced], cpu=usable[forced].baseline_cpu, features="")
+
+
+chosen: ContextVar[Machine | None] = ContextVar("chosen", default=None)  # while a plan is made for another machine
+
+
+def target() -> Machine:
+    """The machine that launches are being planned for."""
+    return chosen.get() or host()
 
 
 def _with_own_caches(isa: InstructionSet) -> InstructionSet:

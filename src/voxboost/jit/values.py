@@ -33,6 +33,7 @@ _STORED_AS = {
     "float64": "double",
     "float16": "half",
     "bfloat16": "i16",
+    "int16": "i16",
     "int32": "i32",
     "int64": "i64",
 }

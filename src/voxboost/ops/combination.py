@@ -26,7 +26,7 @@ from voxboost.pending.placeholders import Shown
 from voxboost.plan import draft
 from voxboost.plan.buffers import Buffer
 
-_MOST_PARTS = 16  # of a `cat`; each adds to its kernel's code
+MOST_JOINED = 16  # of a `cat`; each adds to its kernel's code
 _LEAST_CHANNELS, _LEAST_ELEMENTS = 4, 1 << 18  # so many values in fewer channels would leave most of a vector idle
 _RULES: dict[str, Any] = {"ranks": (), "is_public": False}
 
@@ -120,7 +120,7 @@ CAT = Primitive("cat", lambda attributes, *parts: torch.cat(parts, 1), is_concat
 @cat.node("any")
 def decide_cat(call: Call, how: How) -> Decision:
     parts, dimension = call
-    require(isinstance(parts, (list, tuple)) and 1 < len(parts) <= _MOST_PARTS)
+    require(isinstance(parts, (list, tuple)) and 1 < len(parts) <= MOST_JOINED)
     require(type(dimension) is int and dimension in (1, -4))
     _check(parts)
     return Decision(_concatenate, parts)
@@ -135,7 +135,7 @@ def _concatenate(shown: Shown, *parts: torch.Tensor) -> torch.Tensor:
 @CAT.rewrite
 def _read_parts(node: Node, graph: Rewriting) -> Node:
     """In one pass, however the parts were nested."""
-    parts = reading.parts_of(node, _MOST_PARTS)
+    parts = reading.parts_of(node, MOST_JOINED)
     return replace(node, inputs=tuple(reading.deferred(each, graph) for each in (parts if parts[1:] else node.inputs)))
 
 

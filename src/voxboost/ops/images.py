@@ -76,7 +76,7 @@ def _volume(x: Any, rank: int) -> torch.Tensor:
     return ranks.lifted(x)
 
 
-def _spread(value: Any, rank: int, unit: Any) -> tuple[Any, ...]:
+def spread(value: Any, rank: int, unit: Any) -> tuple[Any, ...]:
     """A value for each axis, with `unit` for those that were added."""
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,) * (rank - 2)
     require(len(values) == rank - 2)
@@ -103,12 +103,12 @@ def _lifts(lifter: Callable[..., Lifted], name: str, *extra: Any) -> None:
 def _convolution(rank: int, x: Any, weight: Any, bias: Any, *window: Any, output_padding: Any = None) -> Lifted:
     stride, padding, dilation, groups = window
     require(isinstance(weight, torch.Tensor) and checks.is_plain(weight) and weight.dim() == rank)
-    operands = _volume(x, rank), ranks.lifted(weight), bias, _spread(stride, rank, 1)
-    padding, dilation = padding if isinstance(padding, str) else _spread(padding, rank, 0), _spread(dilation, rank, 1)
+    operands = _volume(x, rank), ranks.lifted(weight), bias, spread(stride, rank, 1)
+    padding, dilation = padding if isinstance(padding, str) else spread(padding, rank, 0), spread(dilation, rank, 1)
     if output_padding is None:
         call = convolution.conv3d.bind(*operands, padding, dilation, groups)
     else:
-        call = convolution.conv_transpose3d.bind(*operands, padding, _spread(output_padding, rank, 0), groups, dilation)
+        call = convolution.conv_transpose3d.bind(*operands, padding, spread(output_padding, rank, 0), groups, dilation)
     geometry, channels_first = convolution.geometry_for(call), True
     if any(map(torch_versions.suggests_channels_last, call[:2])):
         require(rank == 4)
@@ -158,7 +158,7 @@ def _pooling(rank: int, operator: Any, changes: dict[str, Any], *args: Any, **kw
     given = {name: getattr(call, name) for name in units.keys() & call._fields}
     if "stride" in given and (given["stride"] is None or given["stride"] in ([], ())):
         given["stride"] = given["kernel_size"]
-    spread = {name: _spread(value, rank, units[name]) for name, value in given.items()}
+    spread = {name: spread(value, rank, units[name]) for name, value in given.items()}
     call = call._replace(input=_volume(call.input, rank), **spread)
     return Lifted(call, rank, _is_channels_first(call.input, rank))
 
@@ -168,7 +168,7 @@ def _interpolation(*args: Any, **kwargs: Any) -> Lifted:
     require(ranks.is_held_image(x) and not torch.is_autocast_enabled("cpu"))
     rank = x.dim()
     require(isinstance(mode, str) and mode in ("nearest", "nearest-exact", "area", *_MODES[rank]))
-    size, scales = (None if each is None else _spread(each, rank, 1) for each in (size, scales))
+    size, scales = (None if each is None else spread(each, rank, 1) for each in (size, scales))
     call = resampling.interpolate.bind(_volume(x, rank), size, scales, _MODES[rank].get(mode, mode), *rest)
     resampling.request_of(call)
     require(resampling.ignores_layout(call))  # stock runs a small image on its channels-last code, in any layout

@@ -198,13 +198,13 @@ def _measure(node: Node, graph: Graph, x: Buffer) -> Buffer:
         return statistics.measured(sums, node.attributes.groups, math.prod(x.shape[2:]))
 
 
-class _Frozen(NamedTuple):
+class Frozen(NamedTuple):
     label: str
     samples: int
 
 
 @primitive("norm", is_part_of_reader=True)
-def FROZEN_STATISTICS(frozen: _Frozen, mean: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:
+def FROZEN_STATISTICS(frozen: Frozen, mean: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:
     return torch.stack([mean, variance]).repeat(frozen.samples, 1, 1)
 
 
@@ -241,7 +241,7 @@ def _run(
     source, waits, shape = placeholders.value_of(x, shown.waits), shown.waits, (len(x), 2, x.shape[1])
     if norm.groups == FROZEN:
         given = [borrowing.borrowed(each, waits) for each in running]
-        known = Lazy(FROZEN_STATISTICS, _Frozen(norm.label, shape[0]), given, shape, torch.float64)
+        known = Lazy(FROZEN_STATISTICS, Frozen(norm.label, shape[0]), given, shape, torch.float64)
     else:
         known = Lazy(STATISTICS, norm, [source], shape, torch.float64)
     value = source.then(

@@ -179,13 +179,13 @@ def _apply(call: Call, how: How) -> torch.Tensor:
     return checks.batched_like(resample(checks.batched(x), method, axes, flag, list(factors), False, dtype), x)
 
 
-class _Resampling(NamedTuple):
+class Resampling(NamedTuple):
     label: str
     request: Request
 
 
 @primitive("interpolate")
-def RESAMPLE(resampling: _Resampling, x: torch.Tensor) -> torch.Tensor:
+def RESAMPLE(resampling: Resampling, x: torch.Tensor) -> torch.Tensor:
     """As a weighted sum along each axis in turn."""
     for axis, rows in enumerate(resampling_weights.by_axis(*resampling.request), 2):
         planes = [sum((x.select(axis, i).float() * weight for i, weight in row), x.new_zeros(())) for row in rows]
@@ -207,7 +207,7 @@ def _decide(call: Call, how: How) -> Decision:
     x, request = call.input, request_of(call)
     require(nodes.follows_in_inference(x) and request.where.output_size != [1, 1, 1])
     shape, dtype = (*x.shape[:2], *request.where.output_size), autocast.output_dtype(STOCK[request.method], x)
-    return nodes.decision(RESAMPLE, _Resampling(call.operator.label, request), shape, dtype, x)
+    return nodes.decision(RESAMPLE, Resampling(call.operator.label, request), shape, dtype, x)
 
 
 def _global_average(x: torch.Tensor) -> torch.Tensor:

@@ -2,24 +2,20 @@
 
 import contextlib
 import itertools
-import struct
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 
 from voxboost.core import recorder, torch_versions
 from voxboost.core.arithmetic import round_up
-from voxboost.jit.machine import CACHE_LINE
-from voxboost.plan import allocation, draft, placement, releasing, threads
+from voxboost.plan import allocation, draft, linking, placement, releasing, threads
 from voxboost.plan.buffers import Buffer, Slot
 from voxboost.plan.draft import Launch
 from voxboost.runtime.executable import FIRST_GIVEN_BLOCK, NUMBERS, Address, Executable, Instruction
 
 LARGEST_KEPT_ARENA = 64 << 20  # by each thread, between runs
-_SMALLEST_SHARED_WORK = 1 << 14  # elements; below it, another thread costs more than it saves
 _kept = threading.local()
 Origins = Sequence[recorder.Origin] | None  # which sections refer to
 
@@ -34,30 +30,18 @@ class Plan:
         for slot in brought if any(launch.routine is None for launch in launches) else ():
             slot.is_spent = False  # so that another plan can start again where this one stops
         self.spends_inputs = any(slot.is_spent for slot in brought)
-        merged = placement.merge_overwritten(launches, {each.slot for each in results})
-        uses = placement.uses_of(launches, merged)
-        self._arena = Slot(0)
-        self._places = {slot: (1 + slot.given, 0) for slot in uses if slot.given is not None}  # a block and an offset
-        self._allocated: list[tuple[Any, ...]] = []
-        self._results: list[int] = []  # their positions among the given tensors and the allocated ones
-        for each in results:
-            slot = merged.get(each.slot, each.slot)
-            if slot.given is None and slot not in self._places:
-                assert not each.offset and each.nbytes == slot.nbytes and slot.constant is None
-                self._places[slot] = 1 + given + len(self._allocated), 0
-                self._allocated.append((each.shape, each.strides, each.dtype))
-            self._results.append(self._places[slot][0] - 1 if slot.given is None else slot.given)
-        offsets, self._scratch = placement.place({slot: uses[slot] for slot in uses if slot not in self._places})
-        self._places |= {slot: (0, offset) for slot, offset in [*offsets.items(), (self._arena, 0)]}
-        self._places |= {slot: self._places[shared] for slot, shared in merged.items()}
+        places, self._arena = linking.Places(launches, results, given), Slot(0)
+        uses, self._places = places.uses, {**places.of, self._arena: (linking.ARENA, 0)}
+        self._allocated, self._results, self._scratch = places.allocated, places.results, places.scratch
         self._constants = [each.slot.constant for launch in launches for each in launch.buffers()]  # kept alive
-        self.arena_bytes = self._scratch + max((_threads(each) * _scratch_bytes(each) for each in launches), default=0)
+        scratch = (_threads(each) * linking.scratch_bytes(each) for each in launches)
+        self.arena_bytes = self._scratch + max(scratch, default=0)
 
         spent = {slot: uses[slot] for slot in uses if slot.given is not None and slot.is_spent}
         spent = {slot: spent[slot] for slot in spent if slot.given not in self._results}
         if self.arena_bytes > LARGEST_KEPT_ARENA:
             self._arena.nbytes = self.arena_bytes
-            spent[self._arena] = [use.moved(offset) for slot, offset in offsets.items() for use in uses[slot]]
+            spent[self._arena] = [use.moved(offset) for slot, offset in places.offsets.items() for use in uses[slot]]
         self._link(list(_with_releases(launches, spent)))
 
     def _link(self, launches: Sequence[Launch]) -> None:
@@ -75,25 +59,7 @@ class Plan:
         return FIRST_GIVEN_BLOCK + block, offset + buffer.offset
 
     def _step(self, launch: Launch) -> Instruction:
-        def word(argument: Any, kind: str) -> Any:
-            if isinstance(argument, list):
-                return [word(each, "Pointer") for each in argument]
-            if isinstance(argument, Buffer):
-                return self._address(argument)
-            return NUMBERS, struct.unpack("q", struct.pack("d", argument))[0] if kind == "Real" else int(argument or 0)
-
-        kinds, (when, flag, *_) = launch.routine.kinds if launch.routine else {}, launch.context
-        step = Instruction(
-            launch.routine,
-            launch.spec,
-            range(launch.tasks),
-            launch.work,
-            _threads(launch),
-            (FIRST_GIVEN_BLOCK, self._scratch),
-            _scratch_bytes(launch),
-            [word(launch.arguments[name], kind) for name, kind in kinds.items()],
-        )
-        return step._replace(when=when, flag=self._address(flag)) if flag else step
+        return linking.instruction(launch, self._address, _threads(launch), (FIRST_GIVEN_BLOCK, self._scratch))
 
     def __len__(self) -> int:
         return len(self._reported)
@@ -138,11 +104,7 @@ class Plan:
 
 
 def _threads(launch: Launch) -> int:
-    return max(min(threads.count(), launch.tasks, launch.work // _SMALLEST_SHARED_WORK), 1)
-
-
-def _scratch_bytes(launch: Launch) -> int:
-    return round_up(4 * launch.scratch_floats, CACHE_LINE)
+    return min(threads.count(), linking.useful_threads(launch))
 
 
 def _with_releases(launches: Sequence[Launch], spent: dict[Slot, list[placement.Use]]) -> Iterator[Launch]:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from contextvars import ContextVar
 
 import torch
 
@@ -10,6 +11,7 @@ from voxboost.core import torch_versions
 from voxboost.jit import resources
 from voxboost.runtime.team import OpenMP
 
+chosen: ContextVar[int] = ContextVar("chosen", default=0)  # while a plan is made for another machine
 _forked = False
 
 
@@ -25,7 +27,7 @@ if hasattr(os, "register_at_fork"):
 def count() -> int:
     # A forked child inherits the pool's state without its threads, and would wait for them for ever.
     asked = 1 if _forked else torch.get_num_threads()
-    return min(asked, resources.cpu_quota() or asked)
+    return chosen.get() or min(asked, resources.cpu_quota() or asked)
 
 
 @functools.cache

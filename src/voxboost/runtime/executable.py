@@ -10,7 +10,7 @@ from voxboost.jit.routine import Routine, compile_together
 from voxboost.runtime import loop, team
 
 # Blocks of memory are numbered. The first has address 0, so its offsets are plain numbers. A run brings the rest.
-NUMBERS, _WORKSPACE, FIRST_GIVEN_BLOCK = range(3)
+NUMBERS, WORKSPACE, FIRST_GIVEN_BLOCK = range(3)
 Address = tuple[int, int]  # a block and an offset in bytes
 
 # The work of one thread, in about as many cycles, after which the loop returns so that Python can handle Ctrl-C.
@@ -28,7 +28,7 @@ class Instruction(NamedTuple):
     scratch_bytes: int = 0  # for each thread
     arguments: Sequence[Address | list[Address]] = ()  # a list is passed as a table
     when: int = loop.ALWAYS
-    flag: Address = (_WORKSPACE, 8 * loop.KERNEL)  # an int64, which `when` tests
+    flag: Address = (WORKSPACE, 8 * loop.KERNEL)  # an int64, which `when` tests
 
 
 class _Stretch(NamedTuple):
@@ -48,7 +48,8 @@ class Executable:
         self._threads = max((step.threads for step in steps), default=1)
         compile_together([(loop.replay, None), *usual], self._threads)
         self._loop, self._openmp, self._words = loop.replay.function(None), openmp, array("q")
-        self._uncompiled: dict[int, tuple[Routine | None, Hashable]] = {}  # by position
+        self._functions = array("q")  # their addresses, or 0 until they are compiled
+        self._numbers: dict[tuple[Routine | None, Hashable], int] = {}  # their positions there
         self._by_step: list[list[_Stretch]] = []
         self._stretches: list[_Stretch] = []
         frame_words = work = 0
@@ -66,28 +67,19 @@ class Executable:
                 else:
                     work = own_work
                 self._stretches.append(stretch)
-        self._workspace = bytes(8 * (loop.FRAME + frame_words + frame.COUNTER_STRIDE * (self._threads + 1)))
+        self._workspace = bytes(loop.workspace_bytes(frame_words, self._threads))
 
     def _append(self, step: Instruction) -> int:
         """Gives the length of its frame."""
-        words: list[Address] = []
-        tables: list[Address] = []
-        for argument in step.arguments:
-            if isinstance(argument, list):
-                words.append((_WORKSPACE, 8 * (loop.FRAME + frame.HEADER + len(step.arguments) + len(tables))))
-                tables += argument
-            else:
-                words.append(argument)
-        length = frame.HEADER + len(words) + len(tables)
-        numbers = 0, step.threads, step.tasks.start, len(step.tasks), length + frame.COUNTER_STRIDE
-        header = [*((NUMBERS, each) for each in numbers), step.scratch, (NUMBERS, step.scratch_bytes)]
+        key = step.routine, step.spec
+        if key not in self._numbers:
+            self._numbers[key] = len(self._functions)
+            self._functions.append(0)
         if step.routine and step.when != loop.IF_SET:
-            function = step.routine.function(step.spec).address
-        else:
-            function, self._uncompiled[len(self._words)] = 0, (step.routine, step.spec)
-        self._words.extend([loop.HEADER + 2 * length, function, step.when, *step.flag])
-        self._words.extend([number for address in (*header, *words, *tables) for number in address])
-        return length
+            self._functions[self._numbers[key]] = step.routine.function(step.spec).address
+        words = encoded(step, self._numbers[key])
+        self._words.extend(words)
+        return frame_length(words)
 
     def run(self, addresses: Sequence[int]) -> None:
         """`addresses` are those of the given blocks."""
@@ -108,17 +100,41 @@ class Executable:
             workspace[loop.POSITION], workspace[loop.LAUNCHES] = stretch.start, 0
             while True:
                 workspace[loop.IS_OVER] = 0
-                arguments = self._words.buffer_info()[0], stretch.stop, blocks.buffer_info()[0], blocks[_WORKSPACE]
+                steps, functions, bases = (each.buffer_info()[0] for each in (self._words, self._functions, blocks))
+                arguments = steps, stretch.stop, functions, bases, blocks[WORKSPACE], stretch.threads
                 words = array("q", [*[0] * frame.HEADER, *arguments, *team.pauses()])
                 team.run(self._loop, words.buffer_info()[0], stretch.threads, self._openmp)
                 if (position := workspace[loop.POSITION]) == stretch.stop:
                     return workspace[loop.LAUNCHES]
-                routine, spec = self._uncompiled[position]
+                number = self._words[position + loop.FUNCTION]
+                routine, spec = list(self._numbers)[number]
                 if routine is None:
                     raise Stopped
-                self._words[position + loop.FUNCTION] = routine.function(spec).address
+                self._functions[number] = routine.function(spec).address
 
         return run
+
+
+def encoded(step: Instruction, function: int) -> list[int]:
+    """Its words. `function` is its routine's position in the table of functions."""
+    words: list[Address] = []
+    tables: list[Address] = []
+    for argument in step.arguments:
+        if isinstance(argument, list):
+            words.append((WORKSPACE, 8 * (loop.FRAME + frame.HEADER + len(step.arguments) + len(tables))))
+            tables += argument
+        else:
+            words.append(argument)
+    length = frame.HEADER + len(words) + len(tables)
+    numbers = 0, step.threads, step.tasks.start, len(step.tasks), length + frame.COUNTER_STRIDE
+    header = [*((NUMBERS, each) for each in numbers), step.scratch, (NUMBERS, step.scratch_bytes)]
+    frame_words = [number for address in (*header, *words, *tables) for number in address]
+    return [loop.HEADER + len(frame_words), function, step.when, *step.flag, *frame_words]
+
+
+def frame_length(words: Sequence[int]) -> int:
+    """Of an `encoded` step."""
+    return (len(words) - loop.HEADER) // 2
 
 
 def _parts(step: Instruction) -> Iterator[Instruction]:

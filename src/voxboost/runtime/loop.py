@@ -5,13 +5,16 @@ It then waits only for those that took a seat, so a thread that the system has p
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 from voxboost.jit import frame
-from voxboost.jit.builder import Builder, Variable
+from voxboost.jit.builder import Builder
+from voxboost.jit.flow import Variable
 from voxboost.jit.routine import Routine
 from voxboost.jit.values import Index, Pointer, Table, Value
 
-# A step begins with these words. Then come a block and an offset for each word of its frame.
+# A step begins with these words, of which FUNCTION is a position in a table of addresses.
+# Then come a block and an offset for each word of its frame.
 LENGTH, FUNCTION, WHEN, FLAG_BLOCK, FLAG_OFFSET = range(5)
 HEADER = 5
 ALWAYS, IF_SET, IF_CLEAR = range(3)
@@ -24,11 +27,28 @@ FRAME = 4 * frame.COUNTER_STRIDE
 _SPINS, _YIELDS = 1000, 1000  # tens of microseconds, and then about a millisecond, before a waiting thread sleeps
 
 
+def workspace_bytes(frame_words: Any, threads: Any) -> Any:
+    """For frames of up to that many words. The numbers may be known only at run time."""
+    return 8 * (FRAME + frame_words + frame.COUNTER_STRIDE * (threads + 1))
+
+
 @Routine
 def replay(
-    k: Builder, spec: None, steps: Table, stop: Value, blocks: Table, workspace: Value, yielding: Value, sleeping: Value
+    k: Builder,
+    spec: None,
+    steps: Table,
+    stop: Value,
+    functions: Table,
+    blocks: Table,
+    workspace: Value,
+    threads: Value,
+    yielding: Value,
+    sleeping: Value,
 ) -> None:
-    """From the step at the workspace's POSITION to `stop`. A step without a function ends it there instead."""
+    """From the step at the workspace's POSITION to `stop`. A step whose function's address is 0 ends it there instead.
+
+    No step takes more than `threads` threads.
+    """
     shared = k.address(workspace, "int64")
     own_frame, frame_address = shared + FRAME, workspace + 8 * FRAME
 
@@ -43,17 +63,18 @@ def replay(
             with k.when(rounds.value > _SPINS):
                 k.call((rounds.value > _SPINS + _YIELDS).choose(sleeping, yielding), 1)
 
-    def launch(step: Pointer) -> None:
+    def launch(step: Pointer, function: Value) -> None:
         for word in k.range((step[LENGTH] - HEADER) // 2):
             own_frame[word] = blocks[step[HEADER + 2 * word]] + step[HEADER + 2 * word + 1]
+        own_frame[frame.THREADS] = own_frame[frame.THREADS].minimum(threads)
         helpers = own_frame[frame.THREADS] - 1
         for thread in k.range(helpers + 1):
             own_frame[own_frame[frame.COUNTERS] + thread * frame.COUNTER_STRIDE] = 0
-        shared[KERNEL], shared[LAUNCHES] = step[FUNCTION], shared[LAUNCHES] + 1
+        shared[KERNEL], shared[LAUNCHES] = function, shared[LAUNCHES] + 1
         with k.when(helpers > 0):
             (shared + FINISHED).update("xchg", 0)
             (shared + SEATS).update("xchg", helpers)
-        k.call(step[FUNCTION], frame_address)
+        k.call(function, frame_address)
         with k.when(helpers > 0):
             untaken = (shared + SEATS).update("xchg", 0).maximum(0)
             for _ in waiting(shared + FINISHED, helpers - untaken):
@@ -67,10 +88,11 @@ def replay(
             position.value = current + step[LENGTH]
             is_set = ~k.address(blocks[step[FLAG_BLOCK]] + step[FLAG_OFFSET], "int64")[0].equals(0)
             with k.when(~step[WHEN].equals(is_set.choose(IF_CLEAR, IF_SET))):
-                with k.when(step[FUNCTION].equals(0)):
+                function = functions[step[FUNCTION]]
+                with k.when(function.equals(0)):
                     shared[POSITION], position.value = current, stop
-                with k.when(~step[FUNCTION].equals(0)):
-                    launch(step)
+                with k.when(~function.equals(0)):
+                    launch(step, function)
         (shared + IS_OVER).update("xchg", 1)
     with k.when(k.thread > 0):
         for idle_rounds in waiting(shared + IS_OVER, 1):

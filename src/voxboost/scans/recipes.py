@@ -11,6 +11,7 @@ from torch import nn
 
 from voxboost.core.settings import Settings
 from voxboost.scans import formats
+from voxboost.scans.expectations import NORMALISATIONS, Expectation
 from voxboost.scans.scan import Grid, Scan, by, check_size
 from voxboost.windows import resizing
 from voxboost.windows.blending import Sweep
@@ -80,6 +81,11 @@ class Recipe:
     may_give_probabilities: bool = False  # nothing says whether its network ends in an activation
     seeks_orientation: bool = False  # by evidence, in place of `orientation_for`
     trained_on: str | None = None  # the ending of its training files
+    # The rest are for a library of its network.
+    batch: int = 1
+    expectation: Expectation = field(default_factory=Expectation)
+    overlap: float | None = None  # its own
+    why_no_window: str = ""  # if its labels are not simply picked from blended windows
 
     def stages(self) -> list["Recipe"]:
         """It and all that run with it, in their order."""
@@ -119,6 +125,16 @@ def standardise(values: torch.Tensor, mask: torch.Tensor | None = None) -> None:
         chosen.sub_(mean).div_(deviation.clamp_min(1e-8))
         if mask is not None:
             values[mask] = chosen
+
+
+def plain_expectation(
+    spacing: Sequence[float] | None, normalisation: str | None, window: Sequence[float] | None
+) -> Expectation:
+    """What `prepare_plainly` does, in words."""
+    steps = [f"Window: values are clipped to {window[0]:g} and {window[1]:g}, which become 0 and 1."] if window else []
+    if normalisation:
+        steps.append(f"Normalisation of each channel: {NORMALISATIONS[normalisation]}.")
+    return Expectation(spacing=spacing, steps=steps)
 
 
 def prepare_plainly(

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from voxboost.core import devices
+from voxboost.core.given import lengths
 from voxboost.core.settings import Settings
 from voxboost.scans import batch, cases, results
 from voxboost.scans.cases import Case
@@ -23,12 +24,13 @@ from voxboost.scans.pipeline import Pipeline, as_given
 from voxboost.scans.prediction import Predictor
 from voxboost.scans.scan import Scan
 from voxboost.segmenter import earlier_receipts, loading, runs
-from voxboost.segmenter.method import USUAL_OVERLAP, Method
-from voxboost.segmenter.options import Options, lengths
+from voxboost.segmenter.method import Method
+from voxboost.segmenter.options import Options
 from voxboost.segmenter.segmentation import Segmentation
 from voxboost.windows.blending import Progress
 from voxboost.windows.crew import ALONE, Crew
 from voxboost.windows.probabilities import Probabilities
+from voxboost.windows.tiling import USUAL_OVERLAP
 
 PathLike = str | os.PathLike[str]
 Lengths = float | Sequence[float]

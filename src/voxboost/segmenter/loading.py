@@ -5,7 +5,7 @@ import functools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,6 +33,12 @@ class _Model(NamedTuple):
     archive: Archive | None = None
 
 
+class Network(NamedTuple):
+    """Says that only the network is wanted, and for which input, if that is known."""
+
+    shape: Sequence[int] | None
+
+
 def likely_channels(recipe: Recipe) -> int | None:
     """It decides only how files are grouped. If it is wrong, the model will say so."""
     return next((each.shape[1] for each in _weights(recipe.models[0]) if each.dim() == 5), None)
@@ -47,7 +53,9 @@ def _weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
             yield from (each for each in constants if isinstance(each, torch.Tensor))
 
 
-def recipe_of(options: Options, unpacked: contextlib.ExitStack, warn: Callable[[str], None]) -> Recipe:
+def recipe_of(
+    options: Options, unpacked: contextlib.ExitStack, warn: Callable[[str], None], alone: Network | None = None
+) -> Recipe:
     """Archives stay `unpacked` until that closes."""
     models = [_found(name, unpacked) for name in options.models]
     kind, archived = models[0].kind, [model.archive for model in models if model.archive]
@@ -61,7 +69,12 @@ def recipe_of(options: Options, unpacked: contextlib.ExitStack, warn: Callable[[
     if kind == _BUNDLE:
         warn(f"{options.models[0]} is a MONAI bundle, which can run code: use only those that you trust.")
     try:
-        recipe = {_NNUNET: _nnunet_recipe, _BUNDLE: _bundle_recipe, _PLAIN: _plain_recipe}[kind](options, models)
+        if kind == _PLAIN:
+            recipe = _plain_recipe(options, alone)
+        elif kind == _BUNDLE:
+            recipe = _bundle_recipe(options._replace(postprocessing=False) if alone else options, models)
+        else:
+            recipe = _nnunet_recipe(options, models)
     except ValueError as error:
         raise ValueError(functools.reduce(lambda text, each: each.renamed(text), archived, str(error))) from None
     for stage in recipe.stages():
@@ -138,22 +151,35 @@ def _bundle_recipe(options: Options, models: Sequence[_Model]) -> Recipe:
     return recipe
 
 
-def _plain_recipe(options: Options, models: Sequence[_Model]) -> Recipe:
+def _patch_of(model: torch.nn.Module, name: str, given: Sequence[int] | None) -> tuple[int | None, Sequence[int]]:
+    """With the channels, if its file fixes them."""
+    _, channels, *size = model_files.input_shape(model, name)
+    sides = given or tuple(filter(None, size))
+    if not given and len(sides) < 3:
+        raise ValueError("this model needs --patch, with one size or three")
+    patch = tuple(sides) * (3 // len(sides))
+    if any(fixed not in (None, side) for fixed, side in zip(size, patch, strict=True)):
+        raise ValueError(f"{name} was exported for patches of {size}, not {list(patch)}")
+    return channels, patch
+
+
+def _plain_recipe(options: Options, alone: Network | None) -> Recipe:
     (name,) = options.models
     model = model_files.load(name, options.weights)
-    _, channels, *size = model_files.input_shape(model, name)
-    sides = options.patch or tuple(filter(None, size))
-    if not options.patch and len(sides) < 3:
-        raise ValueError("this model needs --patch, with one size or three")
+    if alone:
+        shape: Any = alone.shape or next(iter(model_files.input_shapes(model)), None)
+        if not shape or None in shape[1:]:
+            raise ValueError("this model needs --shape, such as 1,1,128,128,128")
+        batch, channels, patch = shape[0] or 1, shape[1], shape[2:]
+    else:
+        batch, (channels, patch) = 1, _patch_of(model, name, options.patch)
     prepare = functools.partial(
         recipes.prepare_plainly,
         spacing=options.spacing,
         normalisation=options.normalise or "none",
         window=options.window,
     )
-    patch, mirror = sides * (3 // len(sides)), (0, 1, 2) if options.mirror else ()
-    if any(fixed not in (None, side) for fixed, side in zip(size, patch, strict=True)):
-        raise ValueError(f"{name} was exported for patches of {size}, not {list(patch)}")
+    mirror = (0, 1, 2) if options.mirror else ()
     regions = options.regions and list(options.regions)
     return Recipe(
         *([model], patch, prepare, channels, mirror, regions),
@@ -165,4 +191,6 @@ def _plain_recipe(options: Options, models: Sequence[_Model]) -> Recipe:
         files=[*model_files.files_of(name, model), *filter(None, [options.weights])],
         title=Path(name).name,
         needs_voxel_size=bool(options.spacing),
+        expectation=recipes.plain_expectation(options.spacing, options.normalise, options.window),
+        batch=batch,
     )

@@ -14,8 +14,8 @@ from voxboost.scans.origins import EarlierOrigin, Inputs, digest
 from voxboost.scans.recipes import Recipe
 from voxboost.scans.results import Maker
 from voxboost.segmenter.options import Options
+from voxboost.windows.tiling import USUAL_OVERLAP
 
-USUAL_OVERLAP = 0.5
 _WITHOUT_EFFECT_ON_LABELS = ("models", "weights", "labels", "max_voxels")  # or they name files, whose content counts
 
 

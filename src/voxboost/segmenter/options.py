@@ -7,17 +7,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy
-import torch
-
+from voxboost.core.given import is_positive, lengths, listed
 from voxboost.core.settings import Settings
 from voxboost.scans import label_names
+from voxboost.scans.expectations import NORMALISATIONS
 from voxboost.scans.orientation.evidence import anatomical_axes
 from voxboost.windows import labelling
 
 MOST_VOXELS = 2_000_000_000
 _MOST_OVERLAP = 0.9
-_NORMALISATIONS = ("none", "zscore", "zscore-nonzero", "minmax")
 
 
 class Options(NamedTuple):
@@ -52,14 +50,8 @@ class Options(NamedTuple):
         return None if self.orientation == "auto" else self.orientation
 
 
-def _listed(value: Any) -> list[Any]:
-    if isinstance(value, (numpy.ndarray, torch.Tensor)):
-        return value.reshape(-1).tolist()
-    return list(value) if isinstance(value, (list, tuple, range)) else [value]
-
-
 def _models(model: Any) -> list[str]:
-    if not (models := _listed(model)) or not all(isinstance(each, (str, os.PathLike, int)) for each in models):
+    if not (models := listed(model)) or not all(isinstance(each, (str, os.PathLike, int)) for each in models):
         raise TypeError(
             f"the model must be a path, a dataset's number or 'module:factory', not {type(model).__name__}. "
             "voxboost.segment takes a torch.nn.Module"
@@ -68,7 +60,7 @@ def _models(model: Any) -> list[str]:
 
 
 def _names(name: str, value: Any) -> list[str]:
-    if not (values := _listed(value)) or not all(isinstance(each, (str, numbers.Integral)) for each in values):
+    if not (values := listed(value)) or not all(isinstance(each, (str, numbers.Integral)) for each in values):
         raise ValueError(f"{name} must be one or more names or numbers, not {value!r}")
     return list(dict.fromkeys(map(str, values)))
 
@@ -82,30 +74,20 @@ def _of_type(kind: Any, description: str) -> Callable[[str, Any], Any]:
     return check
 
 
-def _is_positive(value: Any, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool) and 0 < value < math.inf  # type: ignore[operator]
-
-
 def _sizes(name: str, value: Any) -> tuple[int, ...]:
-    if len(values := _listed(value)) not in (1, 3) or not all(_is_positive(each, numbers.Integral) for each in values):
+    if len(values := listed(value)) not in (1, 3) or not all(is_positive(each, numbers.Integral) for each in values):
         raise ValueError(f"--{name} takes one size or three, each a positive whole number, not {value!r}")
     return tuple(map(int, values))
 
 
-def lengths(name: str, value: Any) -> tuple[float, ...]:
-    if len(values := _listed(value)) not in (1, 3) or not all(_is_positive(each, numbers.Real) for each in values):
-        raise ValueError(f"{name} must be one or three positive lengths in millimetres, not {value!r}")
-    return tuple(map(float, values)) * (3 // len(values))
-
-
 def _count(name: str, value: Any) -> int:
-    if not _is_positive(value, numbers.Real):
+    if not is_positive(value, numbers.Real):
         raise ValueError(f"{name} must be a positive number, not {value!r}")
     return int(value)
 
 
 def _window(name: str, value: Any) -> list[float]:
-    values = _listed(value)
+    values = listed(value)
     are_numbers = len(values) == 2 and all(isinstance(each, numbers.Real) for each in values)
     if not are_numbers or not -math.inf < values[0] < values[1] < math.inf:
         raise ValueError(f"--{name} takes the lowest value and then the highest, such as -175 250")
@@ -127,8 +109,8 @@ def _orientation(name: str, value: Any) -> str:
 
 
 def _normalisation(name: str, value: Any) -> str:
-    if value not in _NORMALISATIONS:
-        raise ValueError(f"{name} must be one of {', '.join(_NORMALISATIONS)}, not {value!r}")
+    if value not in list(NORMALISATIONS):
+        raise ValueError(f"{name} must be one of {', '.join(NORMALISATIONS)}, not {value!r}")
     return str(value)
 
 

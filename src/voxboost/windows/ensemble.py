@@ -23,7 +23,7 @@ from voxboost.ops.gpu.heads import HEAD
 from voxboost.ops.gpu.networks import Network
 from voxboost.pending import computing, placeholders
 from voxboost.pending.lazy import Lazy
-from voxboost.windows import replay
+from voxboost.windows import replay, tiling
 from voxboost.windows.folds import Folds
 
 _LOUD = 1000  # far beyond a normalised scan's values, and within float16's
@@ -110,7 +110,7 @@ class Ensemble:
 
         Those in one list can run together. Between lists weights are loaded, so each should cover many windows.
         """
-        reflections = [axes for count in range(len(mirror) + 1) for axes in itertools.combinations(mirror, count)]
+        reflections = tiling.reflections(mirror)
         self._replays.expect(windows * len(reflections) * self._size // len(self._models))
         turns = [[Pass(member, axes) for axes in reflections] for member in range(self._size)]
         return turns if self._folds else [list(itertools.chain(*turns))]

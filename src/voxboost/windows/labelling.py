@@ -92,7 +92,7 @@ def weigh(
     sweep: blending.Sweep, logits: torch.Tensor, regions: Sequence[int] | None, voxels: int, confidence: Confidence
 ) -> None:
     """Adds some planes of a volume of that many `voxels` to its confidence."""
-    is_sigmoid = bool(_checked_regions(regions, logits.shape[-1]))
+    is_sigmoid = bool(checked_regions(regions, logits.shape[-1]))
     confidence.add(logits, is_sigmoid, sweep.ensemble.gives_probabilities, voxels)
 
 
@@ -128,7 +128,7 @@ class _Canvas:
 
     def prepare(self, classes: int) -> bool:
         """Gives whether they are sigmoids."""
-        self._regions = _checked_regions(self._regions, classes)
+        self._regions = checked_regions(self._regions, classes)
         largest = max(self._regions) if self._regions else classes - 1
         if largest > numpy.iinfo(self._labels.dtype).max:
             self._labels = self._labels.astype(numpy.int16 if largest < 2**15 else numpy.int32)
@@ -182,7 +182,7 @@ class _Canvas:
 
 
 def _activated(logits: torch.Tensor, regions: Sequence[int] | None) -> torch.Tensor:
-    return logits.sigmoid_() if _checked_regions(regions, logits.shape[-1]) else logits.softmax(-1)
+    return logits.sigmoid_() if checked_regions(regions, logits.shape[-1]) else logits.softmax(-1)
 
 
 def check_finite(extremes: torch.Tensor, is_half: bool) -> None:
@@ -207,7 +207,7 @@ def region_labels(regions: Any) -> list[int]:
     return list(map(int, labels))
 
 
-def _checked_regions(regions: Sequence[int] | None, classes: int) -> Sequence[int] | None:
+def checked_regions(regions: Sequence[int] | None, classes: int) -> Sequence[int] | None:
     if regions is None:
         return [1] if classes == 1 else None  # the argmax of one class would be all background
     if len(regions) != classes:

@@ -19,7 +19,7 @@ from voxboost.windows import ensemble, labelling
 from voxboost.windows.blending import Progress, Sweep
 from voxboost.windows.evaluation import evaluating
 from voxboost.windows.probabilities import OnDisk
-from voxboost.windows.tiling import Tiling
+from voxboost.windows.tiling import USUAL_OVERLAP, Tiling
 
 
 def segment(
@@ -27,7 +27,7 @@ def segment(
     volume: Any,
     patch: int | Sequence[int],
     *,
-    overlap: float = 0.5,
+    overlap: float = USUAL_OVERLAP,
     mirror: Sequence[int] = (),
     size: Sequence[int] | None = None,
     regions: Sequence[int] | None = None,
@@ -50,14 +50,11 @@ def segment(
             model was accelerated with, or "float32".
     """
     settings = Settings().updated({} if precision is None else {"precision": precision})
-    models, volume, patch = _models(model, settings), _volume(volume), _triple("patch", patch)
+    models, volume, patch = networks_of(model, settings, "segment"), _volume(volume), _triple("patch", patch)
     if precision and any(ensemble.settings_of(each, settings).precision != precision for each in models):
         raise ValueError(f"the model was accelerated with another precision than {precision!r}: accelerate it again")
     placement = labelling.Placement(volume.shape[1:] if size is None else _triple("size", size))
-    if not isinstance(overlap, numbers.Real) or not 0 <= overlap < 1 or min(patch) * (1 - overlap) < 1 < min(patch):
-        raise ValueError(f"overlap must be from 0 to just under 1, and leave a step of a voxel, not {overlap!r}")
-    if not isinstance(mirror, Sequence) or not set(mirror) <= {0, 1, 2} or len(set(mirror)) < len(mirror):
-        raise ValueError(f"mirror must list different axes from 0 to 2, not {mirror!r}")
+    check_windows(patch, overlap, mirror)
     regions = None if regions is None else labelling.region_labels(regions)
     if probabilities is not None:
         files.check_writable(Path(probabilities))
@@ -73,10 +70,18 @@ def segment(
         return torch.from_numpy(labelling.label(sweep, volume, placement, regions, file))
 
 
-def _models(model: Any, settings: Settings) -> list[nn.Module]:
+def check_windows(patch: Sequence[int], overlap: Any, mirror: Any) -> None:
+    if not isinstance(overlap, numbers.Real) or not 0 <= overlap < 1 or min(patch) * (1 - overlap) < 1 < min(patch):
+        raise ValueError(f"overlap must be from 0 to just under 1, and leave a step of a voxel, not {overlap!r}")
+    if not isinstance(mirror, Sequence) or not set(mirror) <= {0, 1, 2} or len(set(mirror)) < len(mirror):
+        raise ValueError(f"mirror must list different axes from 0 to 2, not {mirror!r}")
+
+
+def networks_of(model: Any, settings: Settings, function: str) -> list[nn.Module]:
+    """From what a user has given the function of this name."""
     models = list(model) if isinstance(model, (list, tuple, nn.ModuleList)) else [model]
     if not models or not all(isinstance(each, nn.Module) or graphs.accepts(each) for each in models):
-        raise TypeError(f"segment takes a torch.nn.Module or a list of them, not {type(model).__name__}")
+        raise TypeError(f"{function} takes a torch.nn.Module or a list of them, not {type(model).__name__}")
     return [graphs.enter(each, settings) if isinstance(each, torch.export.ExportedProgram) else each for each in models]
 
 

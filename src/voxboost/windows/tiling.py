@@ -1,11 +1,13 @@
 """Where a patch visits a volume, and how much each of its voxels counts."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+USUAL_OVERLAP = 0.5
 _SIGMA = 1 / 8  # of the patch
 _SLICE_BATCH_VOXELS = 1 << 19  # enough to repay preparing a 2D network's weights
 
@@ -26,7 +28,7 @@ class Tiling(NamedTuple):
             starts.append(
                 [round((length - side) / gaps * i) for i in range(gaps + 1)] if gaps else [centred(length, side)]
             )
-        depth, height, width = (_bell(side) if gaussian else torch.ones(side) for side in patch)
+        depth, height, width = (bell(side) if gaussian else torch.ones(side) for side in patch)
         return cls(starts, depth[:, None, None] * height[:, None] * width)
 
     def over_slices(self, count: int) -> "Tiling":
@@ -46,9 +48,14 @@ class Tiling(NamedTuple):
         return max(range(3), key=lambda axis: size[axis] / self.weights.shape[axis])
 
 
+def reflections(mirror: Sequence[int]) -> list[tuple[int, ...]]:
+    """Every combination of these axes."""
+    return [axes for count in range(len(mirror) + 1) for axes in itertools.combinations(mirror, count)]
+
+
 def centred(length: int, side: int) -> int:
     return -((side - length) // 2)
 
 
-def _bell(side: int) -> torch.Tensor:
+def bell(side: int) -> torch.Tensor:
     return ((torch.arange(side, dtype=torch.float32) - side // 2) / (side * _SIGMA)).square().mul(-0.5).exp()

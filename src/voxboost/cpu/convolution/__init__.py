@@ -91,7 +91,7 @@ def convolve(
             pointwise.convolve(job, weight)
         return y
 
-    isa = machine.host().isa
+    isa = machine.target().isa
     exact = costs.choose(geometry, isa, winograd=False)
     if winograd and isinstance(first, Source) and not first.is_pending and out is None and stems.suits(geometry):
         checks, small = flags_for_rounding(), stems.folded(geometry)
@@ -106,7 +106,7 @@ def convolve(
     if winograd and (half or dtype != weight.dtype == torch.float32):
         channels = [each.volume.shape[1] for each in written]
         choice = sixteen_bits.choose(geometry, choice, [*channels, geometry.groups * geometry.inputs - sum(channels)])
-    is_large = 4 * math.prod(geometry.output_shape) >= LEAST_NARROWED_BYTES and machine.host().converts_float16
+    is_large = 4 * math.prod(geometry.output_shape) >= LEAST_NARROWED_BYTES and machine.target().converts_float16
     narrows = may_narrow and winograd and is_large and dtype == torch.float32
     if narrows := narrows and not choice.is_narrow and epilogue.residual is None:
         y, epilogue = buffers.volume(geometry.output_shape, torch.float16), epilogue._replace(checks_range=True)
@@ -149,7 +149,7 @@ class Upsampled:
 
     def __init__(self, sources: Sequence[Source], weight: Buffer, bias: Buffer | None, geometry: Convolution) -> None:
         self._sources, self._bias, self._geometry = list(map(_with_adjacent_channels, sources)), bias, geometry
-        self._run = _Runner(costs.choose(geometry, machine.host().isa, winograd=False), in_shape(weight, geometry))
+        self._run = _Runner(costs.choose(geometry, machine.target().isa, winograd=False), in_shape(weight, geometry))
 
     @staticmethod
     def suits(geometry: Convolution) -> bool:
@@ -184,7 +184,8 @@ class _Runner:
             sources, weight = list(self._balance.sources(sources)), self._balance.weight
         strides = *(source.volume.strides for source in sources), job.y.strides
         channels = tuple(source.volume.shape[1] for source in sources)
-        launches = forward_plan.forward(job.geometry, self._choice, channels, strides, weight.dtype, threads.count())
+        target = threads.count(), machine.target().isa
+        launches = forward_plan.forward(job.geometry, self._choice, channels, strides, weight.dtype, *target)
         if launches.weight_form not in self._prepared:
             self._prepared[launches.weight_form] = launches.prepared(weight)
         launches(sources, self._prepared[launches.weight_form], job.y, job.epilogue, flags)

@@ -140,7 +140,7 @@ def convolve(expansion: Expansion, projection: Buffer, epilogue: Epilogue) -> Bu
     (batch, _, *size), hidden, outputs = source.volume.shape, len(weight), len(projection)
     y, voxels = buffers.volume((batch, outputs, *size), torch.float32), math.prod(size)
     spec = _Spec(SourceSpec.of(source), hidden, outputs, activation.kind, EpilogueSpec.of(epilogue))
-    panel = microkernel.panel_width(machine.host().isa)
+    panel = microkernel.panel_width(machine.target().isa)
     with draft.noting(method="bottleneck"):
         _convolve(
             spec,

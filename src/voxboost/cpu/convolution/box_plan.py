@@ -38,7 +38,7 @@ class Boxed:
         self.prepared, self._boxes, self._groups, self._scratch = packer, cut, geometry.groups, boxes.total(scratch)
         self.weight_form: Hashable = packer.form
         weights = geometry.groups * packer.blocking.points * geometry.inputs
-        self._work = cut.tiles * weights * ceil_div(geometry.outputs, machine.host().isa.lanes)
+        self._work = cut.tiles * weights * ceil_div(geometry.outputs, machine.target().isa.lanes)
 
     def __call__(self, sources: Sequence[Source], weight: Buffer, y: Buffer, epilogue: Epilogue, flags: Memory) -> None:
         cut = self._boxes
@@ -81,7 +81,7 @@ class Planewise(Boxed):
     def __init__(
         self, geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
     ) -> None:
-        isa, in_pairs = machine.host().isa, choice.in_pairs
+        isa, in_pairs = machine.target().isa, choice.in_pairs
         self._kind: Any = TileProducts if choice.on_matrix_unit else PairProducts if in_pairs else LineProducts
         blocking = blocking_of(geometry, choice.schemes(geometry), *PACKED_CHANNELS, dtype, in_pairs)
         if choice.on_matrix_unit:  # which reads whole vectors of channels
@@ -109,7 +109,7 @@ class Taps(Boxed):
         self, geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
     ) -> None:
         blocking = blocking_of(geometry, choice.schemes(geometry), geometry.inputs, geometry.outputs, dtype)
-        tall, isa = taps.segment_tiles(blocking, machine.host().isa), machine.host().isa
+        tall, isa = taps.segment_tiles(blocking, machine.target().isa), machine.target().isa
         fitting = isa.level2_bytes // 8 // (4 * blocking.methods[0].inputs * boxes.pitches(blocking, isa)[READ])
         most = _box_tiles(geometry, choice, min(fitting, _TAPS_TILES), tall, threads)
         cut = boxes.cut(geometry, blocking, strides, most, tall, is_written=False)

@@ -65,7 +65,7 @@ def cut(
     """
     division, floats = (
         Division(geometry, blocking.schemes, most_tiles, width_unit),
-        pitches(blocking, machine.host().isa),
+        pitches(blocking, machine.target().isa),
     )
     count = ceil_div(division.patches, max(most_tiles // math.prod(division.shape), 1))
     size, steps = ceil_div(division.patches, count), [division.step(side, 2) * floats[side] for side in (READ, WRITTEN)]

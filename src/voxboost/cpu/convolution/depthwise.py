@@ -205,7 +205,10 @@ def cycles(geometry: Convolution, isa: machine.InstructionSet) -> int:
 
 def convolve(x: Buffer, weight: Buffer, y: Buffer, geometry: Convolution, epilogue: Epilogue) -> None:
     schemes, tables, scratch = _tiling(geometry, x.strides, y.strides)
-    spec, lanes = _Spec(schemes, geometry.groups, x.dtype, y.dtype, EpilogueSpec.of(epilogue)), machine.host().isa.lanes
+    spec, lanes = (
+        _Spec(schemes, geometry.groups, x.dtype, y.dtype, EpilogueSpec.of(epilogue)),
+        machine.target().isa.lanes,
+    )
     _convolve(
         spec,
         ceil_div(tables["tiles"], _TASK_TILES),
@@ -223,7 +226,7 @@ def weight_gradient(x: Buffer, gradient: Buffer, geometry: Convolution, result: 
     """Sets the flag if the result is not finite: outputs past the edge count as zeros, and zero times ∞ is NaN."""
     schemes, tables, scratch = _tiling(geometry, x.strides, gradient.strides)
     spec = _Spec(schemes, geometry.groups, x.dtype, gradient.dtype, EpilogueSpec.of(Epilogue()))
-    lanes, slices = machine.host().isa.lanes, min(ceil_div(tables["tiles"], _TASK_TILES), _GRADIENT_SLICES)
+    lanes, slices = machine.target().isa.lanes, min(ceil_div(tables["tiles"], _TASK_TILES), _GRADIENT_SLICES)
     partials, work = (
         strided.zeros((slices, ceil_div(spec.channels, lanes), spec.taps, lanes)),
         gradient.numel() * spec.taps,

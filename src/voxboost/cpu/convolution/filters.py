@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import torch
 
 from voxboost.core.arithmetic import ceil_div
-from voxboost.jit.builder import Builder, Variable
+from voxboost.jit.builder import Builder
+from voxboost.jit.flow import Variable
 from voxboost.jit.values import Pointer, Table, Value
 from voxboost.plan.buffers import Buffer
 from voxboost.plan.kernel import Kernel

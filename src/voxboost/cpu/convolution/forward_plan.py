@@ -45,8 +45,12 @@ def forward(
     strides: tuple[Strides, ...],
     dtype: torch.dtype,
     threads: int,
+    isa: machine.InstructionSet,
 ) -> "_Forward | box_plan.Boxed | staged_plan.Staged":
-    """`channels` and `strides` are those of each source. The output's strides come last."""
+    """`channels` and `strides` are those of each source. The output's strides come last.
+
+    `isa` is the target's, and keeps the launches for different targets apart in the cache.
+    """
     if choice.is_narrow:
         return _Narrow(geometry, choice.narrow_shape(geometry), strides)
     if choice.by_taps:
@@ -59,19 +63,19 @@ def forward(
 
 
 def _weight_floats(geometry: Convolution, choice: Choice) -> int:
-    return costs.weight_floats(geometry, choice.schemes(geometry), machine.host().isa)
+    return costs.weight_floats(geometry, choice.schemes(geometry), machine.target().isa)
 
 
 def _shares_transforms(geometry: Convolution, choice: Choice) -> bool:
     """Where the weights stay in a core's own cache, a few whole tiles at a time move less than a box does."""
-    is_far = 4 * _weight_floats(geometry, choice) > geometry.groups * _NEAR_SHARE * machine.host().isa.level2_bytes
+    is_far = 4 * _weight_floats(geometry, choice) > geometry.groups * _NEAR_SHARE * machine.target().isa.level2_bytes
     return max(choice.tiles) > 1 and is_far and is_packed(geometry, choice)
 
 
 def is_packed(geometry: Convolution, choice: Choice) -> bool:
     """Packing pays when the result stays in cache and several blocks of tiles use it."""
     size = _weight_floats(geometry, choice) * (2 if choice.in_pairs else 4)
-    return costs.fits_cache(size, choice, machine.host().isa)
+    return costs.fits_cache(size, choice, machine.target().isa)
 
 
 class _Forward:
@@ -121,7 +125,7 @@ class _Narrow(_Forward):
 
     def __init__(self, geometry: Convolution, shape: narrow.Shape, strides: tuple[Strides, ...]) -> None:
         super().__init__(geometry, shape.schemes, strides)
-        lanes, voxels = machine.host().isa.lanes, math.prod(direct.extents(shape.schemes)[1])
+        lanes, voxels = machine.target().isa.lanes, math.prod(direct.extents(shape.schemes)[1])
         self.shape = shape
         self.block_tiles = ceil_div(_NARROW_TASK_VOXELS, voxels)
         self.scratch = sum(shape.floats(lanes))
@@ -142,7 +146,7 @@ class _Dense(_Forward):
     ) -> None:
         schemes = choice.schemes(geometry)
         super().__init__(geometry, schemes, strides)
-        isa, groups = machine.host().isa, geometry.groups
+        isa, groups = machine.target().isa, geometry.groups
         tiles, weight_floats = self.tiles, _weight_floats(geometry, choice)
         self.work = tiles * weight_floats // isa.lanes
         packed = is_packed(geometry, choice)

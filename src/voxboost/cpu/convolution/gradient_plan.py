@@ -24,7 +24,7 @@ def weight_gradient(
     geometry: Convolution, strides: tuple[Strides, ...], dtype: torch.dtype, winograd: bool, threads: int
 ) -> "WeightGradient":
     """`strides` are those of each source, and then the output gradient's."""
-    isa = machine.host().isa
+    isa = machine.target().isa
     choice = costs.choose(geometry, isa, winograd, dense_only=True)
     blocking = blocking_of(geometry, choice.schemes(geometry), 64, 64 if geometry.inputs < 128 else 32, dtype)
     sums_fit = costs.fits_cache(4 * planewise_gradient.sum_floats(blocking, isa), choice, isa)
@@ -38,7 +38,7 @@ class WeightGradient:
     slices: int
 
     def __init__(self, geometry: Convolution, blocking: Blocking, tiles: int) -> None:
-        isa, self.blocking, self.groups = machine.host().isa, blocking, geometry.groups
+        isa, self.blocking, self.groups = machine.target().isa, blocking, geometry.groups
         self._blocks = self.groups * blocking.input_blocks * blocking.output_blocks
         self.slice_floats = self._blocks * blocking.taps * blocking.block(isa).size
         self.work = tiles * self.groups * blocking.points * geometry.inputs * ceil_div(geometry.outputs, isa.lanes)
@@ -76,7 +76,7 @@ class _ByBoxes(WeightGradient):
             spec,
             self.slices * self.groups,
             self.work,
-            boxes.total(planewise_gradient.scratch_sizes(self.blocking, layout, machine.host().isa)),
+            boxes.total(planewise_gradient.scratch_sizes(self.blocking, layout, machine.target().isa)),
             sources=addresses(sources, self._boxes.reads),
             writes=self._boxes.writes,
             sizes=layout.as_table(),
@@ -87,7 +87,7 @@ class _ByBoxes(WeightGradient):
 class _ByTiles(WeightGradient):
     def __init__(self, geometry: Convolution, blocking: Blocking, strides: tuple[Strides, ...], threads: int) -> None:
         self._tables = tiling.tables(geometry, blocking.schemes, strides[:-1], strides[-1])
-        isa, tiles, groups = machine.host().isa, self._tables.tiles, geometry.groups
+        isa, tiles, groups = machine.target().isa, self._tables.tiles, geometry.groups
         super().__init__(geometry, blocking, tiles)
         space = dense_gradient.Workspace(blocking, isa)
         limit = max(min(2 * isa.block_bytes // (4 * space.per_tile), 96), 32)

@@ -96,12 +96,12 @@ class Packer:
         """In pairs, values share a scale along `pair_axis`. `is_encoded` is for the matrix unit."""
         self.blocking, self._groups, self._pair_axis = blocking, groups, pair_axis
         self.form = blocking, pair_axis, is_encoded
-        panel = blocking.block(machine.host().isa).panel
+        panel = blocking.block(machine.target().isa).panel
         lengths = _lengths(blocking.inputs, PIECE), _lengths(blocking.outputs, panel)
         self._spec = _Spec(blocking.schemes, blocking.weight_dtype, panel, *lengths, is_encoded)
 
     def __call__(self, weight: Buffer) -> Buffer:
-        blocking, isa = self.blocking, machine.host().isa
+        blocking, isa = self.blocking, machine.target().isa
         block, piece = blocking.block(isa), self._spec.piece.block(isa)
         matrices = self._groups * blocking.output_blocks * blocking.input_blocks * blocking.points
         packed = buffers.empty((matrices * block.size,))

@@ -35,7 +35,7 @@ def blocking_of(
     in_pairs: bool = False,
 ) -> Blocking:
     """Cuts the channels into blocks of about these sizes at most."""
-    isa = machine.host().isa
+    isa = machine.target().isa
     panel = microkernel.panel_width(isa)
     inputs = min(inputs, pairs.MOST_INPUTS) if in_pairs else inputs
     input_block = _block_size(geometry.inputs, inputs, max(packing.PIECE, 2 * isa.lanes if in_pairs else 0))

@@ -191,7 +191,9 @@ def _judge(k: Builder, spec: None, powers: Pointer, tasks: Value, spoilt: Table)
 
 
 def gains_in_pairs(geometry: Convolution) -> bool:
-    return bool(machine.host().isa.pair_multiplier) and min(geometry.inputs, geometry.outputs) >= _LEAST_PAIRED_CHANNELS
+    return (
+        bool(machine.target().isa.pair_multiplier) and min(geometry.inputs, geometry.outputs) >= _LEAST_PAIRED_CHANNELS
+    )
 
 
 def convolve(job: Job, weight: Buffer, spoilt: Buffer | None = None) -> None:
@@ -199,7 +201,7 @@ def convolve(job: Job, weight: Buffer, spoilt: Buffer | None = None) -> None:
 
     Given a flag, it multiplies in pairs, and sets that if a value is not finite or if products cancel.
     """
-    (sources, y, _, epilogue), isa = job, machine.host().isa
+    (sources, y, _, epilogue), isa = job, machine.target().isa
     spec = _Spec(tuple(map(SourceSpec.of, sources)), len(weight), EpilogueSpec.of(epilogue), spoilt is not None)
     space, voxels = _Workspace(spec, isa), math.prod(y.shape[2:])
     fitting = min(max(isa.level2_bytes // 2 // (4 * space.pitch), _MOST_ROWS // 4), _MOST_ROWS)

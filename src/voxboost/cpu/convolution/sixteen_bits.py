@@ -15,7 +15,7 @@ _LEAST_FILLED_SEGMENT = 0.6
 
 def choose(geometry: Convolution, choice: Choice, channels: Sequence[int]) -> Choice:
     """`choice` is that for float32, which stays unless 16 bits are faster. `channels` are those of each source."""
-    isa = machine.host().isa
+    isa = machine.target().isa
     if choice.is_narrow or geometry.inputs < _LEAST_INPUTS:
         return choice
     if isa.uses_matrix_unit and _fills_segments(geometry):

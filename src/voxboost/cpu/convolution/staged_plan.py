@@ -49,7 +49,7 @@ class Staged:
     def __init__(
         self, geometry: Convolution, choice: Choice, strides: tuple[Strides, ...], dtype: torch.dtype, threads: int
     ) -> None:
-        isa, schemes, inputs = machine.host().isa, choice.schemes(geometry), geometry.inputs
+        isa, schemes, inputs = machine.target().isa, choice.schemes(geometry), geometry.inputs
         self._in_pairs, self._chunk = choice.in_pairs, _chunk(choice)
         (block, pitch), panel = _input_block(inputs, choice), microkernel.panel_width(isa)
         self._blocking = blocking = Blocking(schemes, block, panel, block, panel, dtype)
@@ -114,7 +114,7 @@ class Staged:
             gathered += channels
 
     def _multiply(self, weight: Buffer, spectra: Buffer, products: Buffer, sizes: staged.Sizes) -> None:
-        isa, blocking = machine.host().isa, self._blocking
+        isa, blocking = machine.target().isa, self._blocking
         staged.multiply(
             (blocking, self._in_pairs),
             ceil_div(sizes.tiles, sizes.run_tiles) * sizes.outputs // blocking.outputs * self._shares,

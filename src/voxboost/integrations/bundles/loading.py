@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy
 import torch
 from monai import inferers
 from torch import nn
@@ -79,6 +80,9 @@ def _load(path: Path, choices: Choices) -> Recipe:
         is_bundle=True,
         needs_voxel_size=preprocessing.has("Spacingd"),
         may_give_probabilities=ending.activation is None and ending.pick == "argmax",
+        expectation=preprocessing.expectation,
+        overlap=float(numpy.max(pipeline.windows.overlap)),
+        why_no_window="" if pipeline.head else "the bundle gets its labels by steps of its own",
     )
 
 

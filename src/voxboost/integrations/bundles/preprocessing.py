@@ -15,6 +15,8 @@ from voxboost.integrations.bundles.reading import Reading
 from voxboost.integrations.bundles.steps import keys_of, steps_of, stock_name
 from voxboost.integrations.bundles.tracing import Move, Place
 from voxboost.scans import recipes
+from voxboost.scans.expectations import Expectation
+from voxboost.scans.orientation.evidence import anatomical_axes
 from voxboost.scans.scan import Scan, by
 
 
@@ -37,6 +39,18 @@ class Preprocessing:
     @property
     def invertible_steps(self) -> list[Any]:
         return [step for step in steps_of(self.transform) if isinstance(step, transforms.InvertibleTransform)]
+
+    @property
+    def expectation(self) -> Expectation:
+        own = [step for step in steps_of(self.transform) if set(keys_of(step) or self.keys) != {steps.TRUTH}]
+        named = {stock_name(step): step for step in own}
+        turn, resample = named.get("Orientationd"), named.get("Spacingd")
+        codes, lengths = turn and turn.ornt_transform.axcodes, resample and list(resample.spacing_transform.pixdim)
+        return Expectation(
+            orientation="".join(codes) if codes and sorted(anatomical_axes("".join(codes))) == sorted("RAS") else None,
+            spacing=lengths and [each if each > 0 else None for each in (*lengths, lengths[-1], lengths[-1])[:3]],
+            steps=[f"MONAI's step {number}: {steps.in_words(step)}" for number, step in enumerate(own, 1)],
+        )
 
     def image_key(self, data: dict[str, Any]) -> str:
         """That of the network's input."""

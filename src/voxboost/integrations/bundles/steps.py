@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
+import torch
 from monai import transforms
 
 TRUTH = "label"  # MONAI's key for the ground truth, which some bundles load to score themselves
@@ -43,3 +45,24 @@ def writes_files(step: Any) -> bool:
 def excuse_truth(step: Any) -> None:
     if TRUTH in keys_of(step):
         step.allow_missing_keys = True
+
+
+def in_words(step: Any) -> str:
+    """Its class and its plain settings, with those of the transforms that it holds."""
+    holders = (
+        [step, *(each for each in vars(step).values() if isinstance(each, transforms.Transform))]
+        if hasattr(step, "__dict__")
+        else []
+    )
+    settings = {name: _plain(value) for each in holders for name, value in vars(each).items() if name[0] != "_"}
+    listed = (
+        f"{name}={text}" for name, text in settings.items() if text and name not in ("keys", "allow_missing_keys")
+    )
+    return f"{type(step).__name__}({', '.join(listed)})"
+
+
+def _plain(value: Any) -> str | None:
+    value = value.tolist() if isinstance(value, (numpy.ndarray, torch.Tensor)) else value
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(str, parts))}]" if all(parts := list(map(_plain, value))) else None
+    return str(value) if isinstance(value, (int, float, str)) else None

@@ -96,6 +96,7 @@ def load(folder: Path, choices: Choices) -> Recipe:
         for_nnunet=NnunetExport(reader.properties, {"plans.json": plans, "dataset.json": dataset}),
         needs_voxel_size=reader.needs_voxel_size,
         trained_on=reader.trained_on(dataset.get("file_ending")),
+        expectation=prepare.expectation,
         has_own_trainer=not is_planned,
         trainer_files=() if is_planned else trainers.external_source(saved[0].trainer),
     )

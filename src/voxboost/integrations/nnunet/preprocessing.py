@@ -9,6 +9,7 @@ import torch
 from voxboost.integrations.nnunet.plans import Resampling, Unsupported, target_spacing, transposing
 from voxboost.integrations.nnunet.readers import Reader
 from voxboost.scans import recipes
+from voxboost.scans.expectations import NORMALISATIONS, Expectation
 from voxboost.scans.scan import Scan, by
 from voxboost.windows import resizing
 from voxboost.windows.labelling import Placement
@@ -79,6 +80,31 @@ class Preprocessing:
             return recipes.Prepared(torch.zeros(()).expand(len(scan.voxels) + 1, *size), placement, after=after)
         made = channels(mask)
         return recipes.Prepared(torch.stack(made) if len(made) > 1 else made[0][None], placement)
+
+    @property
+    def expectation(self) -> Expectation:
+        planned, order = self._configuration["spacing"], self._forward.order
+        return Expectation(
+            [2 - axis for axis in self._order],
+            spacing=[None, *planned][-3:],
+            unit="units of its training files" if self._reader.plain else "mm",
+            steps=[
+                "First, crop to the box of the voxels that are not zero.",
+                *(f"Normalisation of channel {index}: {self._in_words(index)}." for index in range(len(self._schemes))),
+                f"Last, resample with splines of order {order}. On thick slices, nnU-Net takes the nearest slice.",
+            ],
+        )
+
+    def _in_words(self, index: int) -> str:
+        scheme, known = self._schemes[index], self._intensities[index]
+        if scheme == "CTNormalization":
+            low, high, mean, deviation = (known[key] for key in ("percentile_00_5", "percentile_99_5", "mean", "std"))
+            return f"clip to {low:.9g} and {high:.9g}, subtract {mean:.9g}, and divide by {max(deviation, 1e-8):.9g}"
+        if scheme == "ZScoreNormalization":
+            where = ", only within the mask of non-zero voxels, with its holes filled" if self._masked[index] else ""
+            return NORMALISATIONS["zscore"] + where
+        others = {"RescaleTo01Normalization": NORMALISATIONS["minmax"], "RGBTo01Normalization": "divide by 255"}
+        return others.get(scheme, "none")
 
     def _normalised(self, index: int, values: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         scheme, known = self._schemes[index], self._intensities[index]

@@ -1,0 +1,1 @@
+"""`export`: a network as a static C library that needs no Python."""

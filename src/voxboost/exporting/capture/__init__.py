@@ -1,0 +1,1 @@
+"""Turns one forward pass into a graph in which every node has a kernel."""

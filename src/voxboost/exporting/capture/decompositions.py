@@ -1,0 +1,244 @@
+"""Operators as calls of those that have rules. Each takes aten's arguments, and gives None for a form with a rule."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxboost.core import torch_private
+from voxboost.ops.checks import Declined
+
+Decomposition = Callable[..., Any]
+
+
+def _as_channels(x: Tensor, apply: Callable[[Tensor], Tensor]) -> Tensor:
+    """Applies an operator for a volume's channels to the last axis."""
+    y = apply(x.reshape(1, 1, 1, -1, x.shape[-1]).movedim(-1, 1))
+    return y.movedim(1, -1).reshape(*x.shape[:-1], y.shape[1])
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        return x @ weight.t() + (0 if bias is None else bias)
+    return _as_channels(x, lambda tokens: F.conv3d(tokens, weight[..., None, None, None], bias))
+
+
+def _softmax(x: Tensor, dim: int, *_: Any, dtype: Any = None) -> Tensor | None:
+    if 2 < x.dim() <= 5 and dim % x.dim() == 1:
+        return None
+    return _as_channels(x.movedim(dim, -1), lambda rows: rows.softmax(1)).movedim(-1, dim).contiguous()
+
+
+def _log_softmax(x: Tensor, dim: int, *_: Any, dtype: Any = None) -> Tensor:
+    shifted = x - x.amax(dim, keepdim=True)
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+
+
+def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    total = x.sum(dim, keepdim)
+    return total / (x.numel() // total.numel())
+
+
+def _variance(x: Tensor, dim: Any = None, *rest: Any, correction: Any = None, keepdim: bool = False) -> Tensor:
+    dim, rest = (None, (dim,)) if isinstance(dim, bool) else (dim, rest)
+    is_unbiased, keepdim = (*rest, keepdim)[:2] if rest else (True, keepdim)
+    total = (x - _mean(x, dim, True)).square().sum(dim, keepdim)
+    return total / max(x.numel() // total.numel() - (is_unbiased if correction is None else correction), 0)
+
+
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Tensor:
+    axes = list(range(-len(shape), 0))
+    centred = x - x.mean(axes, keepdim=True)
+    y = centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).contiguous()
+
+
+def _vector_norm(x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    if order not in (None, 1, 2):
+        raise Declined(f"of order {order}")
+    return x.abs().sum(dim, keepdim) if order == 1 else x.square().sum(dim, keepdim).sqrt()
+
+
+def _power(x: Any, exponent: Any) -> Tensor:
+    if isinstance(exponent, Tensor) and exponent.numel() == 1 and exponent.dim() <= getattr(x, "ndim", 0):
+        exponent = exponent.item()
+    if not isinstance(exponent, (int, float)):
+        raise Declined("with a tensor of exponents")
+    if exponent < 0:
+        return x.rsqrt() if exponent == -0.5 else _power(x, -exponent).reciprocal()
+    if exponent % 1:
+        return x.sqrt() if exponent == 0.5 else (x.log() * exponent).exp()
+    if exponent <= 1:
+        return x.clone() if exponent else torch.ones_like(x)
+    square = _power(x, exponent // 2).square()
+    return square * x if exponent % 2 else square
+
+
+def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    x = x if low is None else torch.maximum(x, torch.as_tensor(low, dtype=x.dtype))
+    return x if high is None else torch.minimum(x, torch.as_tensor(high, dtype=x.dtype))
+
+
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    if threshold < 20:  # from there on, the two branches round to the same number
+        raise Declined("with a threshold under 20")
+    return ((x * beta).relu() + (-(x * beta).abs()).exp().log1p()) / beta
+
+
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor | None:
+    return None if scale == input_scale == 1 else (x.relu() + F.elu(-(-x).relu() * input_scale, alpha)) * scale
+
+
+def _weighted(combine: Callable[[Any, Any], Tensor]) -> Decomposition:
+    return lambda x, other, *rest, alpha=1: None if (factor := (*rest, alpha)[0]) == 1 else combine(x, other * factor)
+
+
+def _divide(x: Tensor, other: Any, *, rounding_mode: str | None = None) -> None:
+    if rounding_mode:
+        raise Declined("with rounding")
+
+
+def _pad(x: Tensor, amounts: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor | None:
+    is_spatial = 2 < x.dim() <= 5 and not any(amounts[2 * (x.dim() - 2) :]) and min(amounts, default=0) >= 0
+    if is_spatial and not value:
+        return None
+    for axis, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
+        if mode != "constant":
+            positions = F.pad(torch.arange(x.shape[-axis], dtype=torch.float64)[None, None], (before, after), mode)
+            x = x.index_select(-axis, positions.flatten().long())
+        elif before or after:
+            x = x.narrow(-axis, max(-before, 0), x.shape[-axis] + min(before, 0) + min(after, 0))
+            shapes = ([*x.shape[:-axis], max(length, 0), *x.shape[x.dim() - axis + 1 :]] for length in (before, after))
+            first, last = (x.new_full(shape, value or 0) for shape in shapes)
+            x = torch.cat([first, x, last], -axis)
+    return x.clone()
+
+
+def _reorder(x: Tensor, axes: Sequence[int], order: Callable[[Tensor, int], Tensor]) -> Tensor:
+    for number, axis in enumerate(axes):
+        x = x.index_select(axis, order(torch.arange(x.shape[axis]), number))
+    return x.clone()
+
+
+def _roll(x: Tensor, shifts: Sequence[int], axes: Sequence[int] = ()) -> Tensor:
+    if not axes:
+        return _roll(x.flatten(), shifts, [0]).view(x.shape)
+    return _reorder(x, axes, lambda positions, number: positions.roll(shifts[number]))
+
+
+def _repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
+    sizes = [1] * (len(counts) - x.dim()) + list(x.shape)
+    paired = [size for pair in zip(counts, sizes, strict=True) for size in pair]
+    copies = x.reshape([size for each in sizes for size in (1, each)]).expand(paired)
+    return copies.clone(memory_format=torch.contiguous_format).view(list(map(int.__mul__, counts, sizes)))
+
+
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    *skipped, chosen = indices
+    if chosen is None or chosen.dtype in (torch.bool, torch.uint8) or any(each is not None for each in skipped):
+        raise Declined("by a mask, or along several axes")
+    axis = len(skipped)
+    taken = x.index_select(axis, chosen.flatten() % x.shape[axis])
+    return taken.reshape(*x.shape[:axis], *chosen.shape, *x.shape[axis + 1 :])
+
+
+def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    *batch, _, height, width = x.shape
+    blocks = x.reshape(math.prod(batch), -1, factor, factor, height, width).permute(0, 1, 4, 2, 5, 3)
+    return blocks.clone(memory_format=torch.contiguous_format).view(*batch, -1, height * factor, width * factor)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    **rest: Any,
+) -> Tensor:
+    if dropout or is_causal or rest.get("enable_gqa"):
+        raise Declined("with dropout, a causal mask or grouped queries")
+    scale = rest.get("scale")
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return scores.softmax(-1) @ value
+
+
+def _extreme(reduce: Callable[..., Tensor], pairwise: Callable[..., Tensor]) -> Decomposition:
+    """In place of the indices there is a None, which fails wherever a model reads it."""
+
+    def extreme(x: Tensor, *rest: Any) -> Any:
+        if rest and isinstance(rest[0], Tensor):
+            return pairwise(x, *rest)
+        return (reduce(x, [rest[0]], *rest[1:]), None) if rest else reduce(x, [])
+
+    return extreme
+
+
+def _global_average(x: Tensor, size: Sequence[int]) -> Tensor | None:
+    return x.mean(list(range(-len(size), 0)), keepdim=True) if math.prod(size) == 1 else None
+
+
+def _copy(x: Tensor, *, dtype: torch.dtype | None = None, device: Any = None, **rest: Any) -> Tensor:
+    if dtype not in (None, torch.float32) or torch.device(device or "cpu").type != "cpu":
+        raise Declined(f"with a result in {dtype or x.dtype} on {device or x.device}")
+    return x.clone(memory_format=rest.get("memory_format") or torch.preserve_format)
+
+
+DECOMPOSITIONS: dict[str, Decomposition] = {
+    "add": _weighted(torch.add),
+    "sub": _weighted(torch.sub),
+    "rsub": lambda x, other, *rest, alpha=1: x * -(*rest, alpha)[0] + other,
+    "div": _divide,
+    "reciprocal": lambda x: torch.ones(()) / x,
+    "pow": _power,
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
+    "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
+    "softplus": _softplus,
+    "mish": lambda x: x * _softplus(x).tanh(),
+    "elu": _elu,
+    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha) if alpha != 1 else F.elu(x),
+    "masked_fill": lambda x, mask, value: torch.where(mask, torch.as_tensor(value, dtype=x.dtype), x),
+    "mean": _mean,
+    "var": _variance,
+    "std": lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),
+    "max": _extreme(torch.amax, torch.maximum),
+    "min": _extreme(torch.amin, torch.minimum),
+    **dict.fromkeys(("linalg_vector_norm", "norm"), _vector_norm),
+    **dict.fromkeys(map("adaptive_avg_pool{}d".format, (1, 2, 3)), _global_average),
+    **dict.fromkeys(("softmax", torch_private.SOFTMAX), lambda x, dim, *_, **__: _softmax(x, dim)),
+    "log_softmax": _log_softmax,
+    "layer_norm": _layer_norm,
+    "native_layer_norm": lambda *args: (_layer_norm(*args), None, None),
+    "linear": _linear,
+    "mm": lambda left, right: _linear(left, right.t()),
+    "addmm": lambda bias, left, right, beta=1, alpha=1: _linear(left, right.t()) * alpha + bias * beta,
+    "baddbmm": lambda bias, left, right, beta=1, alpha=1: (left @ right) * alpha + (bias * beta if beta else 0),
+    "scaled_dot_product_attention": _attention,
+    "pad": _pad,
+    "constant_pad_nd": lambda x, amounts, value=0: F.pad(x, amounts, value=value),
+    **{
+        f"{name}_pad{axes}d": lambda x, amounts, mode=mode: F.pad(x, amounts, mode)
+        for name, mode in (("reflection", "reflect"), ("replication", "replicate"))
+        for axes in (1, 2, 3)
+    },
+    "stack": lambda parts, dim=0: torch.cat([each.unsqueeze(dim) for each in parts], dim),
+    "flip": lambda x, axes: _reorder(x, axes, lambda positions, _: positions.flip(0)),
+    "roll": _roll,
+    "repeat": _repeat,
+    "index": _index,
+    "pixel_shuffle": _pixel_shuffle,
+    torch_private.TO_COPY: _copy,
+}

@@ -1,0 +1,1 @@
+"""Runs an ONNX file as a module of torch's operators. Only `reading` needs the `onnx` package."""
