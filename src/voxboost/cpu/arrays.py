@@ -1,6 +1,7 @@
-"""Element-wise functions, reductions and matrix products on float32 buffers of any rank and strides."""
+"""Element-wise functions, gathers, reductions and matrix products on float32 buffers of any rank and strides."""
 
 import math
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -47,6 +48,28 @@ def each(name: str, operands: Sequence[Buffer], shape: Sequence[int]) -> Buffer:
     y = empty_like(max(operands, key=Buffer.numel).expand(*shape), shape)
     with draft.noting(overwritable=(y, operands)):
         strided.launch(_each, (name,), [y, *operands], len(operands) * LINE_FLOATS)
+    return y
+
+
+@Kernel
+def _take(k: Builder, dtypes: tuple[torch.dtype, ...], operands: Table, axes: Table, whole: Pointer) -> None:
+    """`whole` is passed only so that the plan knows all that is read."""
+    for (y, x, offsets), (y_stride, x_stride, offset_stride), count in strided.runs(k, dtypes, operands, axes):
+        is_dense = y_stride.equals(1) & x_stride.equals(1) & offset_stride.equals(0) & (offsets[0] >= 0)
+        in_vectors = is_dense.choose(count - count % k.lanes, 0)
+        for i in k.range(0, in_vectors, k.lanes):
+            (y + i).store((x + offsets[0] + i).load())
+        for i in k.range(in_vectors, count):
+            offset = offsets[i * offset_stride]
+            y[i * y_stride] = (offset < 0).choose(0.0, x[i * x_stride + offset.maximum(0)])
+
+
+def take(x: Buffer, axis: int, indices: Sequence[int | None]) -> Buffer:
+    """These positions along an axis. None stands for zeros."""
+    y = empty_like(x, (*x.shape[:axis], len(indices), *x.shape[axis + 1 :]))
+    offsets = buffers.constant(array("q", [-1 if each is None else each * x.strides[axis] for each in indices]))
+    first = x[(*[slice(None)] * axis, slice(1))]
+    strided.launch(_take, (), [y, first, offsets.view(len(indices), *[1] * (x.dim() - axis - 1))], whole=x)
     return y
 
 

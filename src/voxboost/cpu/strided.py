@@ -38,7 +38,7 @@ def runs(
             position.value = first + count
 
 
-def launch(kernel: Kernel, spec: tuple[object, ...], operands: Sequence[Buffer], scratch_floats: int = 0) -> None:
+def launch(kernel: Kernel, spec: tuple[object, ...], operands: Sequence[Buffer], scratch_floats: int = 0, **others: Any) -> None:
     """For a kernel that walks `runs`. The first operand has the shape, to which the others broadcast."""
     shape = operands[0].shape
     by_axis = zip(shape, *(each.expand(*shape).strides for each in operands), strict=True)
@@ -54,7 +54,7 @@ def launch(kernel: Kernel, spec: tuple[object, ...], operands: Sequence[Buffer],
     total = math.prod(shape)
     table = array("q", [len(axes), total, *(number for axis in axes for number in axis)])
     spec = *spec, *(each.dtype for each in operands)
-    kernel(spec, ceil_div(total, _TASK_ELEMENTS), total, scratch_floats, operands=list(operands), axes=table)
+    kernel(spec, ceil_div(total, _TASK_ELEMENTS), total, scratch_floats, operands=list(operands), axes=table, **others)
 
 
 @Kernel

@@ -59,6 +59,11 @@ def _layer_norm(
     return (y if bias is None else y + bias).contiguous()
 
 
+def _batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    """One overload takes no running statistics."""
+    return torch.native_batch_norm(x, weight, bias, *[None] * (5 - len(rest)), *rest)
+
+
 def _vector_norm(x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     if order not in (None, 1, 2):
         raise Declined(f"of order {order}")
@@ -140,12 +145,14 @@ def _repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
 
 
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    *skipped, chosen = indices
-    if chosen is None or chosen.dtype in (torch.bool, torch.uint8) or any(each is not None for each in skipped):
-        raise Declined("by a mask, or along several axes")
-    axis = len(skipped)
-    taken = x.index_select(axis, chosen.flatten() % x.shape[axis])
-    return taken.reshape(*x.shape[:axis], *chosen.shape, *x.shape[axis + 1 :])
+    chosen = [each for each in indices if each is not None]
+    first = next(axis for axis, each in enumerate(indices) if each is not None)
+    stop = first + len(chosen)
+    if any(each is None or each.dtype in (torch.bool, torch.uint8) for each in indices[first:stop]):
+        raise Declined("by a mask, or along axes that are not neighbours")
+    positions = torch.arange(math.prod(x.shape[first:stop])).view(x.shape[first:stop])[tuple(chosen)]
+    taken = x.flatten(first, stop - 1).index_select(first, positions.flatten())
+    return taken.reshape([*x.shape[:first], *positions.shape, *x.shape[stop:]])
 
 
 def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
@@ -220,6 +227,7 @@ DECOMPOSITIONS: dict[str, Decomposition] = {
     **dict.fromkeys(map("adaptive_avg_pool{}d".format, (1, 2, 3)), _global_average),
     **dict.fromkeys(("softmax", torch_private.SOFTMAX), lambda x, dim, *_, **__: _softmax(x, dim)),
     "log_softmax": _log_softmax,
+    torch_private.BATCH_NORM: _batch_norm,
     "layer_norm": _layer_norm,
     "native_layer_norm": lambda *args: (_layer_norm(*args), None, None),
     "linear": _linear,

@@ -97,19 +97,7 @@ def _join(node: Node, graph: Graph, *parts: Buffer) -> Buffer:
     return y
 
 
-def _taken(x: Buffer, axis: int, indices: Sequence[int | None]) -> Buffer:
-    """With a copy for each run of neighbours. None stands for zeros."""
-    y, start = arrays.empty_like(x, (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])), 0
-    for _, group in itertools.groupby(enumerate(indices), lambda pair: None if pair[1] is None else pair[1] - pair[0]):
-        first, length = indices[start], len(list(group))
-        strided.copy(
-            _along(y, axis, start, length), strided.number(0) if first is None else _along(x, axis, first, length)
-        )
-        start += length
-    return y
-
-
-TAKE.lowering(lambda node, graph, x: _taken(x, *node.attributes))
+TAKE.lowering(lambda node, graph, x: arrays.take(x, *node.attributes))
 EACH.lowering(lambda node, graph, *operands: arrays.each(node.attributes, operands, node.shape))
 PRODUCT.lowering(lambda node, graph, left, right: arrays.multiply(left, right))
 
@@ -127,7 +115,7 @@ def _pad(node: Node, graph: Graph, x: Buffer) -> Buffer:
     for axis, before, after in zip((4, 3, 2), amounts[::2], amounts[1::2], strict=True):
         if before or after:
             size = x.shape[axis]
-            x = _taken(x, axis, [padded_position(position, size, mode) for position in range(-before, size + after)])
+            x = arrays.take(x, axis, [padded_position(position, size, mode) for position in range(-before, size + after)])
     return x
 
 

@@ -46,7 +46,7 @@ def _strides(x: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(1 if size == 1 else next(own) for size in shape)
 
 
-def _fills_its_storage(x: torch.Tensor) -> bool:
+def fills_its_storage(x: torch.Tensor) -> bool:
     span = 1
     for size, stride in sorted(_long_axes(x.shape, x.stride()), key=lambda axis: axis[1]):
         span = span * size if stride == span else -1
@@ -69,14 +69,14 @@ class Tensors:
     def hold(self, x: torch.Tensor, value: Node | None) -> None:
         """For a new result. None marks one that no kernel gives, and so nothing may read."""
         if x.numel():
-            assert value is None or _fills_its_storage(x)
+            assert value is None or fills_its_storage(x)
             self._stored[storage_of(x)] = value and _Stored(value, _strides(x, value.shape))
 
     def write(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """Call it before the target changes. The two have one shape."""
         if target.dtype != torch.float32:
             raise Declined(f"with a result in {target.dtype}")
-        if _fills_its_storage(target):
+        if fills_its_storage(target):
             return self.hold(target, self.whole(source) or self.value(source))
         if not self.is_traced(target):
             memory = target.new_empty(0).set_(target.untyped_storage())

@@ -14,7 +14,7 @@ from voxboost.core.settings import Settings
 from voxboost.core.trees import tensors_in
 from voxboost.exporting.capture.decompositions import DECOMPOSITIONS
 from voxboost.exporting.capture.rules import RULES, Step
-from voxboost.exporting.capture.tensors import Tensors, storage_of
+from voxboost.exporting.capture.tensors import Tensors, fills_its_storage, storage_of
 from voxboost.graph import entrance as graphs
 from voxboost.graph import origins
 from voxboost.ir.nodes import Node
@@ -97,10 +97,11 @@ class _Tracer:
         if first.dtype != torch.float32:
             raise Declined(f"with a result in {first.dtype}")
         if first.numel() and storage_of(first) not in map(storage_of, tensors_in(args)):  # or else it has done nothing
+            first = first if fills_its_storage(first) else first.clone()  # oneDNN may leave spare room
             self.tensors.hold(first, RULES[name](Step(self.tensors, self._settings, first), *args, **kwargs))
         for each in others:
             self.tensors.hold(each, None)
-        return result
+        return (first, *others) if others else first
 
     def _in_place(self, name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
         target: torch.Tensor = args[0]

@@ -137,7 +137,7 @@ def _layer_norm(
 def _gemm(
     a: Tensor, b: Tensor, c: Any = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
 ) -> Tensor:
-    y = F.linear(a.T if transA else a, b if transB else b.T)
+    y = F.linear(a.t() if transA else a, b if transB else b.t())
     y = y if alpha == 1 else y * alpha
     return y if c is None else y + (c if beta == 1 else c * beta)
 
@@ -174,6 +174,7 @@ _CURRENT: dict[str, Operator] = {
     "Flatten": shapes.flatten,
     "Floor": _of_one(torch.floor),
     "Gather": shapes.gather,
+    "GatherND": shapes.gather_points,
     "Gelu": lambda x, *, approximate="none": F.gelu(x, approximate=approximate),
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: x.mean(list(range(2, x.dim())), keepdim=True),

@@ -30,7 +30,7 @@ def _positions(inputs: int, outputs: int, length: float, transform: str, roundin
         "half_pixel": centred,
         "half_pixel_symmetric": centred + inputs / 2 * (1 - outputs / length),
         "pytorch_half_pixel": centred * (outputs > 1),
-        "align_corners": steps * (inputs - 1) / (length - 1 or 1),
+        "align_corners": steps * (inputs - 1) / (outputs - 1 or 1),
         "asymmetric": steps * inputs / length,
         "tf_half_pixel_for_nn": centred + 0.5,
     }

@@ -58,6 +58,12 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return taken.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
 
+def gather_points(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    if batch_dims:
+        raise ValueError("gathering with batch axes is not supported")
+    return x[tuple(indices.to(x.device).unbind(-1))]
+
+
 def scatter(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     if reduction != "none":
         raise ValueError(f"scattering by {reduction} is not supported")
