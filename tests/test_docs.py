@@ -13,14 +13,15 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_example_runs(code):
+def test_example_runs(code, tmp_path, monkeypatch):
     """The README takes a model for granted."""
+    monkeypatch.chdir(tmp_path)
     exec(code, {"__name__": "example", "model": torch.nn.Conv3d(1, 2, 3)})
 
 
 def test_no_example_is_in_a_language_that_no_test_runs():
     languages = {language for page in PAGES for language in re.findall(r"```(\w+)", page.read_text("utf-8"))}
-    assert languages == {"python", "sh", "dockerfile"}
+    assert languages == {"python", "sh", "dockerfile", "c", "cmake"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
