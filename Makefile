@@ -29,7 +29,7 @@ SHORT_SUITE := $(addprefix tests/,platforms core/test_unseen_torch.py launch/tes
 	eager/test_unwatched_code.py eager/test_stocks_layout.py eager/test_saved_tensors.py eager/test_backward_passes.py \
 	eager/test_tape.py eager/test_random_replays.py \
 	graph/test_entrances.py graph/test_torchscript.py modules/test_behaviour.py modules/test_training.py \
-	integrations/test_nnunet_hooks.py)
+	integrations/test_nnunet_hooks.py exporting/test_capture.py)
 
 # The second install is held to the torch that the first chose, which the tests' packages could otherwise replace.
 test-torch: $(BIN)/uv

@@ -12,7 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import libraries
 import numpy
+import onnx_files
 import pytest
 import torch
 import torchscript
@@ -54,6 +56,7 @@ def files(tmp_path_factory):
     for name in ("scan.npy", "target.npy"):
         numpy.save(folder / name, numpy.ones((8, 6, 6), numpy.float32))
     torchscript.script(layer := torch.nn.Conv3d(1, 2, 1)).save(folder / "model.pt")
+    onnx_files.exported(layer, torch.ones(1, 1, 32, 32, 32), folder / "model.onnx", "torchscript")
     torch.save({"state_dict": layer.state_dict()}, folder / "last.ckpt")
     (folder / "nets.py").write_text(NETS)
     (folder / "train.py").write_text(dict(documented("python"))["distributed.md"])
@@ -70,11 +73,17 @@ def test_command(line, files, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("nnUNet_results", "results")
     monkeypatch.setenv("PATH", f"{Path('tools').absolute()}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delitem(sys.modules, "nets", raising=False)
+    libraries.with_one_variant(monkeypatch)
     if program == "make":  # which is what runs the tests
         subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
     elif program == "pip":  # of which `make test-arm` and `make test-windows` do the like
         extras = re.fullmatch(r"install \.(?:\[(\w+)\])?", " ".join(arguments))
         assert not extras[1] or f"\n{extras[1]} = [" in (ROOT / "pyproject.toml").read_text("utf-8")
+    elif program == "cc":
+        assert main(["export", "model.onnx", "--shape", "1,1,32,32,32", "-o", "library"]) == 0
+        numpy.ones(32**3, numpy.float32).tofile("library/in.raw")
+        subprocess.run(line, shell=True, check=True, cwd="library", env={"PATH": os.defpath})
+        assert Path("library/out.raw").stat().st_size == 8 * 32**3
     elif program == "torchrun":
         subprocess.run([sys.executable, "-m", "torch.distributed.run", *arguments], check=True)
     elif arguments[0] == "run":
@@ -82,7 +91,7 @@ def test_command(line, files, tmp_path, monkeypatch, capfd):
         assert capfd.readouterr().out.split() == ["True", *arguments[2:]]
     else:
         assert program == "voxboost" and main(arguments) == 0
-    if "segment" in arguments:
+    if {"segment", "export"} & set(arguments):
         assert Path(arguments[arguments.index("-o") + 1]).exists()
 
 

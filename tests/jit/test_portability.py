@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import altered_machine
+import libraries
 import llvmlite.binding as llvm
 import pytest
 import torch
@@ -164,6 +165,7 @@ def test_every_kernel_compiles_without_unresolved_symbols(name, monkeypatch):
         exercise_every_kernel()
         exercise_inference_kernels()
         exercise_kernels_of_larger_layers()
+        libraries.through_the_graph(libraries.Function(lambda x: (x.flip(1).exp() @ x.mT).sum(2)), torch.ones(2, 3, 4))
         warped = [torch.zeros(shape, requires_grad=True) for shape in [(1, 2, 4, 4, 4), (1, 4, 4, 4, 3)]]
         watching.call(nn.functional.grid_sample, warped, {"align_corners": True}, Settings()).sum().backward()
         with torch.no_grad():

@@ -3,6 +3,7 @@
 import copy
 import sys
 
+import libraries
 import pytest
 import torch
 import torch.nn.functional as F
@@ -95,6 +96,13 @@ def fusions():
     watched(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *torch.randn(3, 2, 20, 8))
 
 
+def arrays_of_any_rank():
+    """Only exports use these."""
+    function = libraries.Function(lambda x: (x.flip(1).tanh() @ x.mT).amax(2))
+    x = torch.randn(2, 7, 19)
+    assert distance(libraries.through_the_graph(function, x), function(x.double())) < 1e-5
+
+
 def test_every_kernel_runs_and_is_right(monkeypatch):
     launched, launch = set(), Kernel.__call__
     monkeypatch.setattr(
@@ -109,6 +117,7 @@ def test_every_kernel_runs_and_is_right(monkeypatch):
         warping,
         bilinear,
         fusions,
+        arrays_of_any_rank,
     ):
         case()
     modules = [module for name, module in sys.modules.items() if name.startswith("voxboost.cpu")]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import libraries
 import nibabel
 import numpy
 import pytest
@@ -141,3 +142,9 @@ def test_run_reaches_a_child_process(folder):
     assert done.returncode == 3, done.stderr.decode(errors="replace")
     operators = json.loads((folder / "report.json").read_bytes())["totals"]
     assert ("convolution", "voxboost") in [(each["operator"], each["runs_on"]) for each in operators]
+
+
+def test_export_runs_the_library_that_it_has_made(tmp_path, monkeypatch):
+    libraries.with_one_variant(monkeypatch)
+    made = voxboost.export(nn.Sequential(nn.Conv3d(1, 3, 1), nn.Sigmoid()), torch.randn(1, 1, 8, 8, 8), tmp_path)
+    assert made.has_run and made.error < 1e-5 and made.archive.exists()

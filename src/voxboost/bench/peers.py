@@ -16,6 +16,7 @@ from voxboost.core import torch_scripts
 from voxboost.plan import allocation
 
 NO_NNCF_TELEMETRY = (("NNCF_CI", "1"),)
+NO_ONNX_RUNTIME_TELEMETRY = (("ORT_DISABLE_TELEMETRY", "1"),)
 
 
 class Setting(NamedTuple):
@@ -79,13 +80,13 @@ def onnx_file(model: nn.Module, inputs: Sequence[torch.Tensor], folder: Path) ->
     return str(path)
 
 
-def _onnxruntime(setting: Setting) -> Callable[..., torch.Tensor]:
+def onnxruntime_function(path: str) -> Callable[..., torch.Tensor]:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(onnx_file(*setting[1:]), options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
@@ -138,7 +139,9 @@ PEERS = {
     "stock-float32": Peer(_float32),
     "inductor": Peer(_inductor),
     "torchscript-optimised": Peer(lambda setting: torch_scripts.optimise_for_inference(setting.model)),
-    "onnxruntime": Peer(_onnxruntime, environment=(("ORT_DISABLE_TELEMETRY", "1"),)),
+    "onnxruntime": Peer(
+        lambda setting: onnxruntime_function(onnx_file(*setting[1:])), environment=NO_ONNX_RUNTIME_TELEMETRY
+    ),
     "openvino": Peer(_openvino),
     INT8: Peer(partial(_openvino, in_int8=True), environment=NO_NNCF_TELEMETRY),
     **{name: Peer(partial(_einsum, name.removeprefix("einsum-"))) for name in EINSUMS},

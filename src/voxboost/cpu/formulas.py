@@ -78,7 +78,9 @@ class _Voxel:
             return (row + channel).load(lanes) if is_wide else self._k.vector(row[0])
         reader = self._readers[number]
         if not is_wide:
-            return self._k.vector(reader.volume[self._voxel])
+            x = self._k.vector(reader.volume[self._voxel])
+            x = reader.pending(self._sample, 0, 1)(x) if reader.pending else x
+            return x.shuffle(x, [0] * self._k.lanes)
         cell = reader.volume + self._voxel * self._spec.channels + channel
         (cell + _PREFETCHED_ELEMENTS).prefetch()
         return reader.pending(self._sample, channel, lanes)(cell.load(lanes)) if reader.pending else cell.load(lanes)

@@ -38,7 +38,9 @@ def runs(
             position.value = first + count
 
 
-def launch(kernel: Kernel, spec: tuple[object, ...], operands: Sequence[Buffer], scratch_floats: int = 0, **others: Any) -> None:
+def launch(
+    kernel: Kernel, spec: tuple[object, ...], operands: Sequence[Buffer], scratch_floats: int = 0, **others: Any
+) -> None:
     """For a kernel that walks `runs`. The first operand has the shape, to which the others broadcast."""
     shape = operands[0].shape
     by_axis = zip(shape, *(each.expand(*shape).strides for each in operands), strict=True)

@@ -71,7 +71,8 @@ def segment(
 
 
 def check_windows(patch: Sequence[int], overlap: Any, mirror: Any) -> None:
-    if not isinstance(overlap, numbers.Real) or not 0 <= overlap < 1 or min(patch) * (1 - overlap) < 1 < min(patch):
+    is_number = isinstance(overlap, numbers.Real)
+    if not is_number or not 0 <= overlap < 1 or min(patch) * (1 - overlap) < 1 < min(patch):
         raise ValueError(f"overlap must be from 0 to just under 1, and leave a step of a voxel, not {overlap!r}")
     if not isinstance(mirror, Sequence) or not set(mirror) <= {0, 1, 2} or len(set(mirror)) < len(mirror):
         raise ValueError(f"mirror must list different axes from 0 to 2, not {mirror!r}")

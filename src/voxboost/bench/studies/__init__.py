@@ -6,6 +6,7 @@ from voxboost.bench.studies.findings import Findings, Inputs
 
 # Imported only when asked for, since each needs other packages.
 _FUNCTIONS = {
+    "export": "exports.run",
     "first-call": "first_calls.run",
     "gpu-host": "gpu_host.run",
     "host": "host.run",

@@ -61,7 +61,8 @@ def _layer_norm(
 
 def _batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
     """One overload takes no running statistics."""
-    return torch.native_batch_norm(x, weight, bias, *[None] * (5 - len(rest)), *rest)
+    running = rest[:-3] or (None, None)
+    return torch.native_batch_norm(x, weight, bias, *running, *rest[-3:])
 
 
 def _vector_norm(x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:

@@ -5,7 +5,6 @@ Their results may have any strides, so the kernels for volumes read them through
 
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -115,7 +114,9 @@ def _pad(node: Node, graph: Graph, x: Buffer) -> Buffer:
     for axis, before, after in zip((4, 3, 2), amounts[::2], amounts[1::2], strict=True):
         if before or after:
             size = x.shape[axis]
-            x = arrays.take(x, axis, [padded_position(position, size, mode) for position in range(-before, size + after)])
+            x = arrays.take(
+                x, axis, [padded_position(position, size, mode) for position in range(-before, size + after)]
+            )
     return x
 
 

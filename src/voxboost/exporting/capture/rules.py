@@ -243,8 +243,8 @@ def _product(step: Step, left: Any, right: Any) -> Node:
     return node(PRODUCT, None, list(map(step.tensors.value, (left, right))), step.result.shape)
 
 
-def _window(rank: int, kernel: Any, stride: Any, padding: Any) -> list[tuple[int, ...]]:
-    return [_spread(kernel, rank, 1), _spread(stride or kernel, rank, 1), _spread(padding, rank, 0)]
+def _window(rank: int, kernel: Any, stride: Any, padding: Any) -> tuple[Any, Any, Any]:
+    return _spread(kernel, rank, 1), _spread(stride or kernel, rank, 1), _spread(padding, rank, 0)
 
 
 @_rule("max_pool{}d", "max_pool{}d_with_indices")

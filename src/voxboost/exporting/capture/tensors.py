@@ -70,7 +70,7 @@ class Tensors:
         """For a new result. None marks one that no kernel gives, and so nothing may read."""
         if x.numel():
             assert value is None or fills_its_storage(x)
-            self._stored[storage_of(x)] = value and _Stored(value, _strides(x, value.shape))
+            self._stored[storage_of(x)] = _Stored(value, _strides(x, value.shape)) if value else None
 
     def write(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """Call it before the target changes. The two have one shape."""

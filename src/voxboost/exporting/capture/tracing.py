@@ -70,12 +70,12 @@ class _Tracer:
         except Declined as reason:
             if is_nested:  # the user knows only the outermost call
                 raise
-            raise self.refuse(f"{operator_names.of_function(operator) or operator} {reason}".strip()) from None
+            raise self.refuse(f"{_name(operator)} {reason}".strip()) from None
         finally:
             self._is_nested = is_nested
 
     def _answer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, given = operator_names.of_function(operator) or "", tensors_in((args, kwargs))
+        name, given = _name(operator), tensors_in((args, kwargs))
         if not any(map(self.tensors.is_traced, given[1:] if name in _READ_NO_VALUES else given)):
             return _constant(operator, name, args, kwargs)
         if "out" in kwargs:
@@ -115,6 +115,11 @@ class _Tracer:
         if target.numel():
             self.tensors.write(target, source)
         return target.copy_(source)
+
+
+def _name(operator: Any) -> str:
+    """Unlike `operator_names`, it tells `rsub` from `sub`. Other libraries' operators keep their namespace."""
+    return str(torch_graphs.schema_of(operator).name).removeprefix("aten::")
 
 
 def _constant(operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -125,7 +125,10 @@ class _Sweep:
     def _add_window(self, volume: Value) -> None:
         f, context, tables, planes = self._f, self._context, self._tables, self._x.size[0]
         for reflection in f.range(tables.flip_count):
-            shared = {"place": self._place, "flips": f.words(data_at(f, tables.flips))[reflection]}
+            shared: dict[str, Index | Pointer] = {
+                "place": self._place,
+                "flips": f.words(data_at(f, tables.flips))[reflection],
+            }
             tasks = self._x.channels * planes
             context.launch(
                 Variant.GATHER, kernels.gather, tasks, volume=volume, x=self._input, is_bad=self._is_bad, **shared

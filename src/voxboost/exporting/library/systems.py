@@ -8,8 +8,8 @@ SEMAPHORE_WORDS = 16  # room for any C library's sem_t
 
 class Linux:
     PAUSES = "sched_yield", "usleep"  # for a waiting thread to call with the number 1
-    _READ_AND_WRITE, _PRIVATE_AND_ANONYMOUS, _HUGE_PAGES = 3, 0x22, 14
-    _MASK_WORDS = 128
+    READ_AND_WRITE, PRIVATE_AND_ANONYMOUS, HUGE_PAGES = 3, 0x22, 14
+    MASK_WORDS = 128
 
     def __init__(self, f: Function) -> None:
         self._f = f
@@ -17,9 +17,9 @@ class Linux:
     def allocate(self, size: Value) -> Value:
         """The address of zeros that fill whole pages, or 0."""
         f = self._f
-        address = f.call_named("mmap", 0, size, self._READ_AND_WRITE, self._PRIVATE_AND_ANONYMOUS, -1, 0, result=WORD)
+        address = f.call_named("mmap", 0, size, self.READ_AND_WRITE, self.PRIVATE_AND_ANONYMOUS, -1, 0, result=WORD)
         with f.when(~address.equals(-1)):
-            f.call_named("madvise", address, size, self._HUGE_PAGES)
+            f.call_named("madvise", address, size, self.HUGE_PAGES)
         return address.equals(-1).choose(0, address)
 
     def free(self, address: Value, size: Value) -> None:
@@ -28,9 +28,9 @@ class Linux:
     def processors(self) -> Value:
         """That this process may run on."""
         f, count = self._f, self._f.variable(0)
-        mask = f.local_words(self._MASK_WORDS)
-        with f.when(f.call_named("sched_getaffinity", 0, 8 * self._MASK_WORDS, mask.address()).equals(0)):
-            for bit in f.range(64 * self._MASK_WORDS):
+        mask = f.local_words(self.MASK_WORDS)
+        with f.when(f.call_named("sched_getaffinity", 0, 8 * self.MASK_WORDS, mask.address()).equals(0)):
+            for bit in f.range(64 * self.MASK_WORDS):
                 count.value += (mask[bit // 64] >> (bit % 64)) & 1
         return count.value
 
@@ -59,20 +59,20 @@ class Linux:
 
 class Windows:
     PAUSES = "SwitchToThread", "Sleep"
-    _COMMIT_AND_RESERVE, _READ_AND_WRITE, _RELEASE = 0x3000, 4, 0x8000
-    _ALL_GROUPS, _FOR_EVER, _LARGEST_COUNT = 0xFFFF, 0xFFFFFFFF, 0x7FFFFFFF
+    COMMIT_AND_RESERVE, READ_AND_WRITE, RELEASE = 0x3000, 4, 0x8000
+    ALL_GROUPS, FOR_EVER, LARGEST_COUNT = 0xFFFF, 0xFFFFFFFF, 0x7FFFFFFF
 
     def __init__(self, f: Function) -> None:
         self._f = f
 
     def allocate(self, size: Value) -> Value:
-        return self._f.call_named("VirtualAlloc", 0, size, self._COMMIT_AND_RESERVE, self._READ_AND_WRITE, result=WORD)
+        return self._f.call_named("VirtualAlloc", 0, size, self.COMMIT_AND_RESERVE, self.READ_AND_WRITE, result=WORD)
 
     def free(self, address: Value, size: Value) -> None:
-        self._f.call_named("VirtualFree", address, 0, self._RELEASE)
+        self._f.call_named("VirtualFree", address, 0, self.RELEASE)
 
     def processors(self) -> Value:
-        return self._f.call_named("GetActiveProcessorCount", self._ALL_GROUPS)
+        return self._f.call_named("GetActiveProcessorCount", self.ALL_GROUPS)
 
     def start_thread(self, handle: Pointer, function: Value, argument: Value) -> Value:
         handle[0] = self._f.call_named("CreateThread", 0, 0, function, argument, 0, 0, result=WORD)
@@ -83,7 +83,7 @@ class Windows:
         self.drop_semaphore(handle)
 
     def make_semaphore(self, semaphore: Pointer) -> Value:
-        semaphore[0] = self._f.call_named("CreateSemaphoreW", 0, 0, self._LARGEST_COUNT, 0, result=WORD)
+        semaphore[0] = self._f.call_named("CreateSemaphoreW", 0, 0, self.LARGEST_COUNT, 0, result=WORD)
         return ~semaphore[0].equals(0)
 
     def drop_semaphore(self, semaphore: Pointer) -> None:
@@ -94,4 +94,4 @@ class Windows:
         self._f.call_named("ReleaseSemaphore", semaphore[0], 1, 0)
 
     def wait(self, semaphore: Pointer) -> None:
-        self._f.call_named("WaitForSingleObject", semaphore[0], self._FOR_EVER)
+        self._f.call_named("WaitForSingleObject", semaphore[0], self.FOR_EVER)

@@ -153,7 +153,8 @@ def label(
         target = labels.cast("int16") + _row_offset(size, 0, corner[0] + depth, corner[1] + height) + corner[2]
         for width, lanes in k.vectors(done[2]):
             weight = (row + spec.features * channel_stride + width).load(lanes)
-            weight = weight.equals(0.0).choose(1.0, weight)  # in the lanes past the row's end
+            # Ones past the row's end. With AVX-512, LLVM 22 gets those lanes wrong if a comparison picks them.
+            weight = weight.shuffle(k.vector(1.0), [lane if lane < lanes else k.lanes for lane in range(k.lanes)])
             for feature in k.range(spec.features):
                 (features + feature * k.lanes).store((row + feature * channel_stride + width).load(lanes) / weight)
             best, chosen = k.variable(k.vector(-math.inf)), k.variable(k.vector(0, "i32"))

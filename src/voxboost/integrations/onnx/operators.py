@@ -122,9 +122,8 @@ def _group_norm(
     x: Tensor, weight: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     """Before opset 21, there is a weight for each group."""
-    return F.group_norm(
-        x, num_groups, *(each.repeat_interleave(x.shape[1] // len(each)) for each in (weight, bias)), epsilon
-    )
+    weight, bias = (each.repeat_interleave(x.shape[1] // len(each)) for each in (weight, bias))
+    return F.group_norm(x, num_groups, weight, bias, epsilon)
 
 
 def _layer_norm(

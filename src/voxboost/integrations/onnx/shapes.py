@@ -34,7 +34,8 @@ def unsqueeze(x: Tensor, axes: Any) -> Tensor:
 
 
 def split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int) -> tuple[Tensor, ...]:
-    return x.split(numbers(split) or max(ceil_div(x.shape[axis], num_outputs), 1), axis)
+    even = max(ceil_div(x.shape[axis], num_outputs), 1)
+    return x.split(numbers(split) or even, axis)
 
 
 def slice_of(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:

@@ -57,7 +57,8 @@ class _Window(NamedTuple):
     def cropped(self, y: Tensor, x: Tensor) -> Tensor:
         """Without the windows that start in the trailing padding, which rounding up can add."""
         axes = zip(x.shape[2:], self.before, self.strides, strict=True)
-        return y[(..., *(slice(ceil_div(size + before, stride)) for size, before, stride in axes))]
+        kept: Any = (..., *(slice(ceil_div(size + before, stride)) for size, before, stride in axes))
+        return y[kept]
 
 
 def _is_same(auto_pad: str) -> bool:
