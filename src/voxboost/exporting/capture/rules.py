@@ -1,5 +1,6 @@
 """The operators that become nodes, by aten's names and with aten's signatures."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -49,7 +50,7 @@ def _rule(*names: str, **bound: Any) -> Callable[[Rule], Rule]:
         for name in names:
             for axes in (1, 2, 3) if "{}" in name else (None,):
                 fixed = {**bound, "rank": axes + 2} if axes else bound
-                RULES[name.format(axes)] = lambda *args, fixed=fixed, **kwargs: rule(*args, **kwargs, **fixed)
+                RULES[name.format(axes)] = functools.partial(rule, **fixed)
         return rule
 
     return enter
@@ -117,16 +118,17 @@ def _frozen_norm(step: Step, x: Any, weight: Any, bias: Any, mean: Any, variance
     return _norm(step, x, weight, bias, Norm("norm", FROZEN, eps), (mean, variance))
 
 
-@_rule("native_group_norm")
-def _group_norm(step: Step, x: Any, weight: Any, bias: Any, *sizes: Any) -> Node:
-    return _norm(step, x, weight, bias, Norm("norm", *sizes[-2:]))
-
-
 @_rule("group_norm")
-def _undecomposed_group_norm(
+def _group_norm(
     step: Step, x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Node:
-    return _group_norm(step, x, weight, bias, groups, eps)
+    return _norm(step, x, weight, bias, Norm("norm", groups, eps))
+
+
+@_rule("native_group_norm")
+def _native_group_norm(step: Step, x: Any, weight: Any, bias: Any, *rest: Any) -> Node:
+    *_, groups, eps = rest
+    return _group_norm(step, x, groups, weight, bias, eps)
 
 
 def _activation(step: Step, x: Any, kind: str, alpha: float = 0.0) -> Node:
@@ -135,18 +137,15 @@ def _activation(step: Step, x: Any, kind: str, alpha: float = 0.0) -> Node:
     return _each(step, x, alpha, name=kind)
 
 
-def _elu(step: Step, x: Any, alpha: float = 1.0, scale: float = 1, input_scale: float = 1) -> Node:
-    assert scale == input_scale == 1
-    return _activation(step, x, "elu", alpha)
-
-
 RULES["relu"] = lambda step, x: _activation(step, x, "relu")
 RULES["silu"] = lambda step, x: _activation(step, x, "silu")
 RULES["leaky_relu"] = lambda step, x, slope=0.01: _activation(step, x, "leaky_relu", slope)
-RULES["gelu"] = lambda step, x, approximate="none": _activation(
-    step, x, "gelu_tanh" if approximate == "tanh" else "gelu"
-)
-RULES["elu"] = _elu
+RULES["elu"] = lambda step, x, alpha=1.0, *_: _activation(step, x, "elu", alpha)  # one with scales is decomposed
+
+
+@_rule("gelu")
+def _gelu(step: Step, x: Any, approximate: str = "none") -> Node:
+    return _activation(step, x, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
 @_rule("prelu")
@@ -165,23 +164,19 @@ def _function(step: Step, *operands: Any, name: str) -> Node:
     if not any(tensors.is_volume(each) and each.dim() == rank for each in operands):
         return _each(step, *operands, name=name)
     batch, channels, *size = whole = step.volume_shape
-    own = [getattr(each, "shape", ()) for each in operands]
-    shapes = [as_volume((*[1] * (rank - len(each)), *each)) for each in own]
-    if name == "add" and shapes == [whole, whole] and all(isinstance(each, torch.Tensor) for each in operands):
-        return node(
-            ADD, None, list(map(tensors.volume, map(torch.Tensor.expand_as, operands, [step.result] * 2))), whole
-        )
-    are_constants = tuple(math.prod(each[2:]) == 1 for each in shapes)
-    are_volumes = [
-        len(each) == rank and (shape[0], *shape[2:]) == (batch, *size) for each, shape in zip(own, shapes, strict=True)
-    ]
-    if channels < _LEAST_FORMULA_CHANNELS or math.prod(size) == 1 or not all(map(max, are_constants, are_volumes)):
+    if name == "add" and all(getattr(each, "shape", None) == step.result.shape for each in operands):
+        return node(ADD, None, list(map(tensors.volume, operands)), whole)
+    if channels < _LEAST_FORMULA_CHANNELS or math.prod(size) == 1:
         return _each(step, *operands, name=name)
-    inputs = [
-        tensors.value(each, shape) if is_constant else tensors.volume(each)
-        for each, shape, is_constant in zip(operands, shapes, are_constants, strict=True)
-    ]
-    return node(MAP, ElementFunction(name, are_constants), inputs, whole)
+    inputs, are_constants = [], []  # a formula's constants have one value for each sample and channel
+    for each in operands:
+        own = getattr(each, "shape", ())
+        shape = as_volume((*[1] * (rank - len(own)), *own))
+        are_constants.append(math.prod(shape[2:]) == 1)
+        if not are_constants[-1] and (len(own), shape[0], *shape[2:]) != (rank, batch, *size):
+            return _each(step, *operands, name=name)
+        inputs.append(tensors.value(each, shape) if are_constants[-1] else tensors.volume(each))
+    return node(MAP, ElementFunction(name, tuple(are_constants)), inputs, whole)
 
 
 for _name in FUNCTIONS:
@@ -215,9 +210,8 @@ def _pad(step: Step, x: Any, amounts: Sequence[int], mode: str = "constant", val
     """Of the spatial axes, by zeros or by the tensor's own values. A convolution that follows takes it over."""
     if not any(amounts):
         return _clone(step, x)
-    pairs = [*zip(amounts[::2], amounts[1::2], strict=True), (0, 0), (0, 0)][: x.dim() - 2]
-    lifted = tuple(amount for pair in _spread(pairs, x.dim(), (0, 0)) for amount in pair)
-    lifted = lifted if x.dim() != 3 else (*lifted[4:], 0, 0, 0, 0)  # a line lies along the width, which comes first
+    six = (*amounts, 0, 0, 0, 0)[:6]
+    lifted = six if x.dim() == 5 else (*six[:2], 0, 0, *six[2:4])  # an image's height is the depth
     return node(PAD, (lifted, mode), [step.tensors.volume(x)], step.volume_shape)
 
 

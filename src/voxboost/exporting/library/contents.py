@@ -3,7 +3,6 @@
 import enum
 import itertools
 import math
-from array import array
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -118,10 +117,8 @@ class Tables:
 
         table: list[int] = []
         for member, offsets in zip(contents.members, self._offsets, strict=True):
-            for entries in (
-                member.entries,
-                member.head.body if member.head and contents.head_features else member.entries,
-            ):
+            for_window = member.head.body if member.head and contents.head_features else member.entries
+            for entries in member.entries, for_window:
                 first = plan(entries, offsets, may_narrow=True)
                 table += *first[:2], *(plan(entries, offsets, may_narrow=False) if first.may_stop else first)[:2]
         self.frame_words = max(self.frame_words, *(each.frame_words for each in planned.values()))
@@ -159,10 +156,7 @@ class Tables:
         reflections = tiling.reflections(window.mirror)
         self.flips = self.data.words(sum(1 << axis for axis in axes) for axes in reflections)
         self.flip_count = len(reflections)
-        heads = [each.head for each in contents.members if each.head and contents.head_features]
-        columns = (
-            [torch.stack([each.bias for each in heads]).mean(0)[:, None], *(each.weight for each in heads)]
-            if heads
-            else []
-        )
-        self.head = self.data.shared(torch.cat(columns, 1).numpy() if heads else array("f", [0]))
+        self.head = 0
+        if heads := [each.head for each in contents.members if each.head and contents.head_features]:
+            bias = torch.stack([each.bias for each in heads]).mean(0)
+            self.head = self.data.shared(torch.cat([bias[:, None], *(each.weight for each in heads)], 1).numpy())
