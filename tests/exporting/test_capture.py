@@ -1,5 +1,6 @@
 """Each operator that an export takes, against stock, and the refusal of the others."""
 
+import inspect
 import math
 import random
 
@@ -24,7 +25,8 @@ def assigned(x):
     y[:, 1:7] = x
     y[:, 7:] += x[:, :2].sigmoid()
     y[0, :, ::2].mul_(3)
-    return y
+    y[:, [0, 2]] = x[:, :2]
+    return y.scatter(1, torch.ones(1, 1, 2, 2, 2, dtype=torch.int64), 7)
 
 
 def changed_through_a_view(x):
@@ -69,6 +71,12 @@ CASES = {
     "upsampling": lambda x: sum(F.interpolate(x, (7, 9, 8), mode=m) for m in ("nearest", "nearest-exact", "trilinear")),
     "fractional scales": lambda x: F.interpolate(x, scale_factor=(1.7, 2.5, 1.0), mode="trilinear"),
     "lines": lambda x: F.conv_transpose1d(F.conv1d(x[0, 0], constant(3, 5, 2), None, 1, "same"), x[0, 0, :3], None, 2),
+    "gates": lambda x: (1 - x.sigmoid()) * x + F.glu(x, 1).repeat(1, 2, 1, 1, 1) + F.logsigmoid(x) + F.celu(x, -2),
+    "thresholds": lambda x: torch.where(x > 0.5, x, F.softplus(x)) + F.threshold(x, -0.25, 2) + 2**x,
+    "vectors": lambda x: x @ constant(6) + x[0, 0, 0, 0] @ x[1, 1, 1, 1] + x.norm(math.inf, -1) + x.max(-1)[0],
+    "both moments": lambda x: torch.stack([*torch.var_mean(x, (2, 4)), *torch.std_mean(x, (2, 4), correction=0)]),
+    "wide averages": lambda x: F.avg_pool2d(x[0, :, :, :2, :1], 3, 1, 1),
+    "by constants": lambda x: x[..., constant(6) > 0].sum() + x.gather(1, constant(2, 3, 4, 5, 6).argsort(1)),
     "computed weights": lambda x: F.conv3d(x, x[:, :, :1, :1, :1]),
     **{each.__name__: each for each in (assigned, changed_through_a_view, reusing_a_constant)},
 }  # fmt: skip
@@ -86,7 +94,9 @@ def test_operators_give_stocks_result(case, after_a_layer):
     assert y.shape == expected.shape and error(y, expected) < 1e-5 and torch.equal(x, given)
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if FUNCTIONS[name].__code__.co_argcount == 1])
+@pytest.mark.parametrize(
+    "name", [name for name in FUNCTIONS if len(inspect.signature(FUNCTIONS[name]).parameters) == 1]
+)
 def test_functions_are_accurate_over_the_whole_range(name):
     sizes = torch.cat(
         [torch.logspace(-44, 38.5, 3000), torch.linspace(0, 100, 3000), torch.tensor([math.inf, math.nan])]
@@ -139,14 +149,18 @@ REFUSED = {
     "cumsum": catching,
     "fft_fftn": torch.fft.fftn,
     "argmax": lambda x: x.argmax(1),
-    "gt": lambda x: x * (x > 0),
+    "gt against zero": lambda x: x * (x > 0),
+    "ge against zero or another tensor": lambda x: torch.where(x >= F.max_pool3d(x, 3, 1, 1), x, 0),
+    "on torch.bool": lambda x: x[x > 1],
+    "gather on torch.int64": lambda x: x.gather(1, x.max(1, True)[1]),
+    "softmax in this form": lambda x: x.sum().softmax(0),
     "to with a result in torch.float64": lambda x: x.double(),
     "bool, which hands": lambda x: x if x.sum() else -x,
     "numpy, which hands": lambda x: x + float(x.numpy().mean()),
     "tolist, which hands": lambda x: x + x.flatten().tolist()[0],
     "with random numbers": lambda x: x + torch.randn(x.shape),
     "dropout": lambda x: F.dropout(x, training=True),
-    "on indices or statistics": lambda x: x[..., 0] * F.max_pool3d(x, 1, return_indices=True)[1][..., 0],
+    "mul on torch.int64": lambda x: x[..., 0] * F.max_pool3d(x, 1, return_indices=True)[1][..., 0],
     "add with out=": lambda x: torch.add(x, 1, out=torch.empty(x.shape)),
 }
 

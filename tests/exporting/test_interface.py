@@ -171,11 +171,17 @@ def test_a_library_that_differs_from_the_model_is_not_written(tmp_path, one_vari
     assert not list(tmp_path.iterdir())
 
 
+def test_a_blank_example_hides_no_difference(tmp_path, one_variant):
+    calls = iter(range(1, 9))
+    with pytest.raises(ValueError, match="differs from the model"):
+        voxboost.export(Function(lambda x: x * next(calls)), torch.zeros(2, 3), tmp_path)
+
+
 def test_only_an_earlier_exports_files_are_replaced(library, monkeypatch):
     before = {path: path.read_bytes() for path in library.iterdir()}
     arguments = {"labels": NAMES, "normalisation": "*/ none \\", "spacing": [1, 2, 0.5], "orientation": "LPS"}
     voxboost.export(network(), X, library, **arguments)
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"^cannot write \S+model.a: No space"):
         patch.setattr(archive, "write", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left on device")))
         voxboost.export(network(), X, library)
     assert {path: path.read_bytes() for path in library.iterdir()} == before
@@ -191,6 +197,7 @@ def test_only_an_earlier_exports_files_are_replaced(library, monkeypatch):
     [
         ({"name": "my model"}, "must be a letter"),
         ({"name": "pthread"}, "clash"),
+        ({"name": "stdio"}, "clash"),
         ({"target": "macos"}, "linux-arm64"),
         ({"precision": "int8"}, "precision must be"),
         ({"folder": __file__}, "is not a folder"),

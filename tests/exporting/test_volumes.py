@@ -15,9 +15,13 @@ import voxboost
 from voxboost.bench import nnunet_folders as folders
 from voxboost.bench import stand_ins
 from voxboost.cli import main
+from voxboost.integrations.bundles import loading
 from voxboost.integrations.nnunet import folder as nnunet_folder
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("one_variant")]
+
+TURN = {"_target_": "Orientationd", "keys": "image", "axcodes": "SAR"}
+SPACING = {"_target_": "Spacingd", "keys": "image", "pixdim": [1, 1, 2]}
 
 
 def network(classes, *ending, kind=nn.Conv3d):
@@ -110,3 +114,20 @@ def test_a_bundles_header_lists_its_steps(tmp_path, capsys):
     assert "INPUT_SHAPE {1, 1, 16, 16, 16}" in header and 'ORIENTATION "RAS"' in header and "MODEL_SPACING" in header
     assert "not as MONAI does" in capsys.readouterr().err
     assert "ScaleIntensityd(minv=-1.0, maxv=1.0" in header
+
+
+@pytest.mark.parametrize(
+    ("steps", "orientation", "spacing"),
+    [
+        ([TURN, SPACING], "SAR", [1, 1, 2]),
+        ([SPACING, TURN], "SAR", None),
+        ([SPACING | {"pixdim": 2}, TURN], "SAR", [2, 2, 2]),
+        ([TURN, SPACING, {"_target_": "Transposed", "keys": "image", "indices": [0, 3, 2, 1]}], None, None),
+    ],
+)
+def test_a_bundles_spacing_and_orientation_are_stated_only_if_no_later_step_changes_them(
+    steps, orientation, spacing, tmp_path
+):
+    bundle = stand_ins.segmentation_bundle(tmp_path / "bundle", classes=3, width=8, patch=16, before=steps)
+    expectation = loading.load(bundle / "configs" / "inference.json", loading.Choices()).expectation
+    assert (expectation.orientation, expectation.spacing) == (orientation, spacing)

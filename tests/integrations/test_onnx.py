@@ -92,10 +92,18 @@ def random_resize(rng, rank):
     rounding = rng.choice(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
     attributes = {"mode": rng.choice(["nearest", "linear"]), "nearest_mode": rounding}
     node = helper.make_node("Resize", ["x", "", "s"], ["y"], coordinate_transformation_mode=transform, **attributes)
+    if rng.random() < 0.5:
+        node.input[2:] = "", "s"
+        return node, {"s": [1, 2, *(rng.randint(2, 20) for _ in range(rank))]}
     return node, {"s": [1.0, 1.0, *(rng.choice([0.5, 1.0, 2.0, 2.0, 4.0]) for _ in range(rank))]}
 
 
-@pytest.mark.parametrize("make", [random_window, random_resize])
+def random_pad(rng, rank):
+    node = helper.make_node("Pad", ["x", "p"], ["y"], mode=rng.choice(["constant", "edge", "reflect", "wrap"]))
+    return node, {"p": [amount for _ in "ab" for amount in (0, 0, *(rng.randint(-1, 1) for _ in range(rank)))]}
+
+
+@pytest.mark.parametrize("make", [random_window, random_resize, random_pad])
 def test_random_nodes_match_onnx_runtime(make, tmp_path):
     for seed in range(150):
         rng = random.Random(seed)

@@ -14,6 +14,10 @@ _PARTIAL = re.compile(r"\.partial-[0-9a-f]{8}(\..*)?")
 _HOLDER = ".folder"
 
 
+class _WriteError(OSError):
+    """It names its file, so others that were being written with that one pass it on."""
+
+
 def check_writable(path: Path) -> None:
     """For use before long work."""
     if path.is_dir():
@@ -68,8 +72,10 @@ def replacing(path: Path) -> Iterator[Path]:
             yield partial
             os.fsync(file.fileno())  # a full disk may show only now
         partial.replace(path)
+    except _WriteError:
+        raise
     except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+        raise _WriteError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         partial.unlink(missing_ok=True)
 

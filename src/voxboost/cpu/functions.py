@@ -1,6 +1,8 @@
 """Element-wise functions on vectors of float32, by torch's names for them."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 
 from voxboost.cpu.activation import activate, exp_of_negative, expm1_of_negative, normal_distribution, sigmoid
@@ -50,6 +52,10 @@ def _erf(x: Value) -> Value:
     return (abs(x) < _SMALL_ERF_ARGUMENT).choose(near_zero, normal_distribution(x * math.sqrt(2)) * 2 - 1)
 
 
+def _compared(compare: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    return compare(a, b).choose(a.code.coerce(1.0, a.type), 0.0)
+
+
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": Value.__add__,
     "sub": Value.__sub__,
@@ -57,6 +63,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "div": Value.__truediv__,
     "maximum": lambda a, b: a.either_nan(b).choose(a + b, a.maximum(b)),
     "minimum": lambda a, b: a.either_nan(b).choose(a + b, a.minimum(b)),
+    **{name: functools.partial(_compared, getattr(operator, name)) for name in ("gt", "ge", "lt", "le")},
     "where": lambda mask, a, b: mask.equals(0.0).choose(b, a),
     "neg": Value.__neg__,
     "abs": Value.__abs__,

@@ -36,7 +36,9 @@ def export(
     orientation: str | None = None,
     normalisation: str | None = None,
 ) -> Exported:
-    """Writes the network as a static C library, with a header and an example. The model is left as it was.
+    """Writes the network as a static C library, with a header and an example.
+
+    The model runs a few times on PyTorch, in evaluation mode, and is then put back in its own mode.
 
     Args:
         model: A network that takes one float32 tensor, or a list of them to average.

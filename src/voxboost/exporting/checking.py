@@ -1,6 +1,7 @@
 """Compares what has been made with the model, before anything is written."""
 
 import ctypes
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -40,7 +41,7 @@ def stock_result(models: Sequence[nn.Module], x: torch.Tensor) -> torch.Tensor:
     return torch.stack([each.as_subclass(torch.Tensor) for each in results]).float().mean(0)
 
 
-def results_of_library(contents: Contents, members: Sequence[Member], x: torch.Tensor) -> Iterator[torch.Tensor]:
+def _results_of_library(contents: Contents, members: Sequence[Member], x: torch.Tensor) -> Iterator[torch.Tensor]:
     """Loads the very object files, and runs each set of kernels that this processor can."""
     with compiler.lock:
         machine = replace(contents.target.plainest_machine, for_linker=False)
@@ -63,7 +64,7 @@ def results_of_library(contents: Contents, members: Sequence[Member], x: torch.T
             raise ValueError(f"the library cannot be checked: {MESSAGES[Status(status)]}")
 
 
-def result_of_graphs(contents: Contents, x: torch.Tensor) -> torch.Tensor:
+def _result_of_graphs(contents: Contents, x: torch.Tensor) -> torch.Tensor:
     """On this machine's own kernels, for a library that cannot run here."""
 
     def run(network: Network, may_narrow: bool = True) -> torch.Tensor:
@@ -76,11 +77,21 @@ def result_of_graphs(contents: Contents, x: torch.Tensor) -> torch.Tensor:
     return torch.stack(list(map(run, contents.members))).mean(0).view(contents.output_shape)
 
 
-def error_of(results: Sequence[torch.Tensor], expected: torch.Tensor, precision: str) -> float:
-    """As a share of the largest expected value. Raises if it is more than rounding."""
+def error_of(
+    contents: Contents, members: Sequence[Member], x: torch.Tensor, expected: torch.Tensor, each_set: bool
+) -> float:
+    """As a share of the largest expected value, with `each_set` of kernels or the fastest. Raises if it is large."""
+    if contents.target.is_here:
+        results = list(itertools.islice(_results_of_library(contents, members, x), None if each_set else 1))
+    else:
+        results = [_result_of_graphs(contents, x)]
+    if not results:
+        raise ValueError("the library cannot be checked, since it has no kernels for this processor")
     peak = float(expected.abs().max()) or 1.0
     error = float(torch.stack([(each - expected).abs().max() for each in results]).max()) / peak
-    if not error <= _TOLERANCES[precision]:
-        advice = "Try float32" if precision == "half" else "It may keep state, or read its input outside PyTorch"
+    if not error <= _TOLERANCES[contents.precision]:
+        advice = (
+            "Try float32" if contents.precision == "half" else "It may keep state, or read its input outside PyTorch"
+        )
         raise ValueError(f"the exported network differs from the model by {error:.2g} of its largest result. {advice}")
     return error

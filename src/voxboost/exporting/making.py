@@ -12,7 +12,7 @@ from voxboost.core import kinds
 from voxboost.core.messages import cause, counted
 from voxboost.core.settings import Settings
 from voxboost.eager import watching
-from voxboost.exporting import checking, sources, targets
+from voxboost.exporting import checking, sources
 from voxboost.exporting.capture import tracing
 from voxboost.exporting.library import objects
 from voxboost.exporting.library.contents import Contents, Tables, Window
@@ -54,7 +54,7 @@ class Exported(NamedTuple):
 
 
 def make(request: Request, warn: Callable[[str], None], tell: Callable[[str], None] = lambda stage: None) -> Exported:
-    x, precision = request.example, request.settings.precision
+    x = request.example
     with _as_for_inference(request.models):
         tell("Tracing the model")
         contents, description, expected = _contents(request, warn)
@@ -62,13 +62,18 @@ def make(request: Request, warn: Callable[[str], None], tell: Callable[[str], No
         tables = Tables(contents)
         members = objects.compile_all(contents, tables)
         tell("Checking the result")
-        has_run = contents.target.name == targets.own_name()
-        results = (
-            checking.results_of_library(contents, members, x) if has_run else [checking.result_of_graphs(contents, x)]
-        )
-        error = checking.error_of(list(results), expected, precision)
+        error = checking.error_of(contents, members, x, expected, each_set=True)
+        # The example may be blank, and then shows little.
+        with _blaming_the_model(x):
+            expected = checking.stock_result(request.models, noise := _noise(x, seed=2))
+        if expected.isfinite().all():
+            error = max(error, checking.error_of(contents, members, noise, expected, each_set=False))
     request.paths.write(sources.header(contents, description), members, sources.example(contents))
-    return Exported(*request.paths, error, has_run, tables.weight_bytes)
+    return Exported(*request.paths, error, contents.target.is_here, tables.weight_bytes)
+
+
+def _noise(like: torch.Tensor, seed: int) -> torch.Tensor:
+    return torch.randn(like.shape, dtype=like.dtype, generator=torch.Generator().manual_seed(seed))
 
 
 @contextlib.contextmanager
@@ -97,8 +102,7 @@ def _blaming_the_model(x: torch.Tensor) -> Iterator[None]:
 def _contents(request: Request, warn: Callable[[str], None]) -> tuple[Contents, Description, torch.Tensor]:
     """With stock's result for the example."""
     x, description = request.example, request.description
-    # Not the example, so that the check would show any value that has wrongly become a constant.
-    noise = torch.randn(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(1))
+    noise = _noise(x, seed=1)  # not what is checked, so that a value that has wrongly become a constant shows
     with _blaming_the_model(x):
         traces = [tracing.trace(model, noise, request.settings) for model in request.models]
         expected = checking.stock_result(request.models, x)

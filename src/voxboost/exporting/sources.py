@@ -106,12 +106,13 @@ def _preparation(contents: Contents, expectation: Expectation) -> Iterator[str]:
         yield _lines(f"Orientation: indices grow along the {towards}.", "  ")
     else:
         stored = ", ".join("xyz"[axis] for axis in expectation.axes)
-        yield _lines(f"Orientation: that of its training files, whose {stored} are the depth, height and width.", "  ")
+        files = f"that of its training files, whose {stored} are the depth, height and width"
+        yield _lines(f"Orientation: {files}, unless a step below turns them.", "  ")
     if expectation.spacing:
         lengths = " x ".join(f"{length:g}" if length else "0 (the scan's own)" for length in expectation.spacing)
         yield _lines(f"Spacing: {lengths} {expectation.unit}, along the depth, height and width.", "  ")
     else:
-        yield _lines("Spacing: not recorded, so that of its training scans.", "  ")
+        yield _lines("Spacing: that of its training scans, unless a step below changes it.", "  ")
     for step in expectation.steps or ["Normalisation: not recorded, so as in its training."]:
         yield _lines(step, "  ")
 

@@ -20,6 +20,10 @@ class Target(NamedTuple):
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def is_here(self) -> bool:
+        return self.name == own_name()
+
     def machines(self, precision: str) -> list[Machine]:
         """The widest first. AMX is left out, since a library may not ask for it on the whole process's behalf."""
         sets = (AVX512_VNNI if precision == "half" else AVX512, AVX2, SSE) if self.is_x86 else (NEON,)

@@ -12,8 +12,12 @@ from voxboost.exporting import archive, sources
 from voxboost.exporting.library.objects import Member
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
-# With _create or _destroy, or in capitals with _OK, these name something in the C library.
-_TAKEN = re.compile(r"pthread(_\w+)?|sem|timer|thrd|tss|mtx|cnd|memfd|epoll|[frwx]", re.IGNORECASE)
+# The C library has these as a header, or with _create or _destroy, or in capitals with _OK.
+_TAKEN = re.compile(
+    r"std[a-z]+|assert|ctype|errno|features|float|limits|locale|malloc|math|memory|signal|string|time|unistd"
+    r"|pthread(_\w+)?|sem|timer|thrd|tss|mtx|cnd|memfd|epoll|[frwx]",
+    re.IGNORECASE,
+)
 _LONGEST_SOURCE = 1 << 24
 
 

@@ -38,6 +38,8 @@ def load(name: str, weights: Path | None = None) -> nn.Module:
         checkpoints.check_weights(model, path)
         return model
     if not _FACTORY.fullmatch(name):
+        if path.suffix.lower() == ".onnx":
+            raise ValueError(f"there is no file {name}")
         raise ValueError(f"{name} is neither a model file nor module:factory")
     model = _build(name)
     if weights:

@@ -47,7 +47,7 @@ def export(
         is_winograd = all(ensemble.settings_of(each).winograd for each in recipe.models)
         request = making.Request(
             [each.float() for each in recipe.models],
-            torch.randn(shape, dtype=torch.float32, generator=torch.Generator().manual_seed(0)),
+            torch.rand(shape, dtype=torch.float32, generator=torch.Generator().manual_seed(0)),
             *(paths, system, Settings(is_winograd, precision=options.precision or "float32")),
             description=Description(
                 recipe.title, expectation, [each[0].upper() + each[1:] for each in notes], recipe.why_no_window

@@ -12,6 +12,7 @@ from voxboost.core import torch_private
 from voxboost.ops.checks import Declined
 
 Decomposition = Callable[..., Any]
+_MOST_MOVED = 1 << 24  # values, by a table that has a word for each
 
 
 def _as_channels(x: Tensor, apply: Callable[[Tensor], Tensor]) -> Tensor:
@@ -49,6 +50,18 @@ def _variance(x: Tensor, dim: Any = None, *rest: Any, correction: Any = None, ke
     return total / max(x.numel() // total.numel() - (is_unbiased if correction is None else correction), 0)
 
 
+def _deviation(*args: Any, **kwargs: Any) -> Tensor:
+    return _variance(*args, **kwargs).sqrt()
+
+
+def _with_mean(spread: Decomposition) -> Decomposition:
+    def both(x: Tensor, dim: Any = None, *rest: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        first = spread(x, dim, *rest, **kwargs)
+        return first, _mean(x, None if isinstance(dim, bool) else dim).reshape(first.shape)
+
+    return both
+
+
 def _layer_norm(
     x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
@@ -66,14 +79,18 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
 
 
 def _vector_norm(x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    if order == math.inf:
+        return x.abs().amax(dim or [], keepdim)
     if order not in (None, 1, 2):
         raise Declined(f"of order {order}")
     return x.abs().sum(dim, keepdim) if order == 1 else x.square().sum(dim, keepdim).sqrt()
 
 
 def _power(x: Any, exponent: Any) -> Tensor:
-    if isinstance(exponent, Tensor) and exponent.numel() == 1 and exponent.dim() <= getattr(x, "ndim", 0):
+    if isinstance(x, Tensor) and isinstance(exponent, Tensor) and exponent.numel() == 1 and exponent.dim() <= x.dim():
         exponent = exponent.item()
+    if isinstance(x, (int, float)) and x > 0:
+        return (exponent * math.log(x)).exp()
     if not isinstance(exponent, (int, float)):
         raise Declined("with a tensor of exponents")
     if exponent < 0:
@@ -98,7 +115,7 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 
 
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor | None:
-    return None if scale == input_scale == 1 else (x.relu() + F.elu(-(-x).relu() * input_scale, alpha)) * scale
+    return None if scale == input_scale == 1 else (x.relu() + ((-(-x).relu() * input_scale).exp() - 1) * alpha) * scale
 
 
 def _weighted(combine: Callable[[Any, Any], Tensor]) -> Decomposition:
@@ -150,7 +167,7 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     first = next(axis for axis, each in enumerate(indices) if each is not None)
     stop = first + len(chosen)
     if any(each is None or each.dtype in (torch.bool, torch.uint8) for each in indices[first:stop]):
-        raise Declined("by a mask, or along axes that are not neighbours")
+        return _moving(lambda whole: torch.ops.aten.index(whole, indices), x)
     positions = torch.arange(math.prod(x.shape[first:stop])).view(x.shape[first:stop])[tuple(chosen)]
     taken = x.flatten(first, stop - 1).index_select(first, positions.flatten())
     return taken.reshape([*x.shape[:first], *positions.shape, *x.shape[stop:]])
@@ -176,19 +193,37 @@ def _attention(
     scale = rest.get("scale")
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
     if mask is not None:
+        if mask.dtype == torch.bool and not mask.any(-1).all():
+            raise Declined("with a row that is all masked")
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     return scores.softmax(-1) @ value
 
 
-def _extreme(reduce: Callable[..., Tensor], pairwise: Callable[..., Tensor]) -> Decomposition:
-    """In place of the indices there is a None, which fails wherever a model reads it."""
+def _extreme(pairwise: Callable[..., Tensor]) -> Decomposition:
+    return lambda x, other=None, *_: pairwise(x, other) if isinstance(other, Tensor) else None
 
-    def extreme(x: Tensor, *rest: Any) -> Any:
-        if rest and isinstance(rest[0], Tensor):
-            return pairwise(x, *rest)
-        return (reduce(x, [rest[0]], *rest[1:]), None) if rest else reduce(x, [])
 
-    return extreme
+def _moving(move: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+    """For a function that only moves the sources' values about. Running it on their positions shows how."""
+    counts = [each.numel() for each in sources]
+    if sum(counts) > _MOST_MOVED:
+        raise Declined("on so many values")
+    numbered = (
+        each.view(source.shape) for each, source in zip(torch.arange(sum(counts)).split(counts), sources, strict=True)
+    )
+    positions = move(*numbered)
+    return torch.cat([each.flatten() for each in sources]).index_select(0, positions.flatten()).view(positions.shape)
+
+
+def _index_put(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Tensor:
+    if accumulate:
+        raise Declined("with accumulation")
+    return _moving(lambda whole, part: torch.ops.aten.index_put(whole, indices, part), x, values)
+
+
+def _scatter(x: Tensor, dim: int, indices: Tensor, values: Any) -> Tensor:
+    values = values if isinstance(values, Tensor) else torch.full(indices.shape, values, dtype=x.dtype)
+    return _moving(lambda whole, part: whole.scatter(dim, indices, part), x, values)
 
 
 def _global_average(x: Tensor, size: Sequence[int]) -> Tensor | None:
@@ -215,15 +250,20 @@ DECOMPOSITIONS: dict[str, Decomposition] = {
     "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
     "softplus": _softplus,
+    "log_sigmoid": lambda x: -_softplus(-x),
+    "glu": lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid(),
+    "threshold": lambda x, limit, value: torch.where(x <= limit, torch.tensor(value, dtype=x.dtype), x),
     "mish": lambda x: x * _softplus(x).tanh(),
     "elu": _elu,
     "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha) if alpha != 1 else F.elu(x),
     "masked_fill": lambda x, mask, value: torch.where(mask, torch.as_tensor(value, dtype=x.dtype), x),
     "mean": _mean,
     "var": _variance,
-    "std": lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),
-    "max": _extreme(torch.amax, torch.maximum),
-    "min": _extreme(torch.amin, torch.minimum),
+    "std": _deviation,
+    "var_mean": _with_mean(_variance),
+    "std_mean": _with_mean(_deviation),
+    "max": _extreme(torch.maximum),
+    "min": _extreme(torch.minimum),
     **dict.fromkeys(("linalg_vector_norm", "norm"), _vector_norm),
     **dict.fromkeys(map("adaptive_avg_pool{}d".format, (1, 2, 3)), _global_average),
     **dict.fromkeys(("softmax", torch_private.SOFTMAX), lambda x, dim, *_, **__: _softmax(x, dim)),
@@ -232,8 +272,10 @@ DECOMPOSITIONS: dict[str, Decomposition] = {
     "layer_norm": _layer_norm,
     "native_layer_norm": lambda *args: (_layer_norm(*args), None, None),
     "linear": _linear,
+    "mv": lambda matrix, vector: (matrix * vector).sum(-1),
+    "dot": lambda left, right: (left * right).sum(),
     "mm": lambda left, right: _linear(left, right.t()),
-    "addmm": lambda bias, left, right, beta=1, alpha=1: _linear(left, right.t()) * alpha + bias * beta,
+    "addmm": lambda bias, left, right, beta=1, alpha=1: (left @ right) * alpha + (bias * beta if beta else 0),
     "baddbmm": lambda bias, left, right, beta=1, alpha=1: (left @ right) * alpha + (bias * beta if beta else 0),
     "scaled_dot_product_attention": _attention,
     "pad": _pad,
@@ -248,6 +290,9 @@ DECOMPOSITIONS: dict[str, Decomposition] = {
     "roll": _roll,
     "repeat": _repeat,
     "index": _index,
+    "index_put": _index_put,
+    "gather": lambda x, dim, indices, **_: _moving(lambda whole: whole.gather(dim, indices), x),
+    "scatter": _scatter,
     "pixel_shuffle": _pixel_shuffle,
     torch_private.TO_COPY: _copy,
 }

@@ -24,6 +24,8 @@ from voxboost.ops.max_pooling import POOL
 from voxboost.ops.norms import FROZEN_STATISTICS, NORMALIZE, STATISTICS, Frozen, Norm
 from voxboost.ops.softmax import SOFTMAX
 
+THRESHOLDS = "gt", "ge", "lt", "le"
+_LEAST_THRESHOLD = 1e-3
 _LEAST_FORMULA_CHANNELS = 4  # fewer would leave most of a vector idle
 
 
@@ -83,7 +85,7 @@ def _convolution(
     else:
         call = convolution.conv3d.bind(*operands, dilation, groups)
     layer = Layer(convolution.geometry_for(call), step.settings.winograd, step.settings.precision == "half")
-    inputs = step.tensors.volume(x), step.tensors.value(weight), step.tensors.optional(bias)
+    inputs = step.tensors.volume(x), step.tensors.value(weight), step.tensors.if_given(bias)
     return node(CONVOLVE, layer, inputs, step.volume_shape)
 
 
@@ -97,12 +99,12 @@ def _plain_convolution(
 
 
 def _norm(step: Step, x: Any, weight: Any, bias: Any, norm: Norm, running: Sequence[Any] = ()) -> Node:
-    volume, shape, optional = step.tensors.volume(x), (len(x), 2, x.shape[1]), step.tensors.optional
+    volume, shape, if_given = step.tensors.volume(x), (len(x), 2, x.shape[1]), step.tensors.if_given
     if norm.groups == FROZEN:
-        known = Node(FROZEN_STATISTICS, tuple(map(optional, running)), Frozen("norm", len(x)), shape, torch.float64, 0)
+        known = Node(FROZEN_STATISTICS, tuple(map(if_given, running)), Frozen("norm", len(x)), shape, torch.float64, 0)
     else:
         known = Node(STATISTICS, (volume,), norm, shape, torch.float64, 0)
-    return node(NORMALIZE, norm, [volume, known, optional(weight), optional(bias), None], volume.shape)
+    return node(NORMALIZE, norm, [volume, known, if_given(weight), if_given(bias), None], volume.shape)
 
 
 @_rule("batch_norm", "native_batch_norm", is_over_batch=True)
@@ -179,8 +181,16 @@ def _function(step: Step, *operands: Any, name: str) -> Node:
     return node(MAP, ElementFunction(name, tuple(are_constants)), inputs, whole)
 
 
+def _threshold(step: Step, x: Any, limit: Any, *, name: str) -> Node:
+    """Winograd's rounding would tell equal values apart, and so their difference from zero."""
+    is_number = not step.tensors.is_traced(limit) and torch.as_tensor(limit).numel() == 1
+    if not is_number or abs(limit) < _LEAST_THRESHOLD:
+        raise Declined("against zero or another tensor")
+    return _each(step, x, limit, name=name)
+
+
 for _name in FUNCTIONS:
-    _rule(_name, name=_name)(_function)
+    _rule(_name, name=_name)(_threshold if _name in THRESHOLDS else _function)
 
 
 @_rule("clone")
@@ -222,12 +232,12 @@ def _softmax(step: Step, x: Any, *_: Any) -> Node:
 
 
 @_rule("sum", name="add")
-@_rule("amax", name="maximum")
-@_rule("amin", name="minimum")
+@_rule("amax", "max", name="maximum")
+@_rule("amin", "min", name="minimum")
 def _reduce(step: Step, x: Any, dim: Any = None, keepdim: bool = False, *, name: str, dtype: Any = None) -> Node:
     """Its shape has the reduced axes in any case, since those of size 1 do not count."""
     x = x if x.dim() else x[None]
-    axes = tuple(sorted(axis % x.dim() for axis in dim or range(x.dim())))
+    axes = tuple(sorted(axis % x.dim() for axis in ([dim] if isinstance(dim, int) else dim or range(x.dim()))))
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     return node(REDUCE, (name, axes), [step.tensors.value(x)], shape)
 
@@ -263,21 +273,22 @@ def _adaptive_max_pool(step: Step, x: Any, size: Any, *, rank: int) -> Node:
     return node(POOL, where, [step.tensors.volume(x)], step.volume_shape)
 
 
-def _resample(step: Step, x: Any, call: Any) -> Node:
-    attributes = resampling.Resampling(call.operator.label, resampling.request_of(call))
+def _resample(step: Step, x: Any, request: resampling.Request) -> Node:
+    attributes = resampling.Resampling(request.method, request)
     return node(resampling.RESAMPLE, attributes, [step.tensors.volume(x)], step.volume_shape)
 
 
 @_rule("avg_pool{}d")
 def _average(step: Step, x: Any, kernel: Any, stride: Any = (), padding: Any = 0, *rest: Any, rank: int) -> Node:
-    return _resample(
-        step, x, resampling.avg_pool3d.bind(_lifted(x, rank), *_window(rank, kernel, stride, padding), *rest)
-    )
+    call = resampling.avg_pool3d.bind(_lifted(x, rank), *_window(rank, kernel, stride, padding), *rest)
+    where = windows.sliding(call.input, call.kernel_size, call.stride, call.padding, 1, call.ceil_mode)
+    request = resampling.Request("average", where, call.count_include_pad, (call.divisor_override or 0,))
+    return _resample(step, x, request)
 
 
 @_rule("adaptive_avg_pool{}d")
 def _adaptive_average(step: Step, x: Any, size: Any, *, rank: int) -> Node:
-    return _resample(step, x, resampling.adaptive_avg_pool3d.bind(_lifted(x, rank), step.volume_shape[2:]))
+    return _resample(step, x, resampling.Request("area", windows.adaptive(_lifted(x, rank), step.volume_shape[2:])))
 
 
 _NEAREST_EXACT = {axes: operator_names.of_function(each) for axes, each in torch_graphs.NEAREST_EXACT.items()}
@@ -293,6 +304,7 @@ def _upsample(step: Step, x: Any, size: Any, *rest: Any, mode: str, rank: int = 
     rank, sizes = x.dim(), step.volume_shape[2:]
     given = (None, _spread(scales, rank, 1)) if scales and all(scales) and len(scales) == rank - 2 else (sizes, None)
     call = resampling.interpolate.bind(_lifted(x, rank), *given, mode, align_corners)
-    if tuple(resampling.request_of(call).where.output_size) != sizes or not resampling.ignores_layout(call):
+    request = resampling.request_of(call)
+    if tuple(request.where.output_size) != sizes or not resampling.ignores_layout(call):
         raise Declined("with a scale that barely changes the size, for which PyTorch's own layouts disagree")
-    return _resample(step, x, call)
+    return _resample(step, x, request)

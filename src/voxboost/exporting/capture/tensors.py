@@ -19,6 +19,7 @@ _LEAST_COLLAPSED = 1 << 12  # elements of a constant, from which one that repeat
 class _Stored(NamedTuple):
     node: Node
     strides: tuple[int, ...]  # stock's, for the node's shape
+    dtype: torch.dtype = torch.float32  # stock's. A mask's node has zeros and ones.
 
 
 def node(primitive: Primitive, attributes: Hashable, inputs: Sequence[Node | None], shape: Sequence[int]) -> Node:
@@ -70,12 +71,12 @@ class Tensors:
         """For a new result. None marks one that no kernel gives, and so nothing may read."""
         if x.numel():
             assert value is None or fills_its_storage(x)
-            self._stored[storage_of(x)] = _Stored(value, _strides(x, value.shape)) if value else None
+            self._stored[storage_of(x)] = _Stored(value, _strides(x, value.shape), x.dtype) if value else None
 
     def write(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """Call it before the target changes. The two have one shape."""
-        if target.dtype != torch.float32:
-            raise Declined(f"with a result in {target.dtype}")
+        if target.dtype != torch.float32 or (self.is_traced(source) and source.dtype != torch.float32):
+            raise Declined(f"from {source.dtype} to {target.dtype}")
         if fills_its_storage(target):
             return self.hold(target, self.whole(source) or self.value(source))
         if not self.is_traced(target):
@@ -88,7 +89,7 @@ class Tensors:
         return None
 
     def _found(self, x: torch.Tensor) -> _Stored:
-        if (stored := self._stored[storage_of(x)]) is None or x.dtype != torch.float32:
+        if (stored := self._stored[storage_of(x)]) is None or x.dtype != stored.dtype:
             raise Declined(f"on {'indices or statistics' if stored is None else x.dtype}")
         return stored
 
@@ -96,7 +97,7 @@ class Tensors:
         """The node that it shows all of, in order. Their shapes may differ by axes of size 1."""
         if not self.is_traced(x):
             return None
-        value, strides = self._found(x)
+        value, strides, _ = self._found(x)
         is_same = _long_axes(x.shape, x.stride()) == _long_axes(value.shape, strides)
         return value if is_same and not x.storage_offset() else None
 
@@ -116,10 +117,10 @@ class Tensors:
             return self._constant(x.reshape(shape))
         if (value := self.whole(x)) and value.shape == shape:
             return value
-        value, strides = self._found(x)
+        value, strides, _ = self._found(x)
         return node(VIEW, View(strides, shape, _strides(x, shape), int(x.storage_offset())), [value], shape)
 
-    def optional(self, x: torch.Tensor | None) -> Node | None:
+    def if_given(self, x: torch.Tensor | None) -> Node | None:
         return None if x is None else self.value(x)
 
     def volume(self, x: torch.Tensor) -> Node:

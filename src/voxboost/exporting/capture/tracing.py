@@ -13,12 +13,12 @@ from voxboost.core.messages import printable
 from voxboost.core.settings import Settings
 from voxboost.core.trees import tensors_in
 from voxboost.exporting.capture.decompositions import DECOMPOSITIONS
-from voxboost.exporting.capture.rules import RULES, Step
+from voxboost.exporting.capture.rules import RULES, THRESHOLDS, Step
 from voxboost.exporting.capture.tensors import Tensors, fills_its_storage, storage_of
 from voxboost.graph import entrance as graphs
 from voxboost.graph import origins
 from voxboost.ir.nodes import Node
-from voxboost.ops.checks import Declined
+from voxboost.ops.checks import Declined, require
 
 _READ_NO_VALUES = {"zero", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
 _READ_NO_VALUES |= {f"{name}_like" for name in ("empty", "full", "ones", "zeros")}
@@ -82,19 +82,32 @@ class _Tracer:
             raise Declined("with out=")
         if name.endswith("_") and torch.Tag.inplace_view not in operator.tags:
             return self._in_place(name.removesuffix("_"), args, kwargs)
-        with self.watching():
-            if name in DECOMPOSITIONS and (result := DECOMPOSITIONS[name](*args, **kwargs)) is not None:
-                return result
-            if name not in RULES and (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
-                return result
+        others = {each.dtype for each in given if self.tensors.is_traced(each)} - {torch.float32}
+        if others and (name in RULES or name in DECOMPOSITIONS) and name not in ("where", "masked_fill"):
+            raise Declined(f"on {others.pop()}")
+        if (result := self._decomposed(operator, name, args, kwargs)) is not None:
+            return result
         if name in ("batch_norm", "native_batch_norm", "instance_norm") and args[3] is not None and args[5]:
             raise Declined("in training mode: call .eval() before the model is saved")
         return self._by_rule(operator, name, args, kwargs) if name in RULES else _view(operator, args, kwargs)
 
+    def _decomposed(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """By us or by torch, or else None."""
+        try:
+            with self.watching():
+                result = DECOMPOSITIONS[name](*args, **kwargs) if name in DECOMPOSITIONS else None
+        except (IndexError, RuntimeError, TypeError):
+            operator(*args, **kwargs)  # stock raises its own error, if the call is at fault
+            raise Declined("in this form") from None
+        if result is None and name not in RULES:
+            with self.watching():
+                result = operator.decompose(*args, **kwargs)
+        return None if result is NotImplemented else result
+
     def _by_rule(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
         first, *others = result if isinstance(result, (tuple, list)) else [result]
-        if first.dtype != torch.float32:
+        if first.dtype != (torch.bool if name in THRESHOLDS else torch.float32):
             raise Declined(f"with a result in {first.dtype}")
         if first.numel() and storage_of(first) not in map(storage_of, tensors_in(args)):  # or else it has done nothing
             first = first if fills_its_storage(first) else first.clone()  # oneDNN may leave spare room
@@ -136,7 +149,8 @@ def _view(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise Declined("")
     result, sources = operator(*args, **kwargs), set(map(storage_of, tensors_in(args)))
     for each in result if isinstance(result, (tuple, list)) else [] if result is None else [result]:
-        if not (isinstance(each, torch.Tensor) and each.layout is torch.strided and storage_of(each) in sources):
+        is_plain = isinstance(each, torch.Tensor) and each.layout is torch.strided and not each.is_neg()
+        if not (is_plain and storage_of(each) in sources):
             raise Declined("")
     return result
 
@@ -172,7 +186,8 @@ def trace(model: nn.Module, x: torch.Tensor, settings: Settings) -> Trace:
             raise Unsupported("the model's first result is not a tensor that depends on its input")
         with torch_versions.without_function_modes():
             try:
+                require(y.dtype == torch.float32)
                 result = tensors.whole(y) or tensors.value(y)
-            except Declined as reason:
-                raise Unsupported(f"there is no kernel that gives the model's result, which rests {reason}") from None
+            except Declined:
+                raise Unsupported(f"there is no kernel for the model's result, which is in {y.dtype}") from None
         return Trace(tensors, result, tuple(y.shape), len(tensors_in(results)) - 1)

@@ -189,7 +189,8 @@ class Contexts:
                 system.post(context.part(_Field.BEGUN))
             f.call(function, own.address())
             for _ in f.range(threads - 1):
-                system.wait(context.part(_Field.ENDED))
+                with f.when(~system.try_to_take(context.part(_Field.BEGUN))):  # a helper that is late is not waited for
+                    system.wait(context.part(_Field.ENDED))
             f.give()
 
     def _evaluate(self) -> None:

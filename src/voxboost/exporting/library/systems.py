@@ -51,6 +51,10 @@ class Linux:
     def post(self, semaphore: Pointer) -> None:
         self._f.call_named("sem_post", semaphore.address())
 
+    def try_to_take(self, semaphore: Pointer) -> Value:
+        """Without waiting. Gives whether it could."""
+        return self._f.call_named("sem_trywait", semaphore.address()).equals(0)
+
     def wait(self, semaphore: Pointer) -> None:
         has_it = self._f.variable(0)
         for _ in self._f.until(has_it, 1):  # a signal's handler interrupts it
@@ -92,6 +96,9 @@ class Windows:
 
     def post(self, semaphore: Pointer) -> None:
         self._f.call_named("ReleaseSemaphore", semaphore[0], 1, 0)
+
+    def try_to_take(self, semaphore: Pointer) -> Value:
+        return self._f.call_named("WaitForSingleObject", semaphore[0], 0).equals(0)
 
     def wait(self, semaphore: Pointer) -> None:
         self._f.call_named("WaitForSingleObject", semaphore[0], self.FOR_EVER)

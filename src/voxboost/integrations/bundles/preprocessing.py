@@ -1,6 +1,7 @@
 """Runs a bundle's own pre-processing on a scan that voxboost has read."""
 
 import functools
+import re
 import threading
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from voxboost.scans import recipes
 from voxboost.scans.expectations import Expectation
 from voxboost.scans.orientation.evidence import anatomical_axes
 from voxboost.scans.scan import Scan, by
+
+_KEEPS_AXES = re.compile("Intensity|Crop|Padd|Type|Tensor|Device|ChannelFirst|Items")
 
 
 class Preprocessing:
@@ -43,8 +46,20 @@ class Preprocessing:
     @property
     def expectation(self) -> Expectation:
         own = [step for step in steps_of(self.transform) if set(keys_of(step) or self.keys) != {steps.TRUTH}]
-        named = {stock_name(step): step for step in own}
-        turn, resample = named.get("Orientationd"), named.get("Spacingd")
+        names = [stock_name(step) or "" for step in own]
+
+        def last(name: str, *harmless: str) -> Any:
+            """That step, unless a later one may undo what it does."""
+            changing = [i for i, each in enumerate(names) if each not in harmless and not _KEEPS_AXES.search(each)]
+            return own[changing[-1]] if changing and names[changing[-1]] == name else None
+
+        turn, resample = last("Orientationd", "Spacingd"), last("Spacingd")
+        if (
+            not resample
+            and (before := last("Spacingd", "Orientationd"))
+            and len(set(before.spacing_transform.pixdim)) == 1
+        ):
+            resample = before
         codes, lengths = turn and turn.ornt_transform.axcodes, resample and list(resample.spacing_transform.pixdim)
         return Expectation(
             orientation="".join(codes) if codes and sorted(anatomical_axes("".join(codes))) == sorted("RAS") else None,

@@ -23,16 +23,20 @@ _ROUNDINGS: dict[str, Callable[[Any], Any]] = {
 
 @functools.lru_cache(256)
 def _positions(inputs: int, outputs: int, length: float, transform: str, rounding: str | None) -> _Positions:
-    """`length` is the input's times the scale, which need not be whole."""
-    steps = numpy.arange(outputs, dtype=numpy.float64)
-    centred = (steps + 0.5) * inputs / length - 0.5
+    """`length` is the input's times the scale, which need not be whole.
+
+    ONNX Runtime works in float32, and that decides which voxel is nearest where two are equally near.
+    """
+    real: Any = numpy.float32 if rounding else numpy.float64
+    steps, scale = numpy.arange(outputs, dtype=real), real(length / inputs)
+    centred = (steps + 0.5) / scale - 0.5
     known = {
         "half_pixel": centred,
         "half_pixel_symmetric": centred + inputs / 2 * (1 - outputs / length),
         "pytorch_half_pixel": centred * (outputs > 1),
         "align_corners": steps * (inputs - 1) / (outputs - 1 or 1),
-        "asymmetric": steps * inputs / length,
-        "tf_half_pixel_for_nn": centred + 0.5,
+        "asymmetric": steps / scale,
+        "tf_half_pixel_for_nn": (steps + 0.5) / scale,
     }
     if transform not in known or rounding not in (None, *_ROUNDINGS):
         raise ValueError(f"resizing by {transform if transform not in known else rounding} is not supported")

@@ -54,8 +54,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis %= x.dim()
     if not indices.dim():
         return x.select(axis, int(indices))
-    chosen = indices.flatten().long().to(x.device)
-    taken = x.index_select(axis, torch.where(chosen < 0, chosen + x.shape[axis], chosen))
+    taken = x.index_select(axis, _counted_from_the_start(indices.flatten(), x, axis))
     return taken.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
 
@@ -71,12 +70,29 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "no
     return x.index_put(tuple(indices.to(x.device).unbind(-1)), updates)
 
 
+def _counted_from_the_start(indices: Tensor, x: Tensor, axis: int) -> Tensor:
+    return torch.where(indices < 0, indices + x.shape[axis], indices).long().to(x.device)
+
+
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return x.gather(axis, _counted_from_the_start(indices, x, axis))
+
+
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+    if reduction != "none":
+        raise ValueError(f"scattering by {reduction} is not supported")
+    return x.scatter(axis, _counted_from_the_start(indices, x, axis), updates)
+
+
 def pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Tensor:
     pads, pairs = numbers(pads), [(0, 0)] * x.dim()
     for axis, pair in zip(
         numbers(axes) or range(x.dim()), zip(pads, pads[len(pads) // 2 :], strict=False), strict=True
     ):
         pairs[axis] = pair
+    if mode != "constant" and min(pads) < 0:  # ONNX crops first, and torch last
+        x = F.pad(x, [min(amount, 0) for pair in reversed(pairs) for amount in pair])
+        pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
     if mode == "constant":
         while len(pairs) > 3 and pairs[0] == (0, 0):
             del pairs[0]
