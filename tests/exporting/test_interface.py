@@ -25,7 +25,7 @@ VOLUME = torch.randn(1, 21, 9, 30, generator=torch.Generator().manual_seed(3))
 
 def network():
     torch.manual_seed(1)
-    layers = nn.Conv3d(1, 16, 1), nn.InstanceNorm3d(16), nn.ReLU(), nn.Conv3d(16, 3, 1)
+    layers = nn.Conv3d(1, 16, 1), nn.InstanceNorm3d(16), nn.ReLU(), nn.Conv3d(16, 16, 3, 1, 1), nn.Conv3d(16, 3, 1)
     return nn.Sequential(*layers).requires_grad_(False)
 
 
@@ -45,7 +45,7 @@ def library(whole_library, tmp_path):
 
 
 def assert_is_right(folder, *threads, **options):
-    assert error(result_from_c(folder, X, *threads, **options), network()(X)) < 1e-5
+    assert error(result_from_c(folder, X, *threads, **options), network()(X)) < 1e-4
     assert torch.equal(
         labels_from_c(folder, VOLUME, *threads, **options), voxboost.segment(network(), VOLUME, 16).float()
     )
