@@ -27,7 +27,12 @@ def test_every_3d_network_of_monai_is_listed():
     assert [kind.__name__ for kind in spatial if not issubclass(kind, listed)] == []
 
 
-@pytest.mark.parametrize("name", MONAI)
+SLOW_TO_COMPILE = "AHNet", "DiNTS", "EfficientNetBN"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW_TO_COMPILE else []) for name in MONAI]
+)
 @pytest.mark.filterwarnings("ignore")
 def test_monai(name, monkeypatch):
     check_monai(name, monkeypatch)

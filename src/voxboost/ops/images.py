@@ -158,8 +158,8 @@ def _pooling(rank: int, operator: Any, changes: dict[str, Any], *args: Any, **kw
     given = {name: getattr(call, name) for name in units.keys() & call._fields}
     if "stride" in given and (given["stride"] is None or given["stride"] in ([], ())):
         given["stride"] = given["kernel_size"]
-    spread = {name: spread(value, rank, units[name]) for name, value in given.items()}
-    call = call._replace(input=_volume(call.input, rank), **spread)
+    for_volumes = {name: spread(value, rank, units[name]) for name, value in given.items()}
+    call = call._replace(input=_volume(call.input, rank), **for_volumes)
     return Lifted(call, rank, _is_channels_first(call.input, rank))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import operator
 import os
 import shutil
 import statistics
@@ -22,8 +23,8 @@ from voxboost.bench.studies.processes import temporary_folder
 from voxboost.exporting.api import export
 from voxboost.integrations import model_files
 
-METHOD = "The sides take turns, two calls in a row each. A figure is the median of the turns' second calls."
-_TURNS, _SLOW_TURNS, _STARTS = 7, 2, 5
+METHOD = "The sides take turns, and the second of two calls in a row counts. Times and ratios are medians."
+_TURNS, _SLOW_TURNS, _STARTS = 15, 2, 3
 _RECLAIMED_SECONDS = 5  # after which a virtual machine may have handed idle memory back to its host
 # Runs once at its start and once for each line of its input, and answers each run with a line.
 _PROGRAM = r"""
@@ -116,15 +117,19 @@ def run(inputs: Inputs) -> Findings:
             sides |= {name: functools.partial(function, x) for name, function in (in_python | slow).items()}
             seconds: dict[str, list[float]] = {name: [] for name in sides}
             for turn in range(_TURNS):
-                for name in (name for name in sides if turn < _SLOW_TURNS or name not in slow):
+                for name in (
+                    name
+                    for name in sorted(sides, key=lambda name: "half" in name)
+                    if turn < _SLOW_TURNS or name not in slow
+                ):
                     sides[name]()
                     seconds[name].append(_seconds(sides[name]))
         results |= {name: torch.from_numpy(numpy.fromfile(root / name / "out.raw", "float32")) for name in libraries}
     for name, times in seconds.items():
         error = float((results[name].flatten() - expected.flatten()).abs().max() / expected.abs().max())
         found.rows[name] = {"seconds": statistics.median(times), "error": error, **found.rows.get(name, {})}
-    ours = found.rows["from C"]
-    found.at_least("speed from C over accelerate's", found.rows["accelerate"]["seconds"] / ours["seconds"], 1)
+    ours, ratios = found.rows["from C"], map(operator.truediv, seconds["accelerate"], seconds["from C"])
+    found.at_least("speed from C over accelerate's", statistics.median(ratios), 1)
     for figure, goal in {"error": 1e-4, "extra seconds for the first result": 0.2, "MB beside the weights": 10}.items():
         found.at_most(figure, ours[figure], goal)
     return found
