@@ -6,6 +6,7 @@ import pickle
 import shutil
 import zipfile
 
+import libraries
 import nibabel
 import numpy
 import pytest
@@ -102,6 +103,16 @@ def test_a_cascade(segment, dataset):
     assert_same(ours.predict_single_npy_array(image, dict(properties), earlier.T[None].astype("i1")).T, expected)
     (item,) = ours.get_data_iterator_from_raw_npy_data(image, earlier.T[None].astype("i1"), properties, None, 1)
     assert len(item["data"]) == 20 and item["data"][1:].sum(0).max() == 1
+
+
+def test_a_cascades_last_stage_is_exported_with_a_channel_for_each_earlier_label(
+    dataset, tmp_path, monkeypatch, capsys
+):
+    libraries.with_one_variant(monkeypatch)
+    assert main(["export", str(dataset / f"{PREFIX}3d_cascade_fullres"), "--folds", "0", "-o", str(tmp_path)]) == 0
+    assert "3d_lowres too" in capsys.readouterr().err and "CHANNELS 20" in (tmp_path / "model.h").read_text("utf-8")
+    assert main(["export", str(dataset), "-c", "2d", "-c", "3d_lowres", "-o", str(tmp_path)]) == 1
+    assert "export each" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("reader", ["SimpleITKIO", "SimpleITKIOWithReorient", "NibabelIO", "NibabelIOWithReorient"])

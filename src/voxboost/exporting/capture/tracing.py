@@ -56,10 +56,8 @@ class _Tracer:
 
     def refuse(self, what: str) -> Unsupported:
         layer, file, line = origins.locate(self._names, trace.__code__)
-        place = (f" in the layer {layer}" if layer else " in the model's forward") + (
-            f" ({file}:{line})" if file else ""
-        )
-        self.refusal = self.refusal or Unsupported(printable(f"there is no kernel for {what},{place}"))
+        place, source = f"the layer {layer}" if layer else "the model's forward", f" ({file}:{line})" if file else ""
+        self.refusal = self.refusal or Unsupported(printable(f"there is no kernel for {what}, in {place}{source}"))
         return self.refusal
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -140,7 +138,8 @@ def _constant(operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> An
     result = operator(*args, **kwargs)
     if before is not None and (kwargs.get("generator") or not torch.equal(before, torch.get_rng_state())):
         raise Declined("with random numbers")
-    return result.zero_() if "empty" in name else result  # or else this process's memory would go into the library
+    is_blank = name.startswith(("empty", "new_empty"))
+    return result.zero_() if is_blank else result  # or else this process's memory would go into the library
 
 
 def _view(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
