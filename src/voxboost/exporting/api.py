@@ -16,7 +16,7 @@ from voxboost.exporting.sources import Description
 from voxboost.exporting.writing import Paths
 from voxboost.graph import entrance as graphs
 from voxboost.scans import expectations, label_names
-from voxboost.scans.orientation.evidence import anatomical_axes
+from voxboost.scans.orientation.evidence import is_orientation
 from voxboost.windows import ensemble, labelling, segment, tiling
 
 
@@ -77,7 +77,7 @@ def export(
 
 
 def _directions(orientation: Any) -> str:
-    if not isinstance(orientation, str) or sorted(anatomical_axes(orientation.upper())) != sorted("RAS"):
+    if not isinstance(orientation, str) or not is_orientation(orientation.upper()):
         raise ValueError(f"orientation must be three directions such as RAS or LPS, not {orientation!r}")
     return orientation.upper()
 

@@ -11,7 +11,7 @@ from voxboost.core.given import is_positive, lengths, listed
 from voxboost.core.settings import Settings
 from voxboost.scans import label_names
 from voxboost.scans.expectations import NORMALISATIONS
-from voxboost.scans.orientation.evidence import anatomical_axes
+from voxboost.scans.orientation.evidence import is_orientation
 from voxboost.windows import labelling
 
 MOST_VOXELS = 2_000_000_000
@@ -103,7 +103,7 @@ def _overlap(name: str, value: Any) -> float:
 def _orientation(name: str, value: Any) -> str:
     if value in ("stored", "auto"):
         return str(value)
-    if not isinstance(value, str) or sorted(anatomical_axes(value.upper())) != sorted("RAS"):
+    if not isinstance(value, str) or not is_orientation(value.upper()):
         raise ValueError(f"{name} must be 'stored', 'auto' or three directions such as RAS or LPS, not {value!r}")
     return value.upper()
 

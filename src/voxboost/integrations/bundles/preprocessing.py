@@ -17,7 +17,7 @@ from voxboost.integrations.bundles.steps import keys_of, steps_of, stock_name
 from voxboost.integrations.bundles.tracing import Move, Place
 from voxboost.scans import recipes
 from voxboost.scans.expectations import Expectation
-from voxboost.scans.orientation.evidence import anatomical_axes
+from voxboost.scans.orientation.evidence import is_orientation
 from voxboost.scans.scan import Scan, by
 
 _KEEPS_AXES = re.compile("Intensity|Crop|Padd|Type|Tensor|Device|ChannelFirst|Items")
@@ -62,7 +62,7 @@ class Preprocessing:
             resample = before
         codes, lengths = turn and turn.ornt_transform.axcodes, resample and list(resample.spacing_transform.pixdim)
         return Expectation(
-            orientation="".join(codes) if codes and sorted(anatomical_axes("".join(codes))) == sorted("RAS") else None,
+            orientation="".join(codes) if codes and is_orientation("".join(codes)) else None,
             spacing=lengths and [each if each > 0 else None for each in (*lengths, lengths[-1], lengths[-1])[:3]],
             steps=[f"MONAI's step {number}: {steps.in_words(step)}" for number, step in enumerate(own, 1)],
         )

@@ -26,6 +26,11 @@ def anatomical_axes(orientation: str) -> str:
     return orientation.translate(str.maketrans("LPI", "RAS"))
 
 
+def is_orientation(letters: str) -> bool:
+    """Whether they name one direction along each of the three anatomical axes."""
+    return sorted(anatomical_axes(letters)) == sorted("RAS")
+
+
 def reflected(orientation: str, *axes: int) -> str:
     return "".join(letter.translate(_OPPOSITE) if axis in axes else letter for axis, letter in enumerate(orientation))
 
