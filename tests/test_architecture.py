@@ -11,10 +11,20 @@ import voxboost
 
 PACKAGE = Path(voxboost.__file__).parent
 LAYERS = [
-    *("__main__", "cli", "bench", "segmenter", "__init__", "launch", "explain exporting", "accelerate functional"),
+    *(
+        "__main__",
+        "cli",
+        "bench",
+        "segmenter",
+        "__init__",
+        "launch",
+        "explain exporting",
+        "accelerate functional segment",
+    ),
     *(
         "integrations",
         "scans",
+        "blocks",
         "windows distributed",
         "graph",
         "modules",

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from voxboost.explain import explain
     from voxboost.exporting.api import export
     from voxboost.launch.switch import disable, enable
-    from voxboost.windows.segment import segment
+    from voxboost.segment import segment
 
 __all__ = ["accelerate", "disable", "enable", "explain", "export", "functional", "restore", "segment"]
 __version__ = "0.2.0"
@@ -25,7 +25,7 @@ _HOMES = {
     "export": "exporting.api",
     "enable": "launch.switch",
     "disable": "launch.switch",
-    "segment": "windows.segment",
+    "segment": "segment",
     "Segmenter": "segmenter.api",
     "SlidingWindowInferer": "integrations.monai_inferer",
 }

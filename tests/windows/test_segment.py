@@ -139,7 +139,7 @@ def test_every_kind_of_model():
         ({"regions": [1, 2]}, "2 regions, but the model gives 21"),
         ({"regions": 3}, "regions must"),
         ({"regions": numpy.array([1, 2**31])}, "regions must"),
-        ({"model": nn.Conv3d(2, 3, 3)}, r"gave \[1, 3, 6, 6, 6\]"),
+        ({"model": nn.Conv3d(2, 3, 2)}, r"gave \[1, 3, 7, 7, 7\]"),
         ({"model": nn.Threshold(0, torch.nan)}, "NaN or infinite logits"),
         ({"model": [network(3), network(4)]}, "different numbers of classes"),
     ],

@@ -104,6 +104,18 @@ def _lock(file: BinaryIO) -> bool:
     return True
 
 
+@contextlib.contextmanager
+def working_in(folder: str) -> Iterator[None]:
+    """So that another process's relative paths hold here. Where there is no such folder, they will be found missing."""
+    before = os.getcwd()
+    with contextlib.suppress(OSError):
+        os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")

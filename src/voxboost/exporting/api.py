@@ -17,7 +17,8 @@ from voxboost.exporting.writing import Paths
 from voxboost.graph import entrance as graphs
 from voxboost.scans import expectations, label_names
 from voxboost.scans.orientation.evidence import is_orientation
-from voxboost.windows import ensemble, labelling, segment, tiling
+from voxboost.segment import check_windows, networks_of
+from voxboost.windows import ensemble, labelling, tiling
 
 
 def export(
@@ -51,12 +52,12 @@ def export(
         spacing, orientation, normalisation: What the model expects, for the header to state: millimetres and
             directions such as "RAS" along the depth, height and width, and a sentence.
     """
-    models, x = segment.networks_of(model, Settings(), "export"), _input(example)
+    models, x = networks_of(model, Settings(), "export"), _input(example)
     paths, system = Paths.checked(folder, name), targets.named(target)
     own = [ensemble.settings_of(each) for each in models]
     settings = Settings(all(each.winograd for each in own)).updated({"precision": precision or own[0].precision})
     chosen_overlap = tiling.USUAL_OVERLAP if overlap is None else overlap
-    segment.check_windows(x.shape[2:] or (1,), chosen_overlap, mirror)
+    check_windows(x.shape[2:] or (1,), chosen_overlap, mirror)
     if not isinstance(normalisation, (str, type(None))) or not isinstance(labels, (Mapping, type(None))):
         raise TypeError("normalisation must be a sentence, and labels a dict from numbers to names")
     expectation = expectations.Expectation(

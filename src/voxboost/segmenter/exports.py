@@ -14,9 +14,10 @@ from voxboost.exporting.making import Exported
 from voxboost.exporting.sources import Description
 from voxboost.exporting.writing import Paths
 from voxboost.scans.recipes import Recipe
+from voxboost.segment import check_windows
 from voxboost.segmenter import loading
 from voxboost.segmenter.options import Options
-from voxboost.windows import ensemble, segment, tiling
+from voxboost.windows import ensemble, tiling
 
 _LARGEST_INPUT = 2**31
 Say = Callable[[str], None]
@@ -43,7 +44,7 @@ def export(
         expectation = recipe.expectation._replace(orientation=recipe.expectation.orientation or known)
         overlap = next(each for each in (options.overlap, recipe.overlap, tiling.USUAL_OVERLAP) if each is not None)
         mirror = [axis + (len(shape) == 4) for axis in recipe.mirror if axis < len(shape) - 2]
-        segment.check_windows(shape[2:] or (1,), overlap, mirror)
+        check_windows(shape[2:] or (1,), overlap, mirror)
         is_winograd = all(ensemble.settings_of(each).winograd for each in recipe.models)
         request = making.Request(
             [each.float() for each in recipe.models],

@@ -9,9 +9,10 @@ import torch
 
 from voxboost.core import devices
 from voxboost.plan import allocation
-from voxboost.windows import transfers
+from voxboost.windows import patches, transfers
 from voxboost.windows.crew import ALONE, Crew
 from voxboost.windows.ensemble import Ensemble, Pass
+from voxboost.windows.patches import Voxels
 from voxboost.windows.slab import Box, OpenSlab
 from voxboost.windows.tiling import Tiling
 
@@ -36,19 +37,24 @@ def axis_first(axis: int) -> list[int]:
     return [axis, *(other for other in range(3) if other != axis)]
 
 
-def finished_planes(sweep: Sweep, volume: torch.Tensor, axis: int) -> Iterator[torch.Tensor]:
-    """Float32 logits for [channels, D, H, W], a few planes across `axis` at a time: [planes, ·, ·, classes]."""
-    ensemble, tiling, crew, order = sweep.ensemble, sweep.tiling, sweep.crew, axis_first(axis)
-    size, rows = [volume.shape[1 + each] for each in order], tiling.starts[axis]
+def finished_planes(sweep: Sweep, volume: Voxels, axis: int, region: Box | None = None) -> Iterator[torch.Tensor]:
+    """Float32 logits for [channels, D, H, W], a few planes across `axis` at a time: [planes, ·, ·, classes].
+
+    Those of a `region` come from the same windows as the whole volume's would, added in the same order.
+    """
+    region = region or [slice(0, length) for length in volume.shape[1:]]
+    ensemble, tiling, crew, order = sweep.ensemble, sweep.tiling.within(region), sweep.crew, axis_first(axis)
+    size, rows = [region[each].stop - region[each].start for each in order], tiling.starts[axis]
     patch = [tiling.weights.shape[each] for each in order]
     at_once = max(_CHUNK_PLANES, _GPU_CHUNK_VOXELS // (size[1] * size[2]) if devices.is_cuda(ensemble.device) else 0)
     turns = ensemble.turns(sweep.mirror, tiling.windows // crew.size)
     planes = max(patch[0], _TURN_PLANES) if len(turns) > 1 else patch[0]
-    work, pace = _Workspace(sweep, volume, order, planes, sum(map(len, turns))), transfers.Pace(ensemble.device)
+    work = _Workspace(sweep, volume, region, order, planes, sum(map(len, turns)))
+    pace = transfers.Pace(ensemble.device)
     bands, visited, steps = _bands(rows, planes - patch[0]), 0, 0
     for band, next_row in zip(bands, [*(each[0] for each in bands[1:]), size[0]], strict=True):
         corners = itertools.product(band, *(tiling.starts[each] for each in order[1:]))
-        windows = [_overlap(corner, patch, size) for corner in corners]
+        windows = [patches.overlap(corner, patch, size) for corner in corners]
         for passes, (number, (inside, target)) in itertools.product(turns, enumerate(windows, visited)):
             if passes is turns[0]:
                 work.slab.add_weights(target, inside)
@@ -81,17 +87,18 @@ def _bands(rows: Sequence[int], reach: int) -> list[list[int]]:
 class _Workspace:
     """The volume and the slab, which stay on the network's device for as long as that has room for them."""
 
-    def __init__(self, sweep: Sweep, volume: torch.Tensor, order: list[int], planes: int, passes: int) -> None:
-        """The slab has that many `planes`, and each window is the mean of that many `passes`."""
-        self._sweep, self._order, self._share = sweep, order, 1 / passes
+    def __init__(self, sweep: Sweep, volume: Voxels, region: Box, order: list[int], planes: int, passes: int) -> None:
+        """The slab has that many `planes` of the region, and each window is the mean of that many `passes`."""
+        self._sweep, self._region, self._order, self._share = sweep, region, order, 1 / passes
         self._given = self._volume = volume
-        device, size = sweep.ensemble.device, [volume.shape[1 + each] for each in order]
+        device, size = sweep.ensemble.device, [region[each].stop - region[each].start for each in order]
         bell = sweep.tiling.weights.permute(order).contiguous()
         self._is_on_device = devices.is_gpu(device) and not sweep.blends_on_host
         if self._is_on_device:
             try:
                 self.slab = OpenSlab(size, bell.to(device), planes)
-                self._volume = volume if volume.device == device else volume.float().to(device)
+                if isinstance(volume, torch.Tensor) and volume.device != device:
+                    self._volume = volume.float().to(device)
                 return
             except RuntimeError as error:
                 if not devices.is_out_of_memory(error):
@@ -134,10 +141,10 @@ class _Workspace:
 
     def _patch(self, target: Box, inside: Box) -> torch.Tensor:
         """A new one for each pass, since a model may overwrite its input."""
-        volume, tiling, labels = self._volume, self._sweep.tiling, self._sweep.earlier_labels
-        patch = volume.new_full((len(volume), *tiling.weights.shape), tiling.fill, dtype=torch.float32)
-        _moved(patch, self._order)[(slice(None), *inside)] = _moved(volume, self._order)[(slice(None), *target)]
-        patch = devices.upload(patch, self._sweep.ensemble.device)
+        corner, labels = [0, 0, 0], self._sweep.earlier_labels
+        for axis, part, own in zip(self._order, target, inside, strict=True):
+            corner[axis] = self._region[axis].start + part.start - own.start
+        patch = devices.upload(patches.cut(self._volume, corner, self._sweep.tiling), self._sweep.ensemble.device)
         return one_hot(patch, labels) if labels else patch
 
 
@@ -155,16 +162,6 @@ def _logits(ensemble: Ensemble, total_weight: torch.Tensor, sums: torch.Tensor) 
 
 def one_hot(volume: torch.Tensor, labels: Sequence[int]) -> torch.Tensor:
     return torch.cat([volume[:-1], volume[-1] == devices.upload(torch.tensor(labels), volume.device).view(-1, 1, 1, 1)])
-
-
-def _moved(volume: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
-    return volume.permute(0, *(1 + each for each in order))
-
-
-def _overlap(corner: Sequence[int], patch: Sequence[int], size: Sequence[int]) -> tuple[tuple[slice, ...], ...]:
-    """What a window shares with the volume, counted in the window and in the volume."""
-    target = tuple(slice(max(at, 0), min(at + side, end)) for at, side, end in zip(corner, patch, size, strict=True))
-    return tuple(slice(part.start - at, part.stop - at) for part, at in zip(target, corner, strict=True)), target
 
 
 def all_logits(sweep: Sweep, volume: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

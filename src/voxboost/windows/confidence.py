@@ -1,6 +1,7 @@
 """How sure a network is of the voxels that it labels."""
 
 import math
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -29,18 +30,26 @@ class Confidence:
         entropy = -values.clamp_min(torch.finfo().tiny).log_().mul_(values).sum(0)
         self._parts.append(torch.stack([(entropy * is_foreground).sum(), is_foreground.sum()]))
 
-    def _totals(self) -> list[float]:
+    @classmethod
+    def joined(cls, totals: Iterable[Sequence[float]]) -> "Confidence":
+        """Of a volume, from the `totals` of its parts."""
+        whole = cls()
+        whole._parts = [torch.tensor(each, dtype=torch.float64) for each in totals]
+        return whole
+
+    def totals(self) -> list[float]:
+        """The entropy, and the voxels that it is summed over."""
         return sum((each.cpu().double() for each in self._parts), torch.zeros(2, dtype=torch.float64)).tolist()
 
     @property
     def voxels(self) -> int:
         """Of the foreground, among those that were looked at."""
-        return round(self._totals()[1])
+        return round(self.totals()[1])
 
     @property
     def entropy(self) -> float | None:
         """The mean, in nats. None if no foreground was seen."""
-        total, count = self._totals()
+        total, count = self.totals()
         return max(total / count, 0) if count else None
 
     @property

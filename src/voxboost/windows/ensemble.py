@@ -90,6 +90,11 @@ class Ensemble:
             (each for each in kinds.weights(graphs.leave(models[0])) if each.is_floating_point()), torch.empty(0)
         )
         self.device, self._dtype = first.device, strict_dtype or first.dtype
+        self.margin: Sequence[int] = (
+            0,
+            0,
+            0,
+        )  # by which valid padding leaves a result short of its patch, on each side
         self.feature_count = self._classes = self._head_width = 0
         self._heads: dict[int, _Head] = {}
         if any(graphs.accepts(each) and each.was_saved_in_training() for each, _ in self._models):
@@ -136,6 +141,10 @@ class Ensemble:
     def gives_probabilities(self) -> bool:
         """In place of logits. It is known once a patch has been run."""
         return any(self._gives_probabilities.values())
+
+    def assume(self, gives_probabilities: bool) -> None:
+        """What another ensemble of these models has found, so that all parts of one volume are read alike."""
+        self._gives_probabilities = dict.fromkeys(range(self._size), gives_probabilities)
 
     def _first_features(self, patch: torch.Tensor, one: Pass) -> tuple[int, torch.Tensor]:
         """Logits may lie between 0 and 1 by chance, but not also for loud noise."""
@@ -192,6 +201,11 @@ class Ensemble:
         return self._replays.stop()
 
     @property
+    def weight_bytes(self) -> int:
+        """Of one member."""
+        return sum(each.numel() * each.element_size() for each in kinds.weights(graphs.leave(self._models[0][0])))
+
+    @property
     def is_half(self) -> bool:
         return any(settings.precision == "half" for _, settings in self._models)
 
@@ -218,7 +232,8 @@ class Ensemble:
 
     def _to_blend(self, member: int, shape: Sequence[int], is_headless: bool | None, result: Any) -> replay.Result:
         """The logits, or the head's input. Deep supervision's other results die here, and are never computed."""
-        y = _first_volume(result, shape, self._only_logits)
+        size = [side - 2 * each for side, each in zip(shape[2:], self.margin[self._takes_slices :], strict=True)]
+        y = _first_volume(result, (*shape[:2], *size), self._only_logits)
         y = y if y.dim() == 5 else viewed(y, 5)
         cell = placeholders.cell_of(y)
         if not (cell and cell.is_whole(y)):

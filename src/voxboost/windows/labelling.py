@@ -129,9 +129,7 @@ class _Canvas:
     def prepare(self, classes: int) -> bool:
         """Gives whether they are sigmoids."""
         self._regions = checked_regions(self._regions, classes)
-        largest = max(self._regions) if self._regions else classes - 1
-        if largest > numpy.iinfo(self._labels.dtype).max:
-            self._labels = self._labels.astype(numpy.int16 if largest < 2**15 else numpy.int32)
+        self._labels = self._labels.astype(type_for(largest_label(self._regions, classes)), copy=False)
         return bool(self._regions)
 
     def scores(
@@ -145,7 +143,7 @@ class _Canvas:
         ]
 
         def checked(logits: torch.Tensor) -> torch.Tensor:
-            self._downloads.add(torch.stack(logits.aminmax()), functools.partial(_check_range, sweep))
+            self._downloads.add(torch.stack(logits.aminmax()), functools.partial(check_range, sweep))
             if confidence:
                 weigh(sweep, logits, self._regions, math.prod(volume.shape[1:]), confidence)
             if placement.mixes_probabilities:
@@ -153,18 +151,13 @@ class _Canvas:
             return logits
 
         chunks, ordered = map(checked, blending.finished_planes(sweep, volume, axis)), blending.axis_first(axis)
-        return _blocks(chunks, [samples[i] for i in ordered], self._stores_classes)
+        return resampling_steps(chunks, [samples[i] for i in ordered], self._stores_classes)
 
     def paint(self, planes: slice, scores: torch.Tensor, samples: Sequence[Samples], threshold: float) -> None:
-        def choose(scores: torch.Tensor) -> torch.Tensor:
-            chosen = label_operators.choose(scores - threshold if threshold else scores, samples, bool(self._regions))
-            return chosen if chosen.is_cpu or scores.shape[-1] > 255 else chosen.byte()  # less to download
+        def write(numbers: torch.Tensor) -> None:
+            self._placement.view(self._labels).transpose(self.order)[planes] = painted(numbers, self._regions)
 
-        def write(chosen: torch.Tensor) -> None:
-            values = numpy.take([0, *self._regions], chosen.numpy()) if self._regions else chosen.numpy()
-            self._placement.view(self._labels).transpose(self.order)[planes] = values
-
-        self._downloads.add(transfers.or_on_host(choose, scores), write)
+        self._downloads.add(chosen(scores, samples, self._regions, threshold), write)
 
     def keep(self, planes: slice, values: torch.Tensor) -> None:
         def write(values: torch.Tensor) -> None:
@@ -181,6 +174,23 @@ class _Canvas:
         return self._labels
 
 
+def chosen(
+    scores: torch.Tensor, samples: Sequence[Samples], regions: Sequence[int] | None, threshold: float
+) -> torch.Tensor:
+    """The number of each resampled voxel's class, or of its region counting from 1."""
+
+    def choose(scores: torch.Tensor) -> torch.Tensor:
+        numbers = label_operators.choose(scores - threshold if threshold else scores, samples, bool(regions))
+        return numbers if numbers.is_cpu or scores.shape[-1] > 255 else numbers.byte()  # less to download
+
+    return transfers.or_on_host(choose, scores)
+
+
+def painted(numbers: torch.Tensor, regions: Sequence[int] | None) -> numpy.ndarray:
+    """The labels for what was `chosen`."""
+    return numpy.take([0, *regions], numbers.numpy()) if regions else numbers.numpy()
+
+
 def _activated(logits: torch.Tensor, regions: Sequence[int] | None) -> torch.Tensor:
     return logits.sigmoid_() if checked_regions(regions, logits.shape[-1]) else logits.softmax(-1)
 
@@ -191,7 +201,7 @@ def check_finite(extremes: torch.Tensor, is_half: bool) -> None:
         raise ValueError(f"the model gave NaN or infinite logits{advice}")
 
 
-def _check_range(sweep: blending.Sweep, extremes: torch.Tensor) -> None:
+def check_range(sweep: blending.Sweep, extremes: torch.Tensor) -> None:
     check_finite(extremes, sweep.ensemble.is_half)
     if sweep.ensemble.gives_probabilities and not is_within_unit(extremes):
         raise ValueError("the model gave probabilities at first, and then values that are not between 0 and 1")
@@ -207,6 +217,14 @@ def region_labels(regions: Any) -> list[int]:
     return list(map(int, labels))
 
 
+def largest_label(regions: Sequence[int] | None, classes: int) -> int:
+    return max(checked_regions(regions, classes) or [classes - 1])
+
+
+def type_for(largest: int) -> numpy.dtype:
+    return numpy.dtype(numpy.uint8 if largest < 2**8 else numpy.int16 if largest < 2**15 else numpy.int32)
+
+
 def checked_regions(regions: Sequence[int] | None, classes: int) -> Sequence[int] | None:
     if regions is None:
         return [1] if classes == 1 else None  # the argmax of one class would be all background
@@ -215,7 +233,7 @@ def checked_regions(regions: Sequence[int] | None, classes: int) -> Sequence[int
     return regions
 
 
-def _blocks(
+def resampling_steps(
     chunks: Iterator[torch.Tensor], samples: Sequence[Samples], stores_classes: bool
 ) -> Iterator[tuple[slice, torch.Tensor, list[Samples]]]:
     """Output planes as soon as they can be made, with the logits that they need and their samples in those."""

@@ -1,5 +1,6 @@
 """Where a patch visits a volume, and how much each of its voxels counts."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ class Tiling(NamedTuple):
     starts: Sequence[Sequence[int]]  # along each axis; negative where the patch is larger than the volume
     weights: torch.Tensor  # of the patch's shape
     fill: float = 0.0  # what the patch sees outside the volume
+    margin: Sequence[int] = (0, 0, 0)  # that a network with valid padding reads on either side of its result
 
     @classmethod
     def even(cls, size: Sequence[int], patch: Sequence[int], overlap: float, gaussian: bool = True) -> "Tiling":
@@ -31,6 +33,15 @@ class Tiling(NamedTuple):
         depth, height, width = (bell(side) if gaussian else torch.ones(side) for side in patch)
         return cls(starts, depth[:, None, None] * height[:, None] * width)
 
+    @classmethod
+    def for_network(
+        cls, size: Sequence[int], patch: Sequence[int], overlap: float | None, margin: Sequence[int] = (0, 0, 0)
+    ) -> "Tiling":
+        """The windows are those of its results. Valid padding leaves no edges to hide, so it needs no overlap."""
+        result = [side - 2 * each for side, each in zip(patch, margin[-len(patch) :], strict=True)]
+        usual = 0 if any(margin) else USUAL_OVERLAP
+        return cls.even(size, result, usual if overlap is None else overlap)._replace(margin=tuple(margin))
+
     def over_slices(self, count: int) -> "Tiling":
         """From the tiling of one slice. A window takes a batch of them."""
         batches = math.ceil(count / max(_SLICE_BATCH_VOXELS // self.weights.numel(), 1))
@@ -42,6 +53,17 @@ class Tiling(NamedTuple):
     @property
     def windows(self) -> int:
         return math.prod(map(len, self.starts))
+
+    def reaching(self, axis: int, part: slice) -> Sequence[int]:
+        """The starts of the windows that cover some of this part of an axis."""
+        starts, side = self.starts[axis], self.weights.shape[axis]
+        return starts[bisect.bisect_right(starts, part.start - side) : bisect.bisect_left(starts, part.stop)]
+
+    def within(self, region: Sequence[slice]) -> "Tiling":
+        """The windows that reach a box of the volume, counted from its corner."""
+        return self._replace(
+            starts=[[at - part.start for at in self.reaching(axis, part)] for axis, part in enumerate(region)]
+        )
 
     def longest_axis(self, size: Sequence[int]) -> int:
         """In patches. Moving along it keeps the least of the volume open."""

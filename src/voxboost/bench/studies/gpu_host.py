@@ -15,7 +15,7 @@ from torch import nn
 
 from voxboost.accelerate import accelerate
 from voxboost.bench.studies.findings import Findings, Inputs
-from voxboost.windows.segment import segment
+from voxboost.segment import segment
 
 METHOD = (
     "Tiny CPU tensors take the CUDA path, on one thread. Triton binds their arguments and compiles for sm_90, but its "

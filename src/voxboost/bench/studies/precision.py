@@ -16,7 +16,7 @@ from voxboost.bench import networks, peers
 from voxboost.bench import nnunet_folders as folders
 from voxboost.bench.studies.findings import Findings, Inputs
 from voxboost.bench.studies.processes import temporary_folder
-from voxboost.windows.segment import segment
+from voxboost.segment import segment
 
 _PATCH = (40, 56, 40)  # of the hippocampus model
 _ROUNDS = 3

@@ -1,0 +1,231 @@
+"""The arrays that a user gives to read from and to write into: anything that slices as NumPy's do."""
+
+import functools
+import mmap
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+
+from voxboost.blocks import boxes, tasks
+from voxboost.blocks.boxes import Box
+from voxboost.blocks.raw_files import RawFile
+from voxboost.blocks.sweeping import Finished
+
+_MOST_VOXELS = 10**15
+
+
+def _is_from(library: str, kind: str, array: Any) -> bool:
+    """Without importing the library."""
+    return isinstance(array, getattr(sys.modules.get(library), kind, ()))
+
+
+def _mapping_of(array: Any) -> numpy.memmap | None:
+    """The whole memory map that an array is a view of, if its file holds what it does."""
+    while isinstance(array, numpy.ndarray) and not isinstance(array.base, mmap.mmap):
+        array = array.base
+    return array if isinstance(array, numpy.memmap) and array.mode != "c" else None
+
+
+def is_lazy(array: Any) -> bool:
+    if isinstance(array, (numpy.ndarray, torch.Tensor)):
+        return _mapping_of(array) is not None
+    is_pandas_like = hasattr(array, "iloc")
+    return all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")) and not is_pandas_like
+
+
+def _release(mapping: numpy.memmap) -> None:
+    """Its pages stay in the system's cache, and in the file."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        base: Any = mapping.base
+        base.madvise(mmap.MADV_DONTNEED)
+
+
+def _copy_mapped(source: numpy.ndarray, target: numpy.ndarray, mapped: numpy.ndarray, mapping: numpy.memmap) -> None:
+    slowest = max(range(mapped.ndim), key=lambda axis: abs(mapped.strides[axis]) * (mapped.shape[axis] > 1))
+    for one, other in zip(numpy.moveaxis(source, slowest, 0), numpy.moveaxis(target, slowest, 0), strict=True):
+        other[...] = one
+        _release(mapping)
+
+
+class _Held:
+    """An array that another process opens for itself, so that no voxel is sent."""
+
+    def __init__(self, array: Any, name: str) -> None:
+        self._array, self._name, self._open = array, name, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_array": None, "_open": self.opener()}
+
+    def opener(self) -> Callable[[], Any]:
+        raise NotImplementedError
+
+    @property
+    def array(self) -> Any:
+        if self._array is None:
+            assert self._open
+            with tasks.blaming(lambda: f"a worker cannot open {self._name}"):
+                self._array = self._open()
+        return self._array
+
+
+def _zarr_opener(array: Any, name: str) -> Callable[[], Any]:
+    """A pickle of the array would not notice that a worker lacks its folder, and would read zeros."""
+    zarr, store = sys.modules["zarr"], array.store
+    while isinstance(store, zarr.storage.WrapperStore):
+        store = vars(store).get("_store")
+    if isinstance(store, zarr.storage.MemoryStore):
+        raise ValueError(f"{name} is in this process's memory: store it where the workers can reach it")
+    mode = "r" if array.read_only else "r+"
+    return functools.partial(zarr.open_array, array.store, path=array.path, mode=mode)
+
+
+def open_dataset(path: str | Path, name: str) -> Any:
+    import h5py
+
+    return h5py.File(path, "r", locking=False)[name]
+
+
+class Source(_Held):
+    """The volume."""
+
+    def __init__(self, array: Any) -> None:
+        super().__init__(array, "the volume")
+        shape = tuple(array.shape)
+        is_real = not array.is_complex() if isinstance(array, torch.Tensor) else _dtype(array).kind in "biuf"
+        if not is_real:
+            raise TypeError(f"the volume must hold real numbers, not {array.dtype}")
+        if len(shape) not in (3, 4) or not min(shape) > 0 or not numpy.prod(shape, dtype=float) <= _MOST_VOXELS:
+            raise ValueError(f"the volume must be [channels, D, H, W] or [D, H, W], of a real size, not {list(shape)}")
+        self.shape, self._rank = tuple(map(int, (1, *shape)[-4:])), len(shape)
+
+    def opener(self) -> Callable[[], Any]:
+        array = self._array
+        if _is_from("zarr", "Array", array):
+            return _zarr_opener(array, "the volume")
+        if _is_from("h5py", "Dataset", array):
+            array.file.flush()
+            return functools.partial(open_dataset, os.path.abspath(array.file.filename), array.name)
+        if (mapping := _mapping_of(array)) is not None and mapping.filename:
+            mapping.flush()
+            offset = mapping.offset + array.ctypes.data - mapping.ctypes.data
+            return functools.partial(RawFile, Path(mapping.filename), offset, array.shape, array.dtype, array.strides)
+        if isinstance(array, (numpy.ndarray, torch.Tensor)):
+            raise ValueError("the volume is in this process's memory: store it where the workers can reach it")
+        return lambda: array
+
+    def read(self, box: Box) -> torch.Tensor:
+        with tasks.blaming(lambda: f"cannot read the voxels {boxes.shown(box)}"):
+            voxels = self._floats(self.array[(slice(None), *box)[-self._rank :]])
+            voxels = voxels.reshape(self.shape[0], *boxes.size_of(box))
+        if not torch.stack(voxels.aminmax()).isfinite().all():
+            raise ValueError(f"the volume has NaN or infinite voxels in {boxes.shown(box)}")
+        return voxels
+
+    def _floats(self, part: Any) -> torch.Tensor:
+        if isinstance(part, torch.Tensor):
+            return part.detach().as_subclass(torch.Tensor).to("cpu", torch.float32, copy=True).contiguous()
+        if _is_from("dask.array", "Array", part):  # a worker must not wait for other workers
+            part = part.compute(scheduler="synchronous")
+        with numpy.errstate(over="ignore"):
+            if (mapping := _mapping_of(part)) is None:
+                return torch.from_numpy(numpy.asarray(part).astype(numpy.float32, order="C"))
+            _copy_mapped(part, result := numpy.empty(part.shape, numpy.float32), part, mapping)
+            return torch.from_numpy(result)
+
+
+def _dtype(array: Any) -> numpy.dtype:
+    if isinstance(array, torch.Tensor):
+        return torch.empty(0, dtype=torch.float16 if array.dtype == torch.bfloat16 else array.dtype).numpy().dtype
+    return numpy.dtype(getattr(array.dtype, "numpy_dtype", array.dtype))
+
+
+class Target(_Held):
+    """`out`."""
+
+    def __init__(self, array: Any, size: Sequence[int], as_image: bool) -> None:
+        super().__init__(array, "out")
+        if not all(hasattr(array, name) for name in ("shape", "dtype", "__setitem__")):
+            raise TypeError(f"out must be an array, such as Zarr's or NumPy's, not {type(array).__name__}")
+        if _is_from("dask.array", "Array", array):
+            raise TypeError("a Dask array would keep all that is written to it in memory: give a Zarr array as out")
+        self.shape, self._dtype, self._as_image = tuple(array.shape), _dtype(array), as_image
+        if self.shape[-3:] != tuple(size) or len(self.shape) > 3 + as_image:
+            advice = ". For the network's own values, pass as_image=True" if self.shape[1:] == tuple(size) else ""
+            raise ValueError(f"out must have the result's size, {list(size)}, but is {list(self.shape)}{advice}")
+        if self._dtype.kind not in ("f" if as_image else "biu"):
+            advice = "floats" if as_image else "integers, unless you pass as_image=True for the network's own values"
+            raise ValueError(f"out holds {array.dtype}, and must hold {advice}")
+        if self._is_read_only():
+            raise ValueError("out is read-only")
+
+    def _is_read_only(self) -> bool:
+        array = self._array
+        if isinstance(array, numpy.ndarray):
+            return not array.flags.writeable
+        return array.file.mode == "r" if _is_from("h5py", "Dataset", array) else getattr(array, "read_only", False)
+
+    def check_apart(self, source: Source) -> None:
+        """A block's windows read voxels of its neighbours, which would have been overwritten."""
+        first, second = source.array, self._array
+        if first is second or (_place_of(first) or 0) == _place_of(second) or _share_memory(first, second):
+            raise ValueError("out must not be the volume itself")
+
+    def check_holds(self, channels: int, largest_label: int) -> None:
+        if self._as_image and (1, *self.shape)[-4] != channels:
+            raise ValueError(f"the model gives {channels} channels, so out must be {[channels, *self.shape[-3:]]}")
+        if not self._as_image and largest_label > (1 if self._dtype.kind == "b" else numpy.iinfo(self._dtype).max):
+            raise ValueError(f"the labels go up to {largest_label}, which out's {self._dtype} cannot hold")
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        """The voxels that are written together."""
+        stated = getattr(self._array, "shards", None) or getattr(self._array, "chunks", None)
+        is_regular = isinstance(stated, tuple) and all(isinstance(each, (int, numpy.integer)) for each in stated)
+        return tuple(map(int, stated[-3:])) if stated and is_regular else (1, 1, 1)
+
+    def opener(self) -> Callable[[], Any]:
+        if not _is_from("zarr", "Array", self._array):
+            raise ValueError("on a cluster, out must be a Zarr array, whose chunks workers can write side by side")
+        return _zarr_opener(self._array, "out")
+
+    def has(self, box: Box) -> bool:
+        return False
+
+    def put(self, block: Finished) -> None:
+        index = (slice(None), *block.box)[-len(self.shape) :]
+        values = block.values.reshape(block.values.shape[-len(self.shape) :])
+        if isinstance(self.array, torch.Tensor):
+            self.array[index] = torch.from_numpy(values)
+        elif (mapping := _mapping_of(self.array)) is not None:
+            _copy_mapped(values, self.array[index], self.array[index], mapping)
+        else:
+            self.array[index] = values.astype(self._dtype, copy=False)
+
+    def flush(self) -> None:
+        if hasattr(self._array, "flush"):
+            self._array.flush()
+
+
+def _place_of(array: Any) -> object:
+    if _is_from("zarr", "Array", array):
+        root = getattr(array.store, "root", None)
+        return os.path.realpath(Path(root, array.path)) if isinstance(root, Path) else str(array.store_path)
+    if _is_from("h5py", "Dataset", array):
+        return os.path.realpath(array.file.filename), array.name
+    if (mapping := _mapping_of(array)) is not None and mapping.filename:
+        return os.path.realpath(mapping.filename), mapping.offset + array.ctypes.data - mapping.ctypes.data
+    return None
+
+
+def _share_memory(first: Any, second: Any) -> bool:
+    def viewed(array: Any) -> Any:
+        is_plain = isinstance(array, torch.Tensor) and array.is_cpu and array.dtype != torch.bfloat16
+        return array.detach().numpy() if is_plain else array
+
+    pair = viewed(first), viewed(second)
+    return all(isinstance(each, numpy.ndarray) for each in pair) and numpy.shares_memory(*pair)

@@ -1,0 +1,30 @@
+"""An array that lies in a file as it would in memory."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy
+
+
+class RawFile(NamedTuple):
+    """It is mapped anew for each plane, since pages that have been touched count as the process's memory."""
+
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: numpy.dtype
+    strides: tuple[int, ...] | None = None
+
+    def _mapped(self) -> numpy.ndarray:
+        file = numpy.memmap(self.path, numpy.uint8, "r")
+        return numpy.ndarray(self.shape, self.dtype, file, self.offset, self.strides)
+
+    def __getitem__(self, index: Any) -> numpy.ndarray:
+        view = self._mapped()[index]
+        result = numpy.empty(view.shape, self.dtype)
+        slowest = int(
+            numpy.argmax([abs(stride) * (length > 1) for stride, length in zip(view.strides, view.shape, strict=True)])
+        )
+        for number, plane in enumerate(numpy.moveaxis(result, slowest, 0)):
+            plane[...] = numpy.moveaxis(self._mapped()[index], slowest, 0)[number]
+        return result
