@@ -18,7 +18,7 @@ from voxboost.blocks.division import Division
 from voxboost.blocks.sweeping import Job
 from voxboost.blocks.volumes import Framing
 from voxboost.core import files, kinds
-from voxboost.core.given import is_positive
+from voxboost.core.given import is_positive, listed, sizes
 from voxboost.core.settings import Settings
 from voxboost.graph import entrance as graphs
 from voxboost.windows import ensemble, labelling, margins
@@ -75,7 +75,7 @@ def segment(
         if 0 in mirror:
             raise ValueError("a 2D network sees one slice at a time, so mirror can list only the axes 1 and 2")
         mirror = [axis - 1 for axis in mirror]
-    size = None if size is None else _triple("size", size)
+    size = None if size is None else sizes("size", size)
     regions = None if regions is None else labelling.region_labels(regions)
     if as_image and regions is not None:
         raise ValueError("regions are for labels, and not for as_image")
@@ -88,7 +88,7 @@ def segment(
         size = size or source.shape[1:]
         framing = Framing(source, size, (0, 1, 2), boxes.whole(size))
         job = Job(workers.Resident(networks), framing, patch, overlap, mirror, regions, as_image)
-        return _by_blocks(job, source, out, None if block is None else _triple("block", block), scheduler, progress)
+        return _by_blocks(job, source, out, None if block is None else sizes("block", block), scheduler, progress)
     volume = _volume(volume)
     placement = labelling.Placement(size or volume.shape[1:])
     if probabilities is not None:
@@ -192,13 +192,6 @@ def _volume(volume: Any) -> torch.Tensor:
 
 
 def _patch(patch: Any) -> tuple[int, ...]:
-    if isinstance(patch, Sequence) and len(patch) == 2 and all(is_positive(each, numbers.Integral) for each in patch):
-        return tuple(map(int, patch))
-    return _triple("patch", patch, "one, two or three")
-
-
-def _triple(name: str, value: Any, counts: str = "one or three") -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, Sequence) else (value,) * 3
-    if len(values) != 3 or not all(isinstance(each, numbers.Integral) and int(each) > 0 for each in values):
-        raise ValueError(f"{name} must be {counts} positive whole numbers, not {value!r}")
-    return tuple(map(int, values))
+    if not 1 <= len(sides := listed(patch)) <= 3 or not all(is_positive(each, numbers.Integral) for each in sides):
+        raise ValueError(f"patch must be one, two or three positive whole numbers, not {patch!r}")
+    return tuple(map(int, sides * 3 if len(sides) == 1 else sides))

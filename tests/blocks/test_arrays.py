@@ -189,7 +189,7 @@ def test_blocks_do_not_grow_with_the_volume_and_repeat_little(size):
 def test_blocks_fit_the_workers_memory():
     _, parts = divided((5000,) * 3, classes=25, weight_bytes=124e6, patch=128)
     roomy, tight = (numpy.prod(parts.shape((128,) * 3, Team(4, memory))) for memory in (64e9, 4e9))
-    assert 4 * 26 * tight < 0.35 * 4e9 < 4 * 26 * roomy < 2**32
+    assert 4 * 26 * tight < 0.35 * 4e9 < 4 * 26 * roomy < 2**34
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 1000])

@@ -59,7 +59,7 @@ class _Held:
         self._array, self._name, self._open = array, name, None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_array": None, "_open": self.opener()}
+        return {**vars(self), "_array": None, "_open": self._open or self.opener()}
 
     def opener(self) -> Callable[[], Any]:
         raise NotImplementedError
@@ -68,7 +68,7 @@ class _Held:
     def array(self) -> Any:
         if self._array is None:
             assert self._open
-            with tasks.blaming(lambda: f"a worker cannot open {self._name}"):
+            with tasks.blaming(f"a worker cannot open {self._name}"):
                 self._array = self._open()
         return self._array
 
@@ -119,7 +119,7 @@ class Source(_Held):
         return lambda: array
 
     def read(self, box: Box) -> torch.Tensor:
-        with tasks.blaming(lambda: f"cannot read the voxels {boxes.shown(box)}"):
+        with tasks.blaming(f"cannot read the voxels {boxes.shown(box)}"):
             voxels = self._floats(self.array[(slice(None), *box)[-self._rank :]])
             voxels = voxels.reshape(self.shape[0], *boxes.size_of(box))
         if not torch.stack(voxels.aminmax()).isfinite().all():

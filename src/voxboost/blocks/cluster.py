@@ -6,7 +6,7 @@ import os
 import queue
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
@@ -99,7 +99,11 @@ def _run(name: str, number: int, task: Any, between_reports: float) -> Any:
         with files.working_in(parcel.folder):
             return parcel.function(task, report)
 
-    return _thread.submit(work).result()
+    try:
+        return _thread.submit(work).result()
+    except (OSError, ValueError) as error:
+        error.__cause__ = error.__context__ = None  # if one did not pickle, Dask would change the error's class
+        raise
 
 
 class Cluster:
@@ -142,7 +146,7 @@ class Cluster:
         tasks: Sequence[Task],
         progress: Callable[[int, float], None],
         name: Callable[[Task], str],
-    ) -> Iterator[tuple[int, Result]]:
+    ) -> Generator[tuple[int, Result | ChildProcessError], None, None]:
         """The scheduler holds only as many tasks as there are workers."""
         news: queue.SimpleQueue[Any] = queue.SimpleQueue()  # futures that are done, and reports
         room, counted, submitted, running = self.count(), time.monotonic(), 0, dict[Any, int]()
@@ -187,9 +191,7 @@ def _result(future: Any, name: str) -> Any:
     try:
         return future.result()
     except distributed.KilledWorker as error:
-        raise ChildProcessError(
-            f"{error.allowed_failures + 1} workers died on {name}, perhaps for lack of memory"
-        ) from None
+        return ChildProcessError(f"{error.allowed_failures + 1} workers died on {name}, perhaps for lack of memory")
     except CancelledError:
         raise ConnectionError(f"the Dask scheduler was lost, or gave up, during {name}") from None
     finally:

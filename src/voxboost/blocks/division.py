@@ -15,7 +15,8 @@ from voxboost.blocks.sweeping import Job, Traits
 from voxboost.blocks.workers import Workers
 from voxboost.windows import blending
 
-# For a small network. Doing a window twice costs a large one more, so it gets up to four times as much.
+# For a small network. Doing a window twice costs a large one more, so it gets up to four times as much, or
+# sixteen times on workers that are known to have it.
 _BYTES, _AREA = 1 << 30, 1 << 19
 _SMALL_WEIGHT_BYTES, _MOST_GROWTH = 32e6, 4
 _SHARE_OF_A_WORKER = 0.35  # of its memory. Dask stops giving work to one that holds 80%.
@@ -82,7 +83,9 @@ class Division:
     def shape(self, chunks: Sequence[int], workers: Workers) -> tuple[int, ...]:
         """Of the blocks that need the fewest windows, among those that fit in memory and consist of whole `chunks`."""
         growth = min(max(self._traits.weight_bytes / _SMALL_WEIGHT_BYTES, 1), _MOST_GROWTH)
-        count, budget = workers.count(), min(_BYTES * growth, workers.memory() * _SHARE_OF_A_WORKER)
+        count, memory = workers.count(), workers.memory()
+        growth = growth**2 if memory < math.inf else growth
+        budget = min(_BYTES * growth, memory * _SHARE_OF_A_WORKER)
         steps = [boxes.rounded_up(_LEAST_SIDE, chunks[axis]) for axis in self._framing.order]
         depth = min(boxes.rounded_up(_LEAST_DEPTH, steps[self._sweep]), self._size[self._sweep])
         rows = -(-self._size[self._sweep] // depth)
@@ -95,7 +98,7 @@ class Division:
 
         def cost(pair: Sequence[_Side]) -> tuple[float, int]:
             first, second = pair
-            busy = min(first.count * second.count * rows, count)
+            busy = min(first.blocks * second.blocks * rows, count)
             return first.windows * second.windows / busy, -first.length * second.length
 
         best = min(fitting or options[:1], key=cost)
@@ -129,7 +132,7 @@ class Division:
 
 class _Side(NamedTuple):
     length: int
-    count: int  # of blocks along its axis
+    blocks: int  # along its axis
     windows: int  # that they need along it, in all
 
 

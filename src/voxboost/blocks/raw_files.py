@@ -1,12 +1,14 @@
 """An array that lies in a file as it would in memory."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 
 
-class RawFile(NamedTuple):
+@dataclass(frozen=True)
+class RawFile:
     """It is mapped anew for each plane, since pages that have been touched count as the process's memory."""
 
     path: Path

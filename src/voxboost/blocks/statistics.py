@@ -36,6 +36,13 @@ class Summary(NamedTuple):
         """Everything, if all voxels are 0."""
         return tuple(slice(*each) for each in (self.filled if self.filled_voxels else self.box).tolist())
 
+    def extremes(self, channel: int, axis: int | None) -> torch.Tensor:
+        """[lowest and highest, D, H, W], for each slice across the axis that was surveyed, or else for all."""
+        if axis is None:
+            return torch.tensor([self.low[channel].min(), self.high[channel].max()]).view(2, 1, 1, 1)
+        both = torch.from_numpy(numpy.stack([self.low[channel], self.high[channel]]))
+        return both.view(2, -1, 1, 1).movedim(1, 1 + axis)
+
     def standardising(self, channel: int, skips_zeros: bool = False) -> Scaling:
         """To mean 0 and deviation 1."""
         count, mean, squares = int(self.voxels), float(self.mean[channel]), float(self.squares[channel])

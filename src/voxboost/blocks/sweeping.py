@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import zlib
 from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -41,6 +42,7 @@ class Finished(NamedTuple):
     box: Box
     values: numpy.ndarray  # labels [D, H, W], or an image [channels, D, H, W]
     confidence: Confidence
+    inputs: Sequence[tuple[Box, int]] = ()  # parts of the network's volume that cover all it read, with their checksums
 
 
 class Job(NamedTuple):
@@ -51,7 +53,7 @@ class Job(NamedTuple):
     mirror: Sequence[int]
     regions: Sequence[int] | None
     as_image: bool
-    weighs_confidence: bool = False
+    keeps_records: bool = False  # of each block's confidence and inputs
 
     def tiling(self, margin: Sequence[int]) -> Tiling:
         return Tiling.for_network(self.framing.volume.shape[1:], self.patch, self.overlap, margin)
@@ -83,37 +85,39 @@ class Job(NamedTuple):
     def blocks(self, traits: Traits, run: Sequence[Box], report: Report) -> Generator[Finished, None, None]:
         """The run's blocks follow each other along the axis of the sweep."""
         framing, tiling = self.framing, self.tiling(traits.margin)
-        axis, confidences = tiling.longest_axis(framing.volume.shape[1:]), [Confidence()]
-        order = [framing.order[each] for each in blending.axis_first(axis)]
+        axis, records = tiling.longest_axis(framing.volume.shape[1:]), _Records()
+        order = blending.axis_first(axis)
         computed = boxes.shared(framing.turned(boxes.around(run)), framing.crop)
         with self.networks.get().running(framing.volume.shape[0], self.as_image) as ensemble:
             ensemble.margin = traits.margin
             ensemble.assume(traits.gives_probabilities)
             sweep = Sweep(ensemble, tiling, self.mirror, lambda done, total: report(done / total))
-            planes = self._planes(sweep, axis, computed, confidences) if computed else iter(())
-            for box in run:
-                values = numpy.zeros((*self.channels(traits), *boxes.size_of(box)), self.dtype(traits))
-                if part := boxes.shared(framing.turned(box), framing.crop):
-                    own = boxes.within(framing.turned(box), part)
-                    view = numpy.moveaxis(values, [each - 3 for each in order], [0, 1, 2])
-                    for plane in view[tuple(own[each] for each in blending.axis_first(axis))]:
-                        plane[:] = next(planes)
-                yield Finished(box, values, confidences[-1])
-                confidences[-1] = Confidence()
-                values = view = plane = numpy.empty(0)  # so that two blocks are never held
+            planes = self._planes(sweep, axis, computed, records) if computed else iter(())
 
-    def _planes(self, sweep: Sweep, axis: int, box: Box, confidences: Sequence[Confidence]) -> Iterator[numpy.ndarray]:
-        """Of the result, across the network's `axis`. They count towards whichever confidence is then the last."""
+            def finished(box: Box) -> Finished:
+                values = numpy.zeros((*self.channels(traits), *boxes.size_of(box)), self.dtype(traits))
+                if not (part := boxes.shared(framing.turned(box), framing.crop)):
+                    return Finished(box, values, Confidence())
+                own = boxes.within(framing.turned(box), part)
+                view = numpy.moveaxis(values, [framing.order[each] - 3 for each in order], [0, 1, 2])
+                for plane in view[tuple(own[each] for each in order)]:
+                    plane[:] = next(planes)
+                return Finished(box, values, *records.take(self._reach(tiling, self._sampling(part)[1])))
+
+            yield from map(finished, run)
+
+    def _planes(self, sweep: Sweep, axis: int, box: Box, records: "_Records") -> Iterator[numpy.ndarray]:
+        """Of the result, across the network's `axis`."""
         volume, ensemble = self.framing.volume, sweep.ensemble
         samples, region = self._sampling(box)
 
         def checked(logits: torch.Tensor) -> torch.Tensor:
             labelling.check_range(sweep, torch.stack(logits.aminmax()))
-            if self.weighs_confidence:
-                labelling.weigh(sweep, logits, self.regions, math.prod(volume.shape[1:]), confidences[-1])
+            if self.keeps_records and not self.as_image:
+                labelling.weigh(sweep, logits, self.regions, math.prod(volume.shape[1:]), records.confidence)
             return logits
 
-        rows = _Rows(volume, axis, _reach(sweep.tiling, region, volume.shape[1:]))
+        rows = _Rows(volume, axis, self._reach(sweep.tiling, region), records if self.keeps_records else None)
         chunks = map(checked, blending.finished_planes(sweep, rows, axis, region))
         ordered = [samples[each] for each in blending.axis_first(axis)]
         for _, scores, own in labelling.resampling_steps(chunks, ordered, self.as_image):
@@ -134,17 +138,34 @@ class Job(NamedTuple):
             samples.append(all_samples.part(part.start, part.stop, region[-1].start))
         return samples, tuple(region)
 
+    def _reach(self, tiling: Tiling, region: Box) -> Box:
+        """The voxels that a region's windows read."""
+        box, size = [], self.framing.volume.shape[1:]
+        for axis, (part, side, margin) in enumerate(zip(region, tiling.weights.shape, tiling.margin, strict=True)):
+            starts = tiling.reaching(axis, part)
+            first, end, length = starts[0] - margin, starts[-1] + side + margin, size[axis]
+            if any(tiling.margin):  # what lies beyond a face is read from as far within it
+                first, end = min(first, 2 * length - 1 - end), max(end, 1 - first)
+            box.append(slice(max(first, 0), min(end, length)))
+        return tuple(box)
 
-def _reach(tiling: Tiling, region: Box, size: Sequence[int]) -> Box:
-    """The voxels that a region's windows read."""
-    box = []
-    for axis, (part, side, margin) in enumerate(zip(region, tiling.weights.shape, tiling.margin, strict=True)):
-        starts = tiling.reaching(axis, part)
-        first, end, length = starts[0] - margin, starts[-1] + side + margin, size[axis]
-        if any(tiling.margin):  # what lies beyond a face is read from as far within it
-            first, end = min(first, 2 * length - 1 - end), max(end, 1 - first)
-        box.append(slice(max(first, 0), min(end, length)))
-    return tuple(box)
+
+def checksum(voxels: torch.Tensor) -> int:
+    return zlib.crc32(voxels.contiguous().numpy().data)
+
+
+class _Records:
+    """What is gathered for the block that is being filled."""
+
+    def __init__(self) -> None:
+        self.confidence, self.inputs = Confidence(), list[tuple[Box, int]]()
+
+    def take(self, reach: Box) -> tuple[Confidence, list[tuple[Box, int]]]:
+        """For a block whose windows read that box. No later one reads further back."""
+        confidence, self.confidence = self.confidence, Confidence()
+        own = [each for each in self.inputs if boxes.shared(each[0], reach)]
+        self.inputs = self.inputs[self.inputs.index(own[0]) :] if own else self.inputs
+        return confidence, own
 
 
 class _Windows:
@@ -160,8 +181,8 @@ class _Windows:
 class _Rows:
     """Holds the planes of a box that the current row of windows lies in, so that each is read once."""
 
-    def __init__(self, volume: Volume, axis: int, box: Box) -> None:
-        self._volume, self._axis, self._box, self.shape = volume, axis, box, volume.shape
+    def __init__(self, volume: Volume, axis: int, box: Box, records: _Records | None) -> None:
+        self._volume, self._axis, self._box, self._records, self.shape = volume, axis, box, records, volume.shape
         self._held: dict[int, tuple[Box, torch.Tensor]] = {}
 
     def __getitem__(self, index: Sequence[slice]) -> torch.Tensor:
@@ -180,4 +201,7 @@ class _Rows:
         axis, along = self._axis, self._box[self._axis]
         planes = slice(max(number * READ_PLANES, along.start), min((number + 1) * READ_PLANES, along.stop))
         box = (*self._box[:axis], planes, *self._box[axis + 1 :])
-        return box, self._volume.read(box)
+        voxels = self._volume.read(box).contiguous()
+        if self._records:
+            self._records.inputs.append((box, checksum(voxels)))
+        return box, voxels

@@ -22,18 +22,18 @@ class Sink(Protocol):
 
 
 @contextlib.contextmanager
-def blaming(what: Callable[[], str]) -> Iterator[None]:
+def blaming(what: str) -> Iterator[None]:
     """Each library has its own errors for a damaged chunk, and none of them says where it lies."""
     try:
         yield
     except (CancelledError, ModuleNotFoundError):
         raise
     except MemoryError:
-        raise ValueError(f"{what()} does not fit in memory") from None
+        raise ValueError(f"{what} does not fit in memory") from None
     except OSError as error:
-        raise OSError(f"{what()}: {error.strerror or cause(error)}") from error
+        raise OSError(f"{what}: {error.strerror or cause(error)}") from error
     except Exception as error:
-        raise ValueError(f"{what()}: {cause(error)}") from error
+        raise ValueError(f"{what}: {cause(error)}") from error
 
 
 def name_of(task: Sequence[Box]) -> str:
@@ -51,8 +51,8 @@ def compute(
     division = Division(job, traits)
     tasks = division.tasks(blocks, team)
     windows = [sum(map(division.windows, division.runs(task))) for task in tasks]
-    report = functools.partial(lambda total, share: progress(share, total), sum(windows))
-    workers.results(team, functools.partial(_compute, job, traits, sink), tasks, windows, report, name_of)
+    function, total = functools.partial(_compute, job, traits, sink), sum(windows)
+    workers.results(team, function, tasks, windows, lambda share: progress(share, total), name_of)
 
 
 def _compute(job: Job, traits: Traits, sink: Sink, task: Sequence[Box], report: Report) -> None:
@@ -68,6 +68,6 @@ def _compute(job: Job, traits: Traits, sink: Sink, task: Sequence[Box], report: 
         finished = job.blocks(traits, run, functools.partial(advance, done, windows))
         with contextlib.closing(finished):
             for box in run:
-                with blaming(functools.partial(name_of, [box])):
+                with blaming(name_of([box])):
                     sink.put(next(finished))
         done += windows

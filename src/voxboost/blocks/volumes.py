@@ -94,7 +94,7 @@ class Resized(NamedTuple):
             needed = tuple(self.resizing.inputs_for(piece))
             for channel, voxels in enumerate(self.volume.read(needed)):
                 resized = self.resizing.part(voxels.contiguous(), piece, self._extremes_for(channel, needed))
-                result[(channel, *boxes.within(box, piece))] = resized
+                result[channel][boxes.within(box, piece)] = resized
         return result
 
     def _pieces(self, box: Box) -> list[Box]:

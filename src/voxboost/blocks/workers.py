@@ -1,8 +1,9 @@
 """Where tasks run: in this process, or on a Dask cluster."""
 
 import contextlib
+import functools
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 Task = TypeVar("Task")
@@ -25,10 +26,10 @@ class Workers(Protocol):
         tasks: Sequence[Task],
         progress: Callable[[int, float], None],
         name: Callable[[Task], str],
-    ) -> Iterator[tuple[int, Result]]:
+    ) -> Generator[tuple[int, Result | ChildProcessError], None, None]:
         """The results with their tasks' numbers, as they come. A task may run more than once.
 
-        `progress` gets a task's number and its report. `name` is for the message if one is lost.
+        One that keeps killing its workers gives an error with its `name`. `progress` gets a task's number and report.
         """
 
 
@@ -47,9 +48,9 @@ class Here:
         tasks: Sequence[Task],
         progress: Callable[[int, float], None],
         name: Callable[[Task], str],
-    ) -> Iterator[tuple[int, Result]]:
+    ) -> Generator[tuple[int, Result | ChildProcessError], None, None]:
         for number, task in enumerate(tasks):
-            yield number, function(task, lambda share, number=number: progress(number, share))  # type: ignore[misc]
+            yield number, function(task, functools.partial(progress, number))
 
 
 @contextlib.contextmanager
@@ -58,10 +59,36 @@ def connected(scheduler: Any, warn: Callable[[str], None]) -> Iterator[Workers]:
     if scheduler is None:
         yield Here()
         return
-    from voxboost.blocks import cluster
+    try:
+        from voxboost.blocks import cluster
+    except ModuleNotFoundError as error:
+        raise ValueError(f"{error.name} is missing. Install voxboost with its [large] extra.") from None
 
     with cluster.client_of(scheduler) as client:
         yield cluster.Cluster(client, warn)
+
+
+def as_completed(
+    workers: Workers,
+    function: Callable[[Task, Report], Result],
+    tasks: Sequence[Task],
+    weights: Sequence[float],
+    progress: Report,
+    name: Callable[[Task], str],
+) -> Generator[tuple[int, Result | ChildProcessError], None, None]:
+    """As `Workers.run`, but `progress` gets the share of all, in which each task counts by its weight."""
+    shares, done, total = [0.0] * len(tasks), 0.0, sum(weights) or 1
+
+    def advance(number: int, share: float) -> None:
+        nonlocal done
+        if share > shares[number]:
+            done, shares[number] = done + (share - shares[number]) * weights[number], share
+            progress(min(done / total, 1))
+
+    with contextlib.closing(workers.run(function, tasks, advance, name)) as running:
+        for number, made in running:
+            advance(number, 1)
+            yield number, made
 
 
 def results(
@@ -72,28 +99,22 @@ def results(
     progress: Report,
     name: Callable[[Task], str],
 ) -> list[Result]:
-    """In the tasks' order. `progress` gets the share of all, in which each task counts by its weight."""
-    shares, done, total, made = [0.0] * len(tasks), 0.0, sum(weights) or 1, dict[int, Result]()
-
-    def advance(number: int, share: float) -> None:
-        nonlocal done
-        if share > shares[number]:
-            done, shares[number] = done + (share - shares[number]) * weights[number], share
-            progress(min(done / total, 1))
-
-    running: Any = workers.run(function, tasks, advance, name)
-    with contextlib.closing(running):
-        for number, made[number] in running:
-            advance(number, 1)
+    """In the tasks' order. The first failure stops the rest."""
+    made: dict[int, Result] = {}
+    with contextlib.closing(as_completed(workers, function, tasks, weights, progress, name)) as running:
+        for number, each in running:
+            if isinstance(each, ChildProcessError):
+                raise each
+            made[number] = each
     return [made[number] for number in range(len(tasks))]
 
 
 def result(workers: Workers, function: Callable[[Report], Result], progress: Report, name: str) -> Result:
     """Of a single task."""
-    return results(workers, _alone, [function], [1], progress, lambda _: name)[0]
+    return results(workers, functools.partial(_alone, function), [None], [1], progress, lambda _: name)[0]
 
 
-def _alone(function: Callable[[Report], Result], report: Report) -> Result:
+def _alone(function: Callable[[Report], Result], _: None, report: Report) -> Result:
     return function(report)
 
 
@@ -110,7 +131,7 @@ class Resident(Generic[Value]):
         if not self._make:
             from voxboost.blocks import cluster
 
-            self._make = cluster.copier(self._value)
+            self._make = cluster.copier(self.get())
         return Resident, (None, self._make, self._key)
 
     def get(self) -> Value:

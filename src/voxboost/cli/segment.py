@@ -17,8 +17,12 @@ __all__ = ["add_arguments", "joined", "run"]
 _FOR_THE_MODEL = (
     *("configuration", "folds", "checkpoint", "any_trainer", "postprocessing", "patch", "weights", "spacing", "window"),
     *("normalise", "regions", "labels", "mirror", "overlap", "orientation", "device", "precision", "max_voxels"),
+    "model_axes",
 )
-_FOR_THE_FILES = ("match", "format", "voxel_size", "masks", "probabilities", "npz", "overwrite")
+_FOR_THE_FILES = (
+    *("match", "format", "voxel_size", "masks", "probabilities", "npz", "overwrite"),
+    *("dataset", "axes", "channels", "time", "as_image", "block", "scheduler"),
+)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -37,6 +41,8 @@ def _segment(options: argparse.Namespace, crew: Crew) -> int:
 
     start, is_first = time.perf_counter(), crew.rank == 0
     warn = note if is_first else lambda text: None
+    if options.threads and options.scheduler:
+        raise ValueError("--threads is not for --scheduler: each worker uses its own --nthreads")
     if options.threads:
         torch.set_num_threads(options.threads)
     for flag in sorted(options.overridden):

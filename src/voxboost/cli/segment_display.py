@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rich import box, progress
 from rich.console import Console
@@ -12,6 +12,7 @@ from rich.table import Column, Table
 from voxboost.cli import segment_plan
 from voxboost.cli.printing import note, say, tell
 from voxboost.core.messages import duration, printable
+from voxboost.scans import structures
 from voxboost.scans.batch import Outcome
 from voxboost.scans.cases import Case
 from voxboost.scans.prediction import Stage
@@ -23,14 +24,13 @@ _SPEED_MEMORY = 3600  # seconds; a window may take minutes
 _BETWEEN_LINES = 10  # seconds
 
 
-class _Progress:
-    """The plan, and then a bar on a terminal, or else a line now and then."""
+class _Meter:
+    """A bar on a terminal, or else a line now and then."""
 
-    def __init__(self, cases: Sequence[Case], method: Method, is_shown: bool) -> None:
-        self._places, self._method = {case.name: place for place, case in enumerate(cases)}, method
+    def __init__(self, label: str, is_shown: bool) -> None:
         console = Console(stderr=True)
-        self._has_plan, self._has_lines = not is_shown, is_shown and not console.is_terminal
-        self._first: tuple[float, float] | None = None  # the time and the scans done, once kernels are compiled
+        self._has_lines = is_shown and not console.is_terminal
+        self._first: tuple[float, float] | None = None  # the time and the share done, once kernels are compiled
         self._last_line = -float("inf")
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
@@ -43,14 +43,33 @@ class _Progress:
             speed_estimate_period=_SPEED_MEMORY,
             disable=not (is_shown and console.is_terminal),
         )
-        self._task = self._bar.add_task("reading", total=len(cases))
+        self._task = self._bar.add_task(printable(label), total=1)
 
-    def __enter__(self) -> "_Progress":
+    def __enter__(self) -> "_Meter":
         self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._bar.stop()
+
+    def show(self, label: str, share: float, detail: str | None) -> None:
+        """Without a `detail` it prints no line."""
+        now = time.monotonic()
+        self._bar.update(self._task, description=printable(label), completed=share)
+        if self._has_lines and detail and now - self._last_line >= _BETWEEN_LINES:
+            left = ""
+            if self._first and share > self._first[1]:
+                left = f"; about {duration((now - self._first[0]) / (share - self._first[1]) * (1 - share))} left"
+            tell(f"{label}: {detail}{left}")
+            self._first, self._last_line = self._first or (now, share), now
+
+
+class _Progress:
+    """The plan for some scans, and then how far they are."""
+
+    def __init__(self, cases: Sequence[Case], method: Method, meter: _Meter, is_shown: bool) -> None:
+        self._places, self._method = {case.name: place for place, case in enumerate(cases)}, method
+        self._meter, self._has_plan = meter, not is_shown
 
     def announce(self, case: Case, stages: Sequence[Stage]) -> None:
         if not self._has_plan:
@@ -60,16 +79,9 @@ class _Progress:
         self._has_plan = True
 
     def advance(self, case: Case, done: int, total: int) -> None:
-        place, now = self._places[case.name], time.monotonic()
-        label, scans = printable(f"{case.name} ({place + 1} of {len(self._places)})"), place + done / total
-        self._bar.update(self._task, description=label, completed=scans)
-        if self._has_lines and done and now - self._last_line >= _BETWEEN_LINES:
-            left = ""
-            if self._first and scans > self._first[1]:
-                pace = (now - self._first[0]) / (scans - self._first[1])
-                left = f"; about {duration(pace * (len(self._places) - scans))} left"
-            tell(f"{label}: window {done} of {total}, {done / total:.0%}{left}")
-            self._first, self._last_line = self._first or (now, scans), now
+        place, count = self._places[case.name], len(self._places)
+        detail = f"window {done} of {total}, {done / total:.0%}" if done else None
+        self._meter.show(f"{case.name} ({place + 1} of {count})", (place + done / total) / count, detail)
 
 
 class Display(Watcher):
@@ -82,8 +94,15 @@ class Display(Watcher):
 
     @contextlib.contextmanager
     def working_on(self, own: Sequence[Case], method: Method) -> Iterator[None]:
-        with _Progress(own, method, self._shows_progress) as self._progress:
+        with _Meter("reading", self._shows_progress) as meter:
+            self._progress = _Progress(own, method, meter, self._shows_progress)
             yield
+
+    @contextlib.contextmanager
+    def stage(self, subject: str, title: str) -> Iterator[Callable[[float], None]]:
+        label = f"{subject}, {title}"
+        with _Meter(label, self._shows_progress) as meter:
+            yield lambda share: meter.show(label, share, f"{share:.0%}" if share < 1 else None)
 
     def announce(self, case: Case, stages: Sequence[Stage]) -> None:
         self._progress.announce(case, stages)
@@ -101,18 +120,19 @@ class Display(Watcher):
 
 def _print_table(record: Record) -> None:
     has_size = all(each.millilitres is not None for each in record.structures)
-    size = Column("mL" if has_size else "voxels", justify="right")
+    unit = structures.unit_for(record.structures)
+    size = Column(unit.symbol if has_size else "voxels", justify="right")
     table = Table(Column("label", justify="right"), "name", size, box=box.SIMPLE_HEAD)
     for each in (each for each in record.structures if each.voxels):
         table.add_row(
             str(each.label),
             printable(each.name),
-            _millilitres(each.millilitres or 0) if has_size else f"{each.voxels:,}",
+            _volume((each.millilitres or 0) / unit.millilitres) if has_size else f"{each.voxels:,}",
         )
     Console(markup=False, highlight=False, emoji=False).print(table)
     if record.confidence:
         say(f"Confidence {record.confidence:.3f}")
 
 
-def _millilitres(value: float) -> str:
+def _volume(value: float) -> str:
     return f"{value:,.2f}" if value >= 0.1 else f"{value:.3g}"

@@ -16,6 +16,7 @@ _EXAMPLES = """examples:
   voxboost segment bids/ --match '*_T1w.nii.gz' --model fold_0 --format seg.nrrd -o labels/
   voxboost segment dicom/ --model wholeBody_ct_segmentation -o seg.dcm
   voxboost segment ct.nii.gz --model nets:build --weights last.ckpt --patch 96 --window -175 250 -o labels/
+  voxboost segment brain.ome.zarr --model model.pt --patch 128 --scheduler tcp://head:8786 -o labels.ome.zarr
 """
 Add = Callable[..., object]  # a parser's `add_argument`
 _FOLDS = re.compile(r"(\d+|all)(,(\d+|all))*,?")
@@ -91,16 +92,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-voxels",
         type=positive,
         metavar="N",
-        help="refuse larger scans (default: 2000000000)",
+        help="refuse larger scans (default: 2000000000, for those that are read whole)",
     )
     add("--device", default="cpu", help="such as cuda (default: cpu)")
     add("--precision", choices=PRECISIONS, help="half is faster (default: float32, but half for nnU-Net on CUDA)")
     add("--threads", type=positive, help="(default: torch's)")
+    add("--scheduler", metavar="ADDRESS", help="of a Dask cluster, or its file: its workers share the blocks or scans")
     add = parser.add_argument_group("what to write").add_argument
     add("-o", "--output", type=Path, required=True, metavar="OUT", help="a folder or, for one scan, a file")
     add(
         "--format",
-        choices=["nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "tif", "png", "dcm"],
+        choices=["nii.gz", "nii", "nrrd", "seg.nrrd", "mha", "tif", "png", "dcm", "zarr", "mrc"],
         help="of the labels in a folder; seg.nrrd is 3D Slicer's, and dcm is DICOM SEG (default: like the scan's)",
     )
     add_labels(add)
@@ -108,9 +110,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--probabilities", action="store_true", help="also those, as 4D NIfTI")
     add("--npz", action="store_true", help="also probabilities as nnUNetv2_ensemble reads them")
     add("--overwrite", action="store_true", help="redo scans that the output folder already has")
+    add = parser.add_argument_group("for OME-Zarr, HDF5, MRC and TIFF, which go block by block").add_argument
+    add("--dataset", metavar="PATH", help="within a Zarr store or an HDF5 file that holds several")
+    add("--axes", metavar="LETTERS", help="such as czyx, for a file that does not name them, or names them wrongly")
+    add("--channels", type=labels, metavar="0,2", help="give the model only these")
+    add("--time", type=int, metavar="N", help="the time point, from 0")
+    add("--as-image", action="store_true", help="write the network's own values as floats, in place of labels")
+    add("--block", type=sizes, metavar="SIZE", help="such as 128,512,512; smaller takes less memory and more time")
     add_for_nnunet(parser.add_argument_group("for nnU-Net").add_argument)
     add = parser.add_argument_group("for other models").add_argument
-    add("--patch", type=sizes, help="its size, such as 96 or 128,128,64; required, unless the file fixes it")
+    add("--patch", type=sizes, help="such as 96, 128,128,64 or for 2D 256,256; required, unless the file fixes it")
+    add(
+        "--model-axes",
+        choices=["xyz", "zyx"],
+        help="in which the network takes a scan (default: zyx for Zarr, HDF5, MRC and 2D networks, and else xyz)",
+    )
     add_for_other_models(add)
 
 

@@ -91,16 +91,23 @@ def clear_partial(folder: Path) -> None:
                 path.unlink()
 
 
-def _lock(file: BinaryIO) -> bool:
-    """False if another holds it, or the file system cannot tell."""
+def is_held_elsewhere(file: BinaryIO) -> bool:
+    """Locks it until it is closed, unless another has. Many clusters' file systems cannot tell."""
+    return _lock(file) is False
+
+
+def _lock(file: BinaryIO) -> bool | None:
+    """False if another holds it, and None if the file system cannot tell."""
     if sys.platform == "win32":  # which refuses to delete an open file anyway
         return True
     import fcntl
 
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
+    except BlockingIOError:
         return False
+    except OSError:
+        return None
     return True
 
 

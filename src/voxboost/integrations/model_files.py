@@ -93,12 +93,12 @@ def input_shapes(model: nn.Module) -> list[list[int | None]]:
     return [[size if isinstance(size, int) else None for size in shape] for shape in shapes]
 
 
-def input_shape(model: nn.Module, name: str) -> list[int | None]:
-    """Of [N, C, D, H, W], the sizes that an export fixed."""
-    sizes, *others = shapes = input_shapes(model) or [[None] * 5]
-    if others or len(sizes) != 5 or sizes[0] not in (1, None):
+def input_shape(model: nn.Module, name: str, rank: int) -> list[int | None]:
+    """Of [N, C, D, H, W] or [N, C, H, W], the sizes that an export fixed. The `rank` counts if nothing else says."""
+    sizes, *others = shapes = input_shapes(model) or [[None] * (2 + rank)]
+    if others or len(sizes) not in (4, 5) or sizes[0] not in ((1, None) if len(sizes) == 5 else (None,)):
         shown = str(shapes).replace("None", "any")
-        raise ValueError(f"{name} must take one input [1, C, D, H, W], but was exported for {shown}")
+        raise ValueError(f"{name} must take one input [1, C, D, H, W] or [any, C, H, W], but was exported for {shown}")
     return sizes
 
 

@@ -83,7 +83,7 @@ class Batch:
         results.check_replaceable()
         outputs.check(case)
         scan = self.pipeline.read(case, self.request.voxel_size)
-        self.pipeline.check(case, scan)
+        self.pipeline.check(case, len(scan.voxels), scan.grid)
         choice = self.pipeline.chooser.known(scan.grid)
         return _Read(results, scan, self.pipeline.predictor.prepare(scan, choice.orientation) if choice else None)
 

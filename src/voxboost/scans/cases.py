@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +13,9 @@ from voxboost.scans.scan import Series, Source
 from voxboost.scans.search import Search, identity, is_picture
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's way to name a scan's channels
-_KINDS = "NIfTI, NRRD, MetaImage, MGH, Analyze, TIFF or DICOM"
+_KINDS = "NIfTI, NRRD, MetaImage, MGH, Analyze, TIFF, OME-Zarr, HDF5, MRC or DICOM"
 _PLAIN_IMAGES = (*names.TIFF, *names.PICTURES)
+_WRITABLE = tuple(dict.fromkeys((*names.LABELS, *names.LARGE_LABELS)))
 COHORT = "voxboost-cohort"  # the name of a folder's own table and page
 OPTIONAL = ("probabilities", "npz", "pkl", "masks", "for_itk")  # outputs that not every result has
 
@@ -73,7 +74,7 @@ class Agenda(NamedTuple):
 
 
 def is_one_file(output: Path) -> bool:
-    return names.looks_like_a_file(output) and not output.is_dir()
+    return output.name.lower().endswith(names.ZARR) or (names.looks_like_a_file(output) and not output.is_dir())
 
 
 def plan(
@@ -84,17 +85,27 @@ def plan(
     ending: str | None = None,
     pattern: str | None = None,
     trained_on: str | None = None,
+    large_ending: Callable[[Case], str | None] = lambda case: None,
 ) -> Agenda:
     """`output` is a folder or, for one scan, a file. `channels` is the model's count, if it states one.
 
     In a folder, labels get `ending`, or else one like their scan's. `pattern` picks among an input folder's scans.
     `trained_on` is the ending of the model's training files. If it is a picture's or TIFF's, pictures are scans too,
-    and they and stacks get labels with that ending.
+    and they and stacks get labels with that ending. `large_ending` is for scans that go block by block.
     """
     trained_on = _plain_ending(trained_on)
-    if is_one_file(output) and not names.is_writable(output):
-        raise ValueError(f"cannot write {output}: labels can be {', '.join(names.LABELS)}, or go in a folder")
-    if output.is_dir() and any(os.path.exists(path) and output.samefile(path) for path in inputs):
+    if is_one_file(output) and not output.name.lower().endswith(_WRITABLE):
+        raise ValueError(f"cannot write {output}: labels can be {', '.join(_WRITABLE)}, or go in a folder")
+    place = output.resolve()
+    if store := next(
+        filter(names.has_zarr_metadata, place.parents if is_one_file(output) else (place, *place.parents)), None
+    ):
+        raise ValueError(f"cannot write {output}: it would change the Zarr store {store}")
+    if (
+        not is_one_file(output)
+        and output.is_dir()
+        and any(os.path.exists(path) and output.samefile(path) for path in inputs)
+    ):
         raise ValueError(f"{output} holds the inputs: choose another folder for the labels")
     found: list[Case] = []
     notes: list[str] = []
@@ -109,9 +120,8 @@ def plan(
     if not is_one_file(output):
         if cases and output.suffix[1:].isalpha() and not os.path.exists(output):
             notes.append(f"{output} is taken as a new folder. For one file, end it in {', '.join(names.LABELS)}.")
-        cases = [
-            case._replace(labels=output / (case.name + (ending or _output_ending(case, trained_on)))) for case in cases
-        ]
+        endings = (ending or large_ending(case) or _output_ending(case, trained_on) for case in cases)
+        cases = [case._replace(labels=output / (case.name + own)) for case, own in zip(cases, endings, strict=True)]
     elif failures:  # it may have been a channel
         cases = []
     else:
@@ -142,7 +152,11 @@ def _plain_ending(trained_on: str | None) -> str | None:
 
 def _as_channels(cases: list[Case], found: Sequence[Case], inputs: Sequence[Path], channels: int | None) -> list[Case]:
     """Files that are named for one result are its channels, whatever they are called."""
-    if len(cases) > 1 and len(cases) == channels and all(path.is_file() for path in inputs):
+    if (
+        len(cases) > 1
+        and len(cases) == channels
+        and all(path.is_file() or names.store_endings(path) for path in inputs)
+    ):
         return [Case(cases[0].name, [case.sources[0] for case in found])]
     return cases
 
@@ -164,6 +178,8 @@ def _output_ending(case: Case, trained_on: str | None) -> str:
 
 
 def _find(path: Path, output: Path, pattern: str | None, trained_on: str | None, notes: list[str]) -> list[Case]:
+    if os.path.exists(path) and names.store_endings(path):
+        return [Case(names.stem(Path(os.path.abspath(path))), [path])]
     if path.is_dir():
         search = Search(path, output, pattern, trained_on)
         notes += search.notes

@@ -11,7 +11,7 @@ from voxboost.scans.formats import names
 from voxboost.scans.orientation.choice import Choice, Chooser
 from voxboost.scans.prediction import Predictor, Stage
 from voxboost.scans.records import Record
-from voxboost.scans.scan import Scan
+from voxboost.scans.scan import Grid, Scan
 
 
 class Labelled(NamedTuple):
@@ -28,8 +28,9 @@ class Pipeline:
     def read(self, case: Case, voxel_size: Sequence[float] | None) -> Scan:
         return formats.read(case.sources, self.predictor.most_voxels, self.recipe.reading, voxel_size)
 
-    def check(self, case: Case, scan: Scan) -> None:
-        expected, found = self.recipe.channels or len(scan.voxels), len(scan.voxels)
+    def check(self, case: Case, found: int, grid: Grid) -> None:
+        """`found` is its count of channels."""
+        expected = self.recipe.channels or found
         if found != expected == 1:
             raise ValueError(f"the model takes 1 channel, but the scan has {found}")
         if found != expected:
@@ -37,7 +38,7 @@ class Pipeline:
                 found < expected and bool(case.sources)
             )
             raise ValueError(f"the model takes {expected} channels, but the scan has {found}{files}")
-        if not scan.grid.has_voxel_size and any(stage.needs_voxel_size for stage in self.recipe.stages()):
+        if not grid.has_voxel_size and any(stage.needs_voxel_size for stage in self.recipe.stages()):
             raise ValueError("it does not state its voxel size, which the model needs: pass --voxel-size")
 
     def finish(

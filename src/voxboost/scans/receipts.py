@@ -21,10 +21,11 @@ from voxboost.scans.cases import Case
 from voxboost.scans.formats import names
 from voxboost.scans.origins import EarlierOrigin, Origin, digest
 
+LARGE = "large"  # the role of a result that was written block by block, in place of "labels"
 _VERSION = 3
 _CHUNK = 1 << 20
 _SAMPLED_CHUNKS = 64
-_LARGE = ("probabilities", "npz")
+_SAMPLED = ("probabilities", "npz")
 _VERSION_1_ROLES = ("labels", "volumes", "preview", "probabilities")
 
 
@@ -46,7 +47,7 @@ def mark(role: str, path: Path) -> str:
         return digest([(each.name, mark(role, each)) for each in sorted(path.glob("[!.]*"))])
     content, length = hashlib.sha256(), path.stat().st_size
     with open(path, "rb") as file:
-        for offset in range(0, length, max(_CHUNK, length // _SAMPLED_CHUNKS) if role in _LARGE else _CHUNK):
+        for offset in range(0, length, max(_CHUNK, length // _SAMPLED_CHUNKS) if role in _SAMPLED else _CHUNK):
             file.seek(offset)
             content.update(file.read(_CHUNK))
     return f"{length}:{content.hexdigest()}"

@@ -1,5 +1,6 @@
-"""What a model needs done to a scan before and after, and the recipe for a model that comes without plans."""
+"""What a model needs done to a scan before and after."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,11 +10,12 @@ import numpy
 import torch
 from torch import nn
 
+from voxboost.blocks.statistics import Survey
+from voxboost.blocks.volumes import Framing, Volume
 from voxboost.core.settings import Settings
 from voxboost.scans import formats
-from voxboost.scans.expectations import NORMALISATIONS, Expectation
-from voxboost.scans.scan import Grid, Scan, by, check_size
-from voxboost.windows import resizing
+from voxboost.scans.expectations import Expectation
+from voxboost.scans.scan import MOST_VOXELS, Grid, Scan, by, check_size
 from voxboost.windows.blending import Sweep
 from voxboost.windows.confidence import Confidence
 from voxboost.windows.labelling import Placement
@@ -21,6 +23,7 @@ from voxboost.windows.probabilities import Probabilities
 from voxboost.windows.tiling import Tiling
 
 _WRONG_UNIT = 100  # no model is meant for scans this many times finer than its own
+_MOST_GROWTH = 1000
 
 
 class Inference(NamedTuple):
@@ -41,6 +44,10 @@ class Prepared(NamedTuple):
     orientation: str | None = None  # of the volume, if the model turns scans itself
     # Gives labels on the scan's grid, in place of the streaming pass, where the model's own tool must run some steps.
     infer: Callable[[Inference], numpy.ndarray] | None = None
+
+
+class NeedsWhole(Exception):
+    """A scan cannot go block by block, and the message is why."""
 
 
 class NnunetExport(NamedTuple):
@@ -81,6 +88,12 @@ class Recipe:
     may_give_probabilities: bool = False  # nothing says whether its network ends in an activation
     seeks_orientation: bool = False  # by evidence, in place of `orientation_for`
     trained_on: str | None = None  # the ending of its training files
+    may_have_margin: bool = False  # nothing says whether its network has valid padding
+    margin: Sequence[int] = (0, 0, 0)  # as far as it is known
+    frame: Callable[[Volume, Grid, Survey], Framing] | None = (
+        None  # `prepare`, for a scan [k, j, i] that is read lazily
+    )
+    why_whole: str = ""  # if no scan can go block by block
     # The rest are for a library of its network.
     batch: int = 1
     expectation: Expectation = field(default_factory=Expectation)
@@ -117,6 +130,11 @@ def check_resampled(size: Sequence[int], spacing: Sequence[float], most_voxels: 
     check_size(f"its voxels of {by(spacing)} mm", size, most_voxels, "resampling them would make")
 
 
+def most_resampled(scan: Volume) -> int:
+    """For a scan that is never held whole, the voxels beyond which its unit must be wrong."""
+    return max(MOST_VOXELS, _MOST_GROWTH * math.prod(scan.shape))
+
+
 def standardise(values: torch.Tensor, mask: torch.Tensor | None = None) -> None:
     """In place, to mean 0 and deviation 1. Voxels outside the mask neither count nor change."""
     chosen = values if mask is None else values[mask]
@@ -125,43 +143,3 @@ def standardise(values: torch.Tensor, mask: torch.Tensor | None = None) -> None:
         chosen.sub_(mean).div_(deviation.clamp_min(1e-8))
         if mask is not None:
             values[mask] = chosen
-
-
-def plain_expectation(
-    spacing: Sequence[float] | None, normalisation: str | None, window: Sequence[float] | None
-) -> Expectation:
-    """What `prepare_plainly` does, in words."""
-    steps = [f"Window: values are clipped to {window[0]:g} and {window[1]:g}, which become 0 and 1."] if window else []
-    if normalisation:
-        steps.append(f"Normalisation of each channel: {NORMALISATIONS[normalisation]}.")
-    return Expectation(spacing=spacing, steps=steps)
-
-
-def prepare_plainly(
-    scan: Scan,
-    orientation: str,
-    most_voxels: int,
-    spacing: Sequence[float] | None,
-    normalisation: str,
-    window: Sequence[float] | None,
-) -> Prepared:
-    """The model sees [channels, i, j, k], as nibabel and MONAI give it."""
-    turn, grid = scan.grid.turning(orientation), scan.grid.turned(orientation)
-
-    def view(array: numpy.ndarray) -> numpy.ndarray:
-        return turn(array).swapaxes(-1, -3)
-
-    check_resampling(grid.spacing, spacing or grid.spacing)
-    size = resampled_size(grid.size, grid.spacing, spacing or grid.spacing)
-    check_resampled([*size, len(scan.voxels)], grid.spacing, most_voxels)
-    volume = as_tensor(view(scan.voxels))
-    if spacing:
-        volume = torch.stack([resizing.resize(channel, size, order=1) for channel in volume])
-    if window:
-        volume.sub_(window[0]).div_(window[1] - window[0]).clamp_(0, 1)
-    for channel in volume:
-        if normalisation == "minmax":
-            channel.sub_(channel.min()).div_(channel.max().clamp_min(1e-8))
-        elif normalisation != "none":
-            standardise(channel, channel != 0 if normalisation == "zscore-nonzero" else None)
-    return Prepared(volume, Placement(scan.voxels.shape[1:], view))

@@ -13,6 +13,7 @@ Turning = Callable[[numpy.ndarray], numpy.ndarray]  # a view, with the last thre
 
 LPS_TO_RAS = numpy.diag([-1.0, -1, 1, 1])  # DICOM and ITK count towards the left and the posterior
 
+MOST_VOXELS = 2_000_000_000  # that are read whole, unless the user allows more
 _RIGHT_ANGLE_COSINE = 1e-4  # ITK takes a NIfTI file's axes as square up to about this
 
 

@@ -25,7 +25,9 @@ class Search:
         self._data_files: set[Path] = set()  # which are read through their headers
         self.found: list[tuple[str, Source]] = []  # each with its name
         for parent in sorted(self._folders(folder), key=str):
-            paths = [path for path in sorted(parent.iterdir()) if not os.path.isdir(path)]
+            paths = [
+                path for path in sorted(parent.iterdir()) if not os.path.isdir(path) or names.has_zarr_metadata(path)
+            ]
             self._take(parent, paths)
         self._drop_conversions()
         if pattern:
@@ -38,7 +40,7 @@ class Search:
         """People keep a scan beside the NIfTI or NRRD file that they made of it."""
         best: dict[str, int] = {}
         for name, source in self.found:
-            best[name] = max(best.get(name, 0), self._preference(source))
+            best[name] = max(best.get(name, -1), self._preference(source))
         kept = []
         for name, source in self.found:
             if isinstance(source, Path) and self._preference(source) < best[name]:
@@ -49,6 +51,8 @@ class Search:
 
     def _preference(self, source: Source) -> int:
         ending = names.any_ending(source) if isinstance(source, Path) else None
+        if isinstance(source, Path) and _is_store(source):
+            return -1
         if ending and ending == self._trained_on:
             return 2
         return 0 if ending in _USUALLY_CONVERTED else 1
@@ -70,21 +74,22 @@ class Search:
         elif (own := identity(folder)) not in above:
             yield folder
             for child in filter(os.path.isdir, folder.iterdir()):
-                yield from self._folders(child, (*above, own))
+                if not names.has_zarr_metadata(child) and not child.name.endswith(names.UNFINISHED):
+                    yield from self._folders(child, (*above, own))
 
     def _take(self, parent: Path, paths: Sequence[Path]) -> None:
         self._data_files.update(text_headers.data_files_among(paths))
         dicom, strays = [], []
         for path in paths:
-            ending = names.any_ending(path) if self._trained_on else names.ending(path)
-            if path in self._data_files or (parent != self._folder and ending and _is_result(path)):
+            is_scan = _is_store(path) or (names.any_ending(path) if self._trained_on else names.ending(path))
+            if path in self._data_files or (parent != self._folder and is_scan and _is_result(path)):
                 continue
             if path.name.startswith("."):
                 if not path.name.startswith(("._", ".partial-")) and _may_be_scan(path):
                     self._left_out["hidden"].append(path)
-            elif ending and (why := self._why_not(path)):
+            elif is_scan and (why := self._why_not(path)):
                 self._left_out[why].append(path)
-            elif ending:
+            elif is_scan:
                 self.found.append(((parent / names.stem(path)).relative_to(self._folder).as_posix(), path))
             elif not os.path.exists(path):
                 self._left_out["a link that leads nowhere"].append(path)
@@ -118,7 +123,7 @@ class Search:
             return "in the output folder"
         if "derivatives" in folders[:1] and (self._folder / "dataset_description.json").is_file():
             return "derived data of a BIDS dataset"
-        if names.any_ending(path) in (*names.TIFF, *names.PICTURES) and _is_result(path):
+        if (names.any_ending(path) in (*names.TIFF, *names.PICTURES) or _is_store(path)) and _is_result(path):
             return "earlier results"
         if names.any_ending(path) in names.PICTURES and self._trained_on in names.TIFF:
             return "pictures, and the model was trained on TIFF"
@@ -135,6 +140,11 @@ class Search:
         name = "_".join(parent.relative_to(self._folder).parts) or self._folder.resolve().name
         for identifier, files in series.items():
             self.found.append((name if len(series) == 1 else f"{name}_{re.sub(r'[^0-9.]', '', identifier)}", files))
+
+
+def _is_store(path: Path) -> bool:
+    is_unsure = path.name.lower().endswith(names.MRC[1:])
+    return bool(names.store_endings(path)) and (not is_unsure or names.has_mrc_mark(path))
 
 
 def _is_result(path: Path) -> bool:
@@ -178,7 +188,7 @@ def _is_no_volume(path: Path) -> bool:
 
 
 def _may_be_scan(path: Path) -> bool:
-    return path.name.lower().endswith((*names.WRITTEN_AS, *names.OTHER_SCANS)) or _may_be_dicom(path)
+    return path.name.lower().endswith((*names.WRITTEN_AS, *names.OTHER_SCANS)) or _is_store(path) or _may_be_dicom(path)
 
 
 def _may_be_dicom(path: Path) -> bool:

@@ -2,13 +2,13 @@
 
 import colorsys
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy
 
 from voxboost.core.messages import printable
-from voxboost.scans.scan import Scan
+from voxboost.scans.scan import Grid, Scan
 
 _GOLDEN = 0.618034  # steps of this round the colour wheel keep neighbouring labels apart
 _SHADES = (0.8, 1), (0.5, 1), (0.9, 0.8)  # saturations and values, for labels whose hues come close
@@ -38,6 +38,28 @@ class Structure(NamedTuple):
         return f"{self.label}_{name}" if name else str(self.label)
 
 
+class Unit(NamedTuple):
+    symbol: str
+    name: str  # of a table's column
+    millilitres: float
+    finest_voxel: float  # the side, in millimetres, of the smallest cubic voxel that it is for
+
+
+MILLILITRE = Unit("mL", "millilitres", 1, 0.099)
+_UNITS = (
+    MILLILITRE,
+    Unit("mm³", "cubic_millimetres", 1e-3, 0.0099),
+    Unit("µm³", "cubic_micrometres", 1e-12, 3e-6),
+    Unit("nm³", "cubic_nanometres", 1e-21, 0),
+)
+
+
+def unit_for(structures: Iterable[Structure]) -> Unit:
+    """It goes by the size of a voxel, so that scans of one kind get the same."""
+    voxel = next((each.millilitres / each.voxels for each in structures if each.voxels and each.millilitres), 1)
+    return next(unit for unit in _UNITS if voxel * 1000 >= unit.finest_voxel**3)
+
+
 def colour_of(label: int) -> tuple[int, ...]:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * _GOLDEN % 1, *_SHADES[label // 13 % 3]))
 
@@ -45,15 +67,24 @@ def colour_of(label: int) -> tuple[int, ...]:
 def measure(labels: numpy.ndarray, scan: Scan, names: Mapping[int, str]) -> list[Structure]:
     """Every label that is named or present, apart from the background."""
     totals = numpy.zeros((1 + len(scan.voxels), max(int(labels.max()), *names, 0) + 1))
+    add_up(totals, labels, scan.voxels)
+    return from_totals(totals, scan.grid, names)
+
+
+def add_up(totals: numpy.ndarray, labels: numpy.ndarray, voxels: numpy.ndarray) -> None:
+    """`totals` has a column for each label: its count of voxels, and then their sum in each channel."""
     for k, plane in enumerate(labels):
         inside = plane != 0
-        for total, weights in zip(totals, [None, *scan.voxels[:, k][:, inside]], strict=True):
-            total += numpy.bincount(plane[inside], weights, len(total))
+        own = plane[inside].astype(numpy.intp)
+        for total, weights in zip(totals, [None, *(channel[k][inside] for channel in voxels)], strict=True):
+            total += numpy.bincount(own, weights, len(total))
 
+
+def from_totals(totals: numpy.ndarray, grid: Grid, names: Mapping[int, str]) -> list[Structure]:
     def structure(label: int) -> Structure:
         count, *sums = totals[:, label].tolist()
         means = [each / count for each in sums] if count else []
-        millilitres = count * scan.grid.voxel_millilitres if scan.grid.has_voxel_size else None
+        millilitres = count * grid.voxel_millilitres if grid.has_voxel_size else None
         return Structure(label, names.get(label, ""), int(count), millilitres, means)
 
     return list(map(structure, sorted({*names, *totals[0].nonzero()[0].tolist()} - {0})))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from voxboost.scans.structures import Structure
+from voxboost.scans.structures import MILLILITRE, Structure, Unit, unit_for
 
 HEADINGS = "label", "name", "voxels", "millilitres"
 
@@ -24,9 +24,19 @@ def row_of(structure: Structure) -> list[object]:
     return [structure.label, as_text(structure.name), structure.voxels, as_number(structure.millilitres)]
 
 
+def further_heading(unit: Unit) -> list[str]:
+    """A table's last column has the volumes again, if another unit suits them better."""
+    return [] if unit == MILLILITRE else [unit.name]
+
+
+def further_cell(structure: Structure, unit: Unit) -> list[str]:
+    return [as_number(structure.millilitres and structure.millilitres / unit.millilitres)] * (unit != MILLILITRE)
+
+
 def write_volumes(path: Path, structures: Sequence[Structure]) -> None:
-    text = io.StringIO()
-    csv.writer(text).writerows([HEADINGS, *map(row_of, structures)])
+    text, unit = io.StringIO(), unit_for(structures)
+    rows = ([*row_of(each), *further_cell(each, unit)] for each in structures)
+    csv.writer(text).writerows([[*HEADINGS, *further_heading(unit)], *rows])
     encoding = "ascii" if text.getvalue().isascii() else "utf-8-sig"  # Excel needs the mark
     path.write_text(text.getvalue(), encoding, errors="backslashreplace", newline="")
 

@@ -1,39 +1,35 @@
 """`Segmenter`."""
 
-import contextlib
-import functools
 import hashlib
 import os
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from voxboost.core import devices
-from voxboost.core.given import lengths
-from voxboost.core.settings import Settings
+from voxboost.blocks import workers
+from voxboost.core.given import lengths, sizes
 from voxboost.scans import batch, cases, results
 from voxboost.scans.cases import Case
 from voxboost.scans.formats import images, names
-from voxboost.scans.orientation.choice import Chooser
+from voxboost.scans.large.routing import Routing, Wishes
 from voxboost.scans.origins import Inputs, digest
-from voxboost.scans.pipeline import Pipeline, as_given
-from voxboost.scans.prediction import Predictor
+from voxboost.scans.pipeline import as_given
 from voxboost.scans.scan import Scan
-from voxboost.segmenter import earlier_receipts, loading, runs
-from voxboost.segmenter.method import Method
+from voxboost.scans.stores.description import Selection
+from voxboost.segmenter import loading, runs
+from voxboost.segmenter.loaded import Loaded
 from voxboost.segmenter.options import Options
 from voxboost.segmenter.segmentation import Segmentation
 from voxboost.windows.blending import Progress
 from voxboost.windows.crew import ALONE, Crew
 from voxboost.windows.probabilities import Probabilities
-from voxboost.windows.tiling import USUAL_OVERLAP
 
 PathLike = str | os.PathLike[str]
 Lengths = float | Sequence[float]
+_ENDINGS = {"zarr": names.ZARR[0]}  # by the format, where they differ
 
 
 def _warn(text: str) -> None:
@@ -61,6 +57,7 @@ class Segmenter:
         spacing: Lengths | None = None,
         window: Sequence[float] | None = None,
         normalise: str | None = None,
+        model_axes: str | None = None,
         regions: Sequence[int] | None = None,
         labels: PathLike | Mapping[int, str] | None = None,
         mirror: bool | None = None,
@@ -72,22 +69,10 @@ class Segmenter:
         warn: Callable[[str], None] = _warn,
     ) -> None:
         options = Options.checked(model, {name: value for name, value in locals().items() if name in Options._fields})
-        target = devices.named(options.device)
-        if options.precision == "half" and target.type not in ("cpu", "cuda"):
-            raise ValueError("--precision half is for the CPU and for CUDA")
-        with contextlib.ExitStack() as unpacked:
-            recipe = loading.recipe_of(options, unpacked, warn)
-            for stage in recipe.stages():
-                stage.models = [each.to(target) for each in stage.models]
-            kept = unpacked.pop_all()
-        self._warn, self._method = warn, Method(options, recipe, target)
-        method, settings = self._method, Settings(precision=self._method.precision)
-        overlap = USUAL_OVERLAP if method.overlap is None else method.overlap
-        predictor = Predictor(recipe, target, settings, overlap, options.max_voxels)
-        self._pipeline = Pipeline(predictor, Chooser(predictor, bool(options.named_orientation)), method.shown)
-        self._remove_unpacked = weakref.finalize(self, kept.close)
+        self._loaded, self._warn = Loaded(options, warn), warn
+        self._method, self._pipeline, self._maker = self._loaded.method, self._loaded.pipeline, self._loaded.maker
+        recipe = self._method.recipe
         self._channels = recipe.channels or loading.likely_channels(recipe)
-        self._maker = method.maker(functools.partial(earlier_receipts.is_same, method))
         for text in dict.fromkeys(text for stage in recipe.stages() for text in stage.notes):
             warn(text)
 
@@ -98,7 +83,7 @@ class Segmenter:
 
     def close(self) -> None:
         """Removes what was unpacked from a zip. That also happens when the object is dropped, or Python exits."""
-        self._remove_unpacked()
+        self._loaded.remove_unpacked()
 
     def segment(
         self,
@@ -120,13 +105,15 @@ class Segmenter:
         pipeline, size = self._pipeline, _voxel_size(voxel_size)
         if paths := _paths(scan):
             case = cases.only_case([path.absolute() for path in paths], self._channels, pipeline.recipe.trained_on)
+            if any(map(names.store_endings, case.files)):
+                raise ValueError(f"{case.title} goes block by block, from file to file: give it to segment_files")
             inputs = results.inputs_of(case, size)
             read = pipeline.read(case, size)
         else:
             read = images.read(scan, pipeline.predictor.most_voxels, pipeline.recipe.reading, size)
             case, inputs = Case("the image", []), Inputs([], _digest_of(read))
         try:
-            pipeline.check(case, read)
+            pipeline.check(case, len(read.voxels), read.grid)
             choice = pipeline.chooser.choose(read)
             members, kept = (
                 pipeline.predictor.prepare(read, choice.orientation),
@@ -154,31 +141,54 @@ class Segmenter:
         probabilities: bool = False,
         npz: bool = False,
         overwrite: bool = False,
+        dataset: str | None = None,
+        axes: str | None = None,
+        channels: int | Sequence[int] | None = None,
+        time: int | None = None,
+        as_image: bool = False,
+        block: int | Sequence[int] | None = None,
+        scheduler: Any = None,
         _watcher: runs.Watcher | None = None,
         _crew: Crew = ALONE,
     ) -> runs.Report:
         """Does all that the command does, for files and folders of scans. A scan that fails is listed in the report."""
         method, watcher, target = self._method, _watcher or runs.Watcher(self._warn), Path(output)
         inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
-        paths, ending, is_named = _paths(inputs), format and f".{format}", cases.is_one_file(Path(output))
+        paths, ending, is_named = (
+            _paths(inputs),
+            format and _ENDINGS.get(format, f".{format}"),
+            cases.is_one_file(Path(output)),
+        )
         if not paths:
             raise TypeError(f"inputs must be one or more paths, not {type(inputs).__name__}")
-        if ending and ending not in (*names.LABELS, names.SLICER):
-            raise ValueError(f"labels can be {', '.join((*names.LABELS, names.SLICER))}, and not {ending}")
-        if ending and is_named and not target.name.lower().endswith(ending):
+        if ending and ending not in (known := (*names.LABELS, names.SLICER, names.ZARR[0], names.MRC[0])):
+            raise ValueError(f"labels can be {', '.join(known)}, and not {ending}")
+        if ending and is_named and not target.name.lower().endswith(f".{format}"):
             raise ValueError(f"--format {format} does not fit the name {target}")
-        if match and not any(path.is_dir() for path in paths):
+        if match and not any(path.is_dir() and not names.store_endings(path) for path in paths):
             raise ValueError("--match is for the scans in a folder")
         if npz and not method.recipe.for_nnunet:
             raise ValueError("--npz is only for an nnU-Net results folder")
         extras = results.extras_for(probabilities=probabilities, npz=npz, masks=masks)
         request = results.Request(self._maker, extras, overwrite, is_named, _voxel_size(voxel_size))
-        plan = cases.plan(paths, target, self._channels, method.files, ending, match, method.recipe.trained_on)
+        if as_image and (method.options.regions or method.options.labels):
+            raise ValueError("--regions and --labels are for labels, and not for --as-image")
+        if scheduler is not None and _crew.size > 1:
+            raise ValueError("--scheduler is not for use under torchrun")
+        selection = Selection.checked(dataset, axes, channels, time)
+        wishes = Wishes(selection, bool(as_image), None if block is None else sizes("block", block))
+        routing = Routing(method.recipe, wishes, extras, method.options.max_voxels)
+        trained_on = method.recipe.trained_on
+        plan = cases.plan(paths, target, self._channels, method.files, ending, match, trained_on, routing.ending_for)
+        plan, large = routing.sorted_out(plan)
+        if large and _crew.size > 1:
+            raise ValueError(f"{large[0].title} goes block by block, which --scheduler spreads and torchrun does not")
         for text in (*plan.notes, *plan.failures) if _crew.rank == 0 else ():
             watcher.warn(text)
-        if not plan.cases:
+        if not plan.cases and not large:
             return runs.Report([], [], plan.failures, [])
-        return runs.Run(method, self._pipeline, request, plan, watcher, _crew).into(target)
+        with workers.connected(scheduler, watcher.warn) as team:
+            return runs.Run(self._loaded, request, plan, watcher, _crew, team).into(target, large, wishes)
 
 
 def _voxel_size(given: Lengths | None) -> Sequence[float] | None:

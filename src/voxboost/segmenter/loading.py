@@ -14,14 +14,15 @@ from voxboost.core.messages import counted
 from voxboost.integrations import archives, bundles, model_files
 from voxboost.integrations.archives import Archive
 from voxboost.integrations.nnunet import folder, locations
-from voxboost.scans import recipes
+from voxboost.scans.plain_steps import PlainSteps, plain_expectation
 from voxboost.scans.recipes import Recipe
+from voxboost.segment import check_rank
 from voxboost.segmenter.options import Options
 
 _NNUNET, _BUNDLE, _PLAIN = "an nnU-Net results folder", "a MONAI bundle", "a plain network"
 _KINDS_THAT_TAKE = {
     **dict.fromkeys(("folds", "checkpoint", "any_trainer", "configuration"), (_NNUNET,)),
-    **dict.fromkeys(("patch", "spacing", "normalise", "window"), (_PLAIN,)),
+    **dict.fromkeys(("patch", "spacing", "normalise", "window", "model_axes"), (_PLAIN,)),
     **dict.fromkeys(("weights", "regions"), (_PLAIN, _BUNDLE)),
     "postprocessing": (_NNUNET, _BUNDLE),
 }
@@ -148,18 +149,20 @@ def _bundle_recipe(options: Options, models: Sequence[_Model]) -> Recipe:
     choices = loading.Choices(options.weights, options.overlap, regions, options.postprocessing, options.orientation)
     recipe = loading.load(models[0].path, choices)
     recipe.mirror = (0, 1, 2) if options.mirror else ()
+    recipe.why_whole = "a bundle's own steps take the whole scan"
     return recipe
 
 
 def _patch_of(model: torch.nn.Module, name: str, given: Sequence[int] | None) -> tuple[int | None, Sequence[int]]:
     """With the channels, if its file fixes them."""
-    _, channels, *size = model_files.input_shape(model, name)
+    _, channels, *size = model_files.input_shape(model, name, rank=2 if len(given or ()) == 2 else 3)
     sides = given or tuple(filter(None, size))
-    if not given and len(sides) < 3:
-        raise ValueError("this model needs --patch, with one size or three")
-    patch = tuple(sides) * (3 // len(sides))
-    if any(fixed not in (None, side) for fixed, side in zip(size, patch, strict=True)):
+    if not given and len(sides) < len(size):
+        raise ValueError("this model needs --patch, with one size or three, or two for a 2D network")
+    patch = tuple(sides) * (len(size) if len(sides) == 1 else 1)
+    if len(patch) != len(size) or any(fixed not in (None, side) for fixed, side in zip(size, patch, strict=True)):
         raise ValueError(f"{name} was exported for patches of {size}, not {list(patch)}")
+    check_rank(model, patch)
     return channels, patch
 
 
@@ -173,16 +176,11 @@ def _plain_recipe(options: Options, alone: Network | None) -> Recipe:
         batch, channels, patch = shape[0] or 1, shape[1], shape[2:]
     else:
         batch, (channels, patch) = 1, _patch_of(model, name, options.patch)
-    prepare = functools.partial(
-        recipes.prepare_plainly,
-        spacing=options.spacing,
-        normalisation=options.normalise or "none",
-        window=options.window,
-    )
-    mirror = (0, 1, 2) if options.mirror else ()
+    steps = PlainSteps(len(patch), options.model_axes, options.spacing, options.window, options.normalise or "none")
+    mirror = (0, 1, 2)[: 3 if alone else len(patch)] if options.mirror else ()
     regions = options.regions and list(options.regions)
     return Recipe(
-        *([model], patch, prepare, channels, mirror, regions),
+        *([model], patch, steps.prepare, channels, mirror, regions),
         orientation=None if options.orientation in ("stored", "auto") else options.orientation or "RAS",
         is_orientation_unknown=not options.named_orientation,
         seeks_orientation=options.orientation == "auto",
@@ -191,6 +189,8 @@ def _plain_recipe(options: Options, alone: Network | None) -> Recipe:
         files=[*model_files.files_of(name, model), *filter(None, [options.weights])],
         title=Path(name).name,
         needs_voxel_size=bool(options.spacing),
-        expectation=recipes.plain_expectation(options.spacing, options.normalise, options.window),
+        expectation=plain_expectation(options.spacing, options.normalise, options.window),
+        frame=steps.frame,
+        may_have_margin=True,
         batch=batch,
     )

@@ -70,6 +70,7 @@ class Method:
             "postprocessing": self._postprocesses(),
             "device": self.device.type,
             "precision": self.precision,
+            **({"model's axes": options.model_axes} if options.model_axes else {}),
         }
 
     def _orientation(self) -> str:
@@ -91,12 +92,13 @@ class Method:
             }
             for stage in self.recipe.stages()
         ]
-        given = {name: getattr(options, name) for name in ("spacing", "window", "normalise", "regions")}
+        given = {name: getattr(options, name) for name in ("spacing", "window", "normalise", "regions", "model_axes")}
+        overlap = 0.0 if any(self.recipe.margin) and options.overlap is None else self.overlap
         return {
             "voxboost": voxboost.__version__,
             "model": options.models,
             "networks": networks,
-            **{name: value for name, value in {"overlap": self.overlap, **given}.items() if value is not None},
+            **{name: value for name, value in {"overlap": overlap, **given}.items() if value is not None},
             "orientation": self._orientation(),
             "postprocessing": self._postprocesses(),
             "precision": self.precision,

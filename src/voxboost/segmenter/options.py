@@ -12,9 +12,9 @@ from voxboost.core.settings import Settings
 from voxboost.scans import label_names
 from voxboost.scans.expectations import NORMALISATIONS
 from voxboost.scans.orientation.evidence import is_orientation
+from voxboost.scans.scan import MOST_VOXELS
 from voxboost.windows import labelling
 
-MOST_VOXELS = 2_000_000_000
 _MOST_OVERLAP = 0.9
 
 
@@ -38,6 +38,7 @@ class Options(NamedTuple):
     device: str = "cpu"
     precision: str | None = None
     max_voxels: int = MOST_VOXELS
+    model_axes: str | None = None
 
     @classmethod
     def checked(cls, model: Any, given: Mapping[str, Any]) -> "Options":
@@ -74,10 +75,16 @@ def _of_type(kind: Any, description: str) -> Callable[[str, Any], Any]:
     return check
 
 
-def _sizes(name: str, value: Any) -> tuple[int, ...]:
-    if len(values := listed(value)) not in (1, 3) or not all(is_positive(each, numbers.Integral) for each in values):
-        raise ValueError(f"--{name} takes one size or three, each a positive whole number, not {value!r}")
+def _patch(name: str, value: Any) -> tuple[int, ...]:
+    if not 1 <= len(values := listed(value)) <= 3 or not all(is_positive(each, numbers.Integral) for each in values):
+        raise ValueError(f"--{name} takes one size or three, or two in 2D, each a positive whole number, not {value!r}")
     return tuple(map(int, values))
+
+
+def _axes(name: str, value: Any) -> str:
+    if value not in ("xyz", "zyx"):
+        raise ValueError(f"{name} must be 'xyz' or 'zyx', not {value!r}")
+    return str(value)
 
 
 def _count(name: str, value: Any) -> int:
@@ -128,7 +135,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("configuration", "folds"), _names),
     **dict.fromkeys(("any_trainer", "postprocessing", "mirror"), _of_type(bool, "True or False")),
     "checkpoint": _of_type(str, "a file's name"),
-    "patch": _sizes,
+    "patch": _patch,
+    "model_axes": _axes,
     "weights": _path,
     "spacing": lengths,
     "window": _window,

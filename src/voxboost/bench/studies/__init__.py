@@ -6,6 +6,9 @@ from voxboost.bench.studies.findings import Findings, Inputs
 
 # Imported only when asked for, since each needs other packages.
 _FUNCTIONS = {
+    "blocks": "blocks.speed",
+    "blocks-cluster": "blocks.cluster",
+    "blocks-memory": "blocks.memory",
     "export": "exports.run",
     "first-call": "first_calls.run",
     "gpu-host": "gpu_host.run",

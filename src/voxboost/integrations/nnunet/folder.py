@@ -97,6 +97,8 @@ def load(folder: Path, choices: Choices) -> Recipe:
         needs_voxel_size=reader.needs_voxel_size,
         trained_on=reader.trained_on(dataset.get("file_ending")),
         expectation=prepare.expectation,
+        frame=prepare.frame,
+        why_whole="a cascade's later stage takes all the labels of the earlier" if previous else "",
         has_own_trainer=not is_planned,
         trainer_files=() if is_planned else trainers.external_source(saved[0].trainer),
     )
@@ -154,14 +156,17 @@ def load_ensemble(members: Sequence[tuple[Path, Choices]]) -> Recipe:
         return load(*members[0])
     first, *others = (load(folder, choices._replace(postprocess=False)) for folder, choices in members)
     _make_alike(first, others)
-    first.partners = others
+    first.partners, first.why_whole = others, "the configurations of an ensemble have their own grids"
     if members[0][1].postprocess and (path := postprocessing.find_for_ensemble([folder for folder, _ in members])):
         _postprocess_by(first, path)
     return first
 
 
 def _postprocess_by(recipe: Recipe, path: Path) -> None:
-    recipe.postprocess, recipe.files = postprocessing.load(path), [*recipe.files, path]
+    chosen = postprocessing.load(path)
+    recipe.postprocess, recipe.files = chosen.apply, [*recipe.files, path]
+    if chosen.steps and not recipe.why_whole:
+        recipe.why_whole = "the model keeps only the largest connected parts, unless you pass --no-postprocessing"
 
 
 def _make_alike(first: Recipe, others: Sequence[Recipe]) -> None:

@@ -1,10 +1,9 @@
 """The post-processing that nnU-Net chose and saved: keeping the largest component of some labels."""
 
-import functools
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -29,6 +28,16 @@ class _Unpickler(pickle.Unpickler):
         raise Unsupported(f"the post-processing {name} is not supported; --no-postprocessing leaves it out")
 
 
+class Postprocessing(NamedTuple):
+    steps: Sequence[tuple[list[int], int]]  # labels, and the background that their smaller parts become
+
+    def apply(self, labels: numpy.ndarray) -> numpy.ndarray:
+        for chosen, background in self.steps:
+            mask = numpy.isin(numpy.arange(int(labels.max()) + 1), chosen)[labels]
+            labels[mask & ~largest_components(mask)] = background
+        return labels
+
+
 def find(folder: Path, folds: Sequence[str]) -> Path | None:
     own = [folder / "postprocessing.pkl", folder / f"crossval_results_folds_{'_'.join(folds)}" / "postprocessing.pkl"]
     others = sorted(folder.glob("crossval_results_folds_*/postprocessing.pkl"))
@@ -44,7 +53,7 @@ def find_for_ensemble(folders: Sequence[Path]) -> Path | None:
     return next((path for path in saved if sorted(path.parent.name.split("___")[1:-1]) == names), None)
 
 
-def load(path: Path) -> Callable[[numpy.ndarray], numpy.ndarray]:
+def load(path: Path) -> Postprocessing:
     with open(path, "rb") as file, validation.blaming(path):
         try:
             steps, settings = _Unpickler(file).load()
@@ -55,7 +64,7 @@ def load(path: Path) -> Callable[[numpy.ndarray], numpy.ndarray]:
             is_whole = False
         if not is_whole:
             raise ValueError("it is cut short or damaged; --no-postprocessing leaves it out")
-        return functools.partial(_apply, [(_flat(each["labels_or_regions"]), _background(each)) for each in settings])
+        return Postprocessing([(_flat(each["labels_or_regions"]), _background(each)) for each in settings])
 
 
 def _background(settings: Mapping[str, Any]) -> int:
@@ -68,10 +77,3 @@ def _flat(labels: Any) -> list[int]:
     if isinstance(labels, (list, tuple)):
         return [each for item in labels for each in _flat(item)]
     return [number("a label", labels)]
-
-
-def _apply(steps: Sequence[tuple[list[int], int]], labels: numpy.ndarray) -> numpy.ndarray:
-    for chosen, background in steps:
-        mask = numpy.isin(numpy.arange(int(labels.max()) + 1), chosen)[labels]
-        labels[mask & ~largest_components(mask)] = background
-    return labels

@@ -1,16 +1,18 @@
 """nnU-Net's preprocessing: transpose, crop to the non-zero voxels, normalise, resample."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy
 import torch
 
+from voxboost.blocks.statistics import Summary, Survey
+from voxboost.blocks.volumes import Framing, Resized, Scaled, Scaling, Turned, Volume
 from voxboost.integrations.nnunet.plans import Resampling, Unsupported, target_spacing, transposing
 from voxboost.integrations.nnunet.readers import Reader
 from voxboost.scans import recipes
 from voxboost.scans.expectations import NORMALISATIONS, Expectation
-from voxboost.scans.scan import Scan, by
+from voxboost.scans.scan import Grid, Scan, by
 from voxboost.windows import resizing
 from voxboost.windows.labelling import Placement
 
@@ -49,15 +51,7 @@ class Preprocessing:
         nonzero = transposing(self._order, before=turn)(numpy.any(scan.voxels, axis=0))
         box = _bounding_box(nonzero)
         view = transposing(self._order, box, turn)
-        size = recipes.resampled_size(nonzero[box].shape, spacing, target)
-        planned = self._configuration["spacing"]
-        try:
-            recipes.check_resampling(spacing[-len(planned) :], target[-len(planned) :])
-            recipes.check_resampled([*size, len(scan.voxels)], spacing, most_voxels)
-        except ValueError as error:
-            raise ValueError(
-                f"{error}. Check the scan's voxel size, and the spacing of {by(planned)} in the model's plans.json"
-            ) from None
+        size = self._size(nonzero[box].shape, spacing, len(scan.voxels), most_voxels)
         mask = _without_holes(nonzero[box]) if any(self._masked) or self._of_labels else None
         how = self._forward.order, self._forward.separate_axis(spacing, target), self._forward.separate_order
 
@@ -80,6 +74,62 @@ class Preprocessing:
             return recipes.Prepared(torch.zeros(()).expand(len(scan.voxels) + 1, *size), placement, after=after)
         made = channels(mask)
         return recipes.Prepared(torch.stack(made) if len(made) > 1 else made[0][None], placement)
+
+    def _size(self, cropped: Sequence[int], spacing: Sequence[float], channels: int, most_voxels: int) -> list[int]:
+        target, planned = target_spacing(self._configuration, spacing), self._configuration["spacing"]
+        size = recipes.resampled_size(cropped, spacing, target)
+        try:
+            recipes.check_resampling(spacing[-len(planned) :], target[-len(planned) :])
+            recipes.check_resampled([*size, channels], spacing, most_voxels)
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. Check the scan's voxel size, and the spacing of {by(planned)} in the model's plans.json"
+            ) from None
+        return size
+
+    def frame(self, scan: Volume, grid: Grid, survey: Survey) -> Framing:
+        """The same steps, a box at a time."""
+        stored, turned = self._reader.spacing(grid, self._usual_spacing)[::-1], Turned.of(scan, self._order)
+        spacing, channels, most = [stored[axis] for axis in self._order], scan.shape[0], recipes.most_resampled(scan)
+        target = target_spacing(self._configuration, spacing)
+        separate = self._forward.separate_axis(spacing, target)
+        self._size(turned.shape[1:], spacing, channels, most)  # a wrong unit shows before anything is read
+        summary = survey(turned, separate or 0)
+        if summary.filled_box != turned.crop:
+            turned = turned._replace(crop=summary.filled_box)
+            summary = survey(turned, separate or 0)
+        uses_mask = any(
+            masked and scheme == "ZScoreNormalization"
+            for masked, scheme in zip(self._masked, self._schemes, strict=False)
+        )
+        if uses_mask and summary.filled_voxels < summary.voxels:
+            raise recipes.NeedsWhole("the model normalises within a mask whose holes must be filled")
+        scalings = [self._scaling(index, summary) for index in range(channels)]
+        volume: Volume = Scaled(turned, scalings)
+        size = self._size(turned.shape[1:], spacing, channels, most)
+        if size != list(turned.shape[1:]):
+            how = resizing.Resizing(turned.shape[1:], size, self._forward.order, separate, self._forward.separate_order)
+            scaled = [each.apply(summary.extremes(index, separate)) for index, each in enumerate(scalings)]
+            volume = Resized(volume, how, torch.stack(scaled))
+        return Framing(volume, scan.shape[1:], self._order, turned.crop, self._back.nearest_axes(target, spacing))
+
+    def _scaling(self, index: int, summary: Summary) -> Scaling:
+        if self._schemes[index] == "ZScoreNormalization":
+            return summary.standardising(index)
+        if self._schemes[index] == "RescaleTo01Normalization":
+            return summary.stretching(index)
+        return self._fixed_scaling(index, lambda: (summary.low[index].min(), summary.high[index].max()))
+
+    def _fixed_scaling(self, index: int, extremes: Callable[[], Sequence[Any]]) -> Scaling:
+        """For the schemes that need no statistics."""
+        scheme, known = self._schemes[index], self._intensities[index]
+        if scheme == "CTNormalization":
+            return Scaling((known["percentile_00_5"], known["percentile_99_5"]), known["mean"], max(known["std"], 1e-8))
+        if scheme == "RGBTo01Normalization":
+            if not all(0 <= each <= 255 for each in extremes()):
+                raise ValueError(f"the model takes colours from 0 to 255 in channel {index}")
+            return Scaling(divisor=255)
+        return Scaling()
 
     @property
     def expectation(self) -> Expectation:
@@ -107,19 +157,12 @@ class Preprocessing:
         return others.get(scheme, "none")
 
     def _normalised(self, index: int, values: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-        scheme, known = self._schemes[index], self._intensities[index]
-        if scheme == "CTNormalization":
-            values.clamp_(known["percentile_00_5"], known["percentile_99_5"]).sub_(known["mean"]).div_(
-                max(known["std"], 1e-8)
-            )
-        elif scheme == "ZScoreNormalization":
+        if self._schemes[index] == "ZScoreNormalization":
             recipes.standardise(values, mask if self._masked[index] else None)
-        elif scheme == "RescaleTo01Normalization":
+        elif self._schemes[index] == "RescaleTo01Normalization":
             values.sub_(values.min()).div_(values.max().clamp_min(1e-8))
-        elif scheme == "RGBTo01Normalization":
-            if values.min() < 0 or values.max() > 255:
-                raise ValueError(f"the model takes colours from 0 to 255 in channel {index}")
-            values /= 255
+        else:
+            self._fixed_scaling(index, values.aminmax).apply(values)
         return values
 
 

@@ -13,7 +13,7 @@ from voxboost.scans.formats import analyze_mgh, assembly, names, nifti, sidecars
 from voxboost.scans.formats.assembly import Reading, as_stated
 from voxboost.scans.scan import BadScan, Grid, Scan, Series, Source
 
-__all__ = ["Reading", "as_stated", "companions_of", "members_among", "read", "read_grid", "write_labels"]
+__all__ = ["Reading", "as_stated", "blaming", "companions_of", "members_among", "read", "read_grid", "write_labels"]
 
 
 def _format(source: Source) -> ModuleType:
@@ -66,7 +66,7 @@ def members_among(paths: Iterable[Path]) -> list[Path]:
 
 
 @contextlib.contextmanager
-def _blaming(source: Source) -> Iterator[None]:
+def blaming(source: Source) -> Iterator[None]:
     try:
         yield
     except (BadScan, ModuleNotFoundError):
@@ -83,12 +83,12 @@ def _blaming(source: Source) -> Iterator[None]:
 
 
 def _read_one(source: Source, most_voxels: int) -> Scan:
-    with _blaming(source):
+    with blaming(source):
         return _format(source).read(source, most_voxels)
 
 
 def read_grid(source: Source) -> Grid:
-    with _blaming(source):
+    with blaming(source):
         return _format(source).read_grid(source)
 
 

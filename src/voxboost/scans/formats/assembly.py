@@ -19,9 +19,11 @@ def as_stated(grid: Grid) -> tuple[Grid, Sequence[str]]:
     return grid, nifti.disagreements(grid)
 
 
-def checked(source: object, scan: Scan, reading: Reading, voxel_size: Sequence[float] | None) -> Scan:
-    """As the model's tools see it, with notes that name the source. The voxels may be changed in place."""
-    grid, notes = scan.grid, list(scan.notes)
+def checked_grid(
+    source: object, grid: Grid, reading: Reading, voxel_size: Sequence[float] | None
+) -> tuple[Grid, list[str]]:
+    """As the model's tools see it, with notes for the user."""
+    notes = []
     if not is_invertible(grid.affine):
         grid = voxel_sizes.without_invalid(source, grid, is_given=voxel_size is not None)
     if grid.header is not None and grid.has_voxel_size and not nifti.has_pixdim(grid.header):
@@ -34,7 +36,13 @@ def checked(source: object, scan: Scan, reading: Reading, voxel_size: Sequence[f
         grid, remarks = reading(grid)
     except ValueError as error:
         raise BadScan(source, str(error)) from None
-    notes += [*voxel_sizes.lacks(grid), *_relabelling(grid), *remarks]
+    return grid, [*notes, *voxel_sizes.lacks(grid), *_relabelling(grid), *remarks]
+
+
+def checked(source: object, scan: Scan, reading: Reading, voxel_size: Sequence[float] | None) -> Scan:
+    """As the model's tools see it, with notes that name the source. The voxels may be changed in place."""
+    grid, remarks = checked_grid(source, scan.grid, reading, voxel_size)
+    notes = [*scan.notes, *remarks]
     voxels = scan.voxels.reshape(-1, *grid.size[::-1])
     if grid.calibration:
         notes += calibrations.apply(grid.calibration, voxels)

@@ -1,5 +1,6 @@
 """What a file is, going by its name or its first bytes."""
 
+import contextlib
 import difflib
 import hashlib
 import os
@@ -26,12 +27,17 @@ PREVIEW, OTHER_PREVIEW = ".png", ".preview.png"  # the second if labels or a sca
 DICOM_SEG, SLICER = ".dcm", ".seg.nrrd"
 WRITABLE = (*NIFTI, ".nrrd", ".mha", *TIFF, ".bmp", DICOM_SEG)  # of a result's files, only its labels have these
 LABELS = (*WRITABLE, ".png")  # all that they can have
+# These are read a box at a time. Other formats end in .rec and .map too.
+ZARR, HDF5, MRC = (".ome.zarr", ".zarr"), (".h5", ".hdf5", ".hdf"), (".mrc", ".rec", ".map")
+ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray", ".zattrs")
+LARGE_LABELS = (*ZARR, *TIFF, *MRC)  # which are written block by block
+UNFINISHED = ".unfinished"  # ends the name of the folder in which that is done
 # Volumes, and archives of them, that we neither read nor write.
 OTHER_SCANS = (
     *(".img", ".mnc", ".gipl", ".vtk", ".vti", ".par", ".rec", ".head", ".brik", ".mif"),
-    *(".h5", ".hdf5", ".npy", ".npz", ".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"),
-    *(".mrc", ".czi", ".lsm", ".lif", ".nd2", ".ims", ".oib", ".v", ".nifti", ".nia", ".mnc2", ".mih", ".hv", ".aim"),
-    *(".isq", ".am", ".zarr", ".n5", ".b2nd", ".rar"),
+    *(".npy", ".npz", ".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"),
+    *(".czi", ".lsm", ".lif", ".nd2", ".ims", ".oib", ".v", ".nifti", ".nia", ".mnc2", ".mih", ".hv", ".aim"),
+    *(".isq", ".am", ".n5", ".b2nd", ".rar"),
 )
 _OTHER_FILES = (
     *(".dcm", ".dicom", ".ima", ".seg", ".raw", ".zraw", ".mat", ".pt", ".pth", ".pkl"),
@@ -56,6 +62,23 @@ def any_ending(path: Path) -> str | None:
     return ending(path) or next((each for each in PICTURES if path.name.lower().endswith(each)), None)
 
 
+def store_endings(path: Path) -> tuple[str, ...] | None:
+    """`ZARR`, `HDF5` or `MRC`."""
+    if has_zarr_metadata(path):
+        return ZARR
+    return next((each for each in (HDF5, MRC) if path.name.lower().endswith(each) and not os.path.isdir(path)), None)
+
+
+def has_zarr_metadata(folder: Path) -> bool:
+    return any(os.path.isfile(folder / name) for name in ZARR_METADATA)
+
+
+def has_mrc_mark(path: Path) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(212)[208:211] == b"MAP"
+    return False
+
+
 def is_writable(path: Path) -> bool:
     return path.name.lower().endswith(LABELS)
 
@@ -71,7 +94,8 @@ def analyze_header(voxels: Path) -> Path | None:
 
 
 def stem(path: Path) -> str:
-    return path.name[: -len(ending(path) or path.suffix) or None]
+    zarr = next((each for each in ZARR if path.name.lower().endswith(each)), None)
+    return path.name[: -len(ending(path) or zarr or path.suffix) or None]
 
 
 def looks_like_a_file(path: Path) -> bool:
@@ -81,7 +105,7 @@ def looks_like_a_file(path: Path) -> bool:
         path.suffix.lower()[1:],
         [each[1:] for each in (*NIFTI, *WITH_TEXT_HEADERS)],
     )
-    if name.endswith((*WRITTEN_AS, *OTHER_SCANS, *_OTHER_FILES)) or _MISTYPED_NII_GZ.search(name):
+    if name.endswith((*WRITTEN_AS, *ZARR, *HDF5, *MRC, *OTHER_SCANS, *_OTHER_FILES)) or _MISTYPED_NII_GZ.search(name):
         return True
     return sorted(letters) in map(sorted, ours) or bool(difflib.get_close_matches(letters, ours, 1, _ONE_LETTER_OFF))
 

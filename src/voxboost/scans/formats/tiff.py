@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,12 +29,13 @@ _LOSSES = re.compile(
 )
 
 
-class _Array(NamedTuple):
+class Array(NamedTuple):
     axes: str  # by tifffile's letters
     shape: tuple[int, ...]
     page: Any  # one that is like all others
     load: Callable[[], numpy.ndarray]
     pages: Iterable[Any]  # None for each that is absent
+    series: Any = None  # tifffile's, unless it takes each page for one
 
 
 class _Complaints(logging.Handler):
@@ -53,7 +54,7 @@ class _Complaints(logging.Handler):
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     tifffile.logger().addHandler(complaints := _Complaints())
     try:
         with open(path, "rb") as raw:
@@ -70,13 +71,14 @@ def _opened(path: Path) -> Iterator[Any]:
         raise BadScan(path, f"it is cut short or damaged ({complaints.messages[0]})")
 
 
-def _array(path: Path, file: Any) -> _Array:
+def only_array(path: Path, file: Any) -> Array:
     """The file's one image, without thumbnails."""
     found = [each for each in file.series if not each.keyframe.is_reduced] or file.series
     if len(found) == 1:
         (series,) = found
         is_one_block = series.kind in ("shaped", "imagej") and series.dataoffset is not None
-        return _Array(series.axes, series.shape, series.keyframe, series.asarray, () if is_one_block else series)
+        pages = () if is_one_block else series
+        return Array(series.axes, series.shape, series.keyframe, series.asarray, pages, series)
     # A stack that was written page by page has a series for each page, or for each way that pages are stored.
     is_by_page = all(each.kind == "generic" or (each.kind == "shaped" and _is_one_page(each)) for each in found)
     if not is_by_page or len({(each.keyframe.shape, each.keyframe.axes, each.dtype) for each in found}) != 1:
@@ -85,10 +87,10 @@ def _array(path: Path, file: Any) -> _Array:
     pages, first = sorted((page for each in found for page in each.pages), key=lambda page: page.index), found[0]
     page = first.keyframe
     shape = len(pages), *page.shape
-    return _Array(f"I{page.axes}", shape, page, lambda: numpy.stack([each.asarray() for each in pages]), pages)
+    return Array(f"I{page.axes}", shape, page, lambda: numpy.stack([each.asarray() for each in pages]), pages)
 
 
-def _check_pages(path: Path, file: Any, array: _Array) -> list[str]:
+def check_pages(path: Path, file: Any, array: Array) -> list[str]:
     """Finds what tifffile fills with zeros, without its log, which may be turned off. Gives notes for the user."""
     pages = list(array.pages)
     if absent := sum(page is None for page in pages):
@@ -112,7 +114,7 @@ def _check_pages(path: Path, file: Any, array: _Array) -> list[str]:
 def other_members(path: Path) -> list[Path]:
     """The other files that its images lie in, as far as they can be read. Reading it will say what is wrong."""
     found: set[Path] = set()
-    with contextlib.suppress(Exception), _opened(path) as file:
+    with contextlib.suppress(Exception), opened(path) as file:
         if file.is_ome or file.is_micromanager:
             members = {page.parent for series in file.series for page in series if page is not None} - {file}
             found = {Path(each.filehandle.path).resolve() for each in members if tiff_metadata.belongs(each, file)}
@@ -123,7 +125,7 @@ def _is_one_page(series: Any) -> bool:
     return bool(math.prod(series.shape) == math.prod(series.keyframe.shape))
 
 
-def _sizes(path: Path, file: Any, array: _Array) -> dict[str, int]:
+def axis_sizes(path: Path, file: Any, array: Array) -> dict[str, int]:
     """Of the axes that count, in their stored order."""
     pairs = list(zip(array.axes, array.shape, strict=True))
     found = math.prod(size for axis, size in pairs if axis not in "YXS")
@@ -140,10 +142,10 @@ def _sizes(path: Path, file: Any, array: _Array) -> dict[str, int]:
     return sizes
 
 
-def _layout(path: Path, file: Any) -> tuple[_Array, Grid, list[int]]:
+def _layout(path: Path, file: Any) -> tuple[Array, Grid, list[int]]:
     """With the order of `Grid.stored_axes` that gives [channels, k, j, i]."""
-    array = _array(path, file)
-    sizes = _sizes(path, file, array)
+    array = only_array(path, file)
+    sizes = axis_sizes(path, file, array)
     depth = tiff_metadata.depth_axis(file, sizes)
     channels = [axis for axis in sizes if axis not in ("Y", "X", depth)]
     if channels not in ([], ["C"], ["S"]) or not {"Y", "X"} <= sizes.keys():
@@ -164,20 +166,24 @@ def is_picture(path: Path) -> bool:
 
 
 def read_grid(path: Path) -> Grid:
-    with _opened(path) as file:
+    with opened(path) as file:
         return _layout(path, file)[1]
 
 
+def check_voxels(path: Path, array: Array) -> None:
+    if array.page.dtype is None or array.page.dtype.kind not in "biuf":
+        raise BadScan(path, f"its voxels are {array.page.dtype or 'of an unknown type'}, not real numbers")
+    if (compression := array.page.compression) not in tifffile.TIFF.DECOMPRESSORS:
+        name = getattr(compression, "name", compression)
+        raise BadScan(path, f"tifffile and imagecodecs cannot unpack its compression, {name}")
+
+
 def read(path: Path, most_voxels: int) -> Scan:
-    with _opened(path) as file:
+    with opened(path) as file:
         array, grid, order = _layout(path, file)
         check_size(path, array.shape, most_voxels)
-        if array.page.dtype is None or array.page.dtype.kind not in "biuf":
-            raise BadScan(path, f"its voxels are {array.page.dtype or 'of an unknown type'}, not real numbers")
-        if (compression := array.page.compression) not in tifffile.TIFF.DECOMPRESSORS:
-            name = getattr(compression, "name", compression)
-            raise BadScan(path, f"tifffile and imagecodecs cannot unpack its compression, {name}")
-        notes = _check_pages(path, file, array)
+        check_voxels(path, array)
+        notes = check_pages(path, file, array)
         with numpy.errstate(over="ignore"):
             stored = array.load().reshape(list(grid.stored_axes.values()))
             voxels = stored.transpose(order).astype(numpy.float32, order="C")
@@ -195,19 +201,23 @@ def _lengths(grid: Grid) -> tuple[tuple[float, ...] | None, str | None]:
     return tuple(float(f"{each / _UNITS[name]:.12g}") for each in grid.spacing), name
 
 
+def options_for(shape: Sequence[int], dtype: numpy.dtype, grid: Grid) -> dict[str, Any]:
+    """For tifffile to write YX, ZYX or ZCYX as ImageJ does where it can, with the voxel size but no orientation."""
+    lengths, unit = _lengths(grid)
+    described = {"axes": ("YX", "ZYX", "ZCYX")[len(shape) - 2], "spacing": lengths and lengths[2], "unit": unit}
+    # ImageJ's format has no wider integers, and loses the first or last axis of a stack if its length is 1.
+    is_for_imagej = (dtype.itemsize <= 2 or dtype.kind == "f") and shape[-1] > 1 and (len(shape) == 2 or shape[0] > 1)
+    return {
+        "imagej": is_for_imagej,
+        "ome": False,
+        "photometric": "minisblack",
+        "resolution": lengths and (1 / lengths[0], 1 / lengths[1]),
+        "resolutionunit": "none",
+        "metadata": {name: value for name, value in described.items() if value},
+    }
+
+
 def write(path: Path, labels: numpy.ndarray, grid: Grid) -> None:
-    """As ImageJ does where it can, with the voxel size but no orientation."""
-    values, (lengths, unit) = labels.astype(numpy.min_scalar_type(int(labels.max())), copy=False), _lengths(grid)
-    described = {"axes": "YX" if grid.is_picture else "ZYX", "spacing": lengths and lengths[2], "unit": unit}
-    tifffile.imwrite(
-        path,
-        values[0] if grid.is_picture else values,
-        # ImageJ's format has no wider integers, and loses the first or last axis of a stack if its length is 1.
-        imagej=values.itemsize <= 2 and values.shape[2] > 1 and (grid.is_picture or len(values) > 1),
-        ome=False,
-        photometric="minisblack",
-        compression="zlib",
-        resolution=lengths and (1 / lengths[0], 1 / lengths[1]),
-        resolutionunit="none",
-        metadata={name: value for name, value in described.items() if value},
-    )
+    values = labels.astype(numpy.min_scalar_type(int(labels.max())), copy=False)
+    values = values[0] if grid.is_picture else values
+    tifffile.imwrite(path, values, compression="zlib", **options_for(values.shape, values.dtype, grid))

@@ -31,7 +31,8 @@ class Witnesses:
                 if case is own:
                     other = scan
                 elif self._key_of(place) == key:
-                    pipeline.check(case, read := pipeline.read(case, self._voxel_size))
+                    read = pipeline.read(case, self._voxel_size)
+                    pipeline.check(case, len(read.voxels), read.grid)
                     other = read
             if other:
                 yield other
