@@ -8,7 +8,7 @@ from support import PAGES, ROOT, documented
 EXAMPLES = [
     pytest.param(code, id=f"{page}-{number}")
     for number, (page, code) in enumerate(documented("python"))
-    if page not in ("distributed.md", "segmenter.md")  # which run among the commands, with their files
+    if page not in ("clusters.md", "distributed.md", "segmenter.md")  # which run among the commands, with their files
 ]
 
 

@@ -125,6 +125,10 @@ class _Networks:
             yield self._ensemble
 
 
+def _warn(text: str) -> None:
+    warnings.warn(f"voxboost: {text}", stacklevel=2)
+
+
 def _by_blocks(
     job: Job, source: arrays.Source, out: Any, block: Sequence[int] | None, scheduler: Any, progress: Progress | None
 ) -> Any:
@@ -135,7 +139,8 @@ def _by_blocks(
         if not target:
             raise ValueError("on a cluster, give a Zarr array as out, so that no voxels pass through this process")
         source.opener(), target.opener()  # they raise if workers cannot reach the array
-    with workers.connected(scheduler, lambda text: warnings.warn(f"voxboost: {text}", stacklevel=2)) as team:
+    with workers.connected(scheduler, _warn) as team, team.sharing(job.networks.get()) as networks:
+        job = job._replace(networks=networks)
         traits = tasks.traits_of(job, team)
         target = target or arrays.Target(
             numpy.empty((*job.channels(traits), *size), job.dtype(traits)), size, job.as_image

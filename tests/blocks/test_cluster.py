@@ -1,21 +1,29 @@
 """A Dask cluster of two worker processes, on loopback."""
 
+import contextlib
 import json
 import os
+import shlex
 import shutil
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import dask.array
+import dask_jobqueue
 import distributed
 import h5py
 import nibabel
 import numpy
 import pytest
+import torchscript
 import zarr
+from support import documented
 from volumes import lines, network, result, voxels, write_ome
 
 import voxboost
+from voxboost.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 VOXELS = voxels(64, 16, 32)
@@ -125,3 +133,37 @@ def test_a_scheduler_that_is_not_there(segment, monkeypatch):
         unused.bind(("127.0.0.1", 0))
         status, text = segment(*COMMAND, "--scheduler", f"tcp://127.0.0.1:{unused.getsockname()[1]}")
     assert status == 1 and "cannot reach a Dask scheduler" in text
+    assert "no scheduler file absent.json" in segment(*COMMAND, "--scheduler", "absent.json")[1]
+
+
+def test_the_manuals_cluster(segment):
+    """As it is written there, but on loopback and on free ports."""
+    *servers, command = (
+        shlex.split(line, comments=True) for line in dict(documented("sh"))["clusters.md"].splitlines()
+    )
+    write_ome("brain.ome.zarr", VOXELS)
+    torchscript.script(network()).save("model.pt")
+    private = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
+    with contextlib.ExitStack() as stack:
+        for words, more in zip(servers, (["--port", "0"], []), strict=True):
+            server = stack.enter_context(subprocess.Popen([sys.executable, "-m", *words[:-1], *private, *more]))
+            stack.callback(server.terminate)
+        assert main(command[1:]) == 0
+    assert numpy.array_equal(result("spread.ome.zarr"), voxboost.segment(network(), VOXELS, 96))
+
+
+def test_the_manuals_jobs(segment, client, monkeypatch):
+    """With this cluster in place of the jobs that SLURM would start."""
+    scripts = []
+
+    @contextlib.contextmanager
+    def on_this_cluster(**options):
+        scripts.append(dask_jobqueue.slurm.SLURMJob("tcp://127.0.0.1:1", **options).job_script())
+        monkeypatch.setattr(client.cluster, "scale", lambda jobs: None)
+        yield client.cluster
+
+    monkeypatch.setattr(dask_jobqueue, "SLURMCluster", on_this_cluster)
+    write_ome("brain.ome.zarr", VOXELS)
+    torchscript.script(network()).save("model.pt")
+    exec(dict(documented("python"))["clusters.md"], scope := {})
+    assert scope["report"].written == [Path("labels.ome.zarr")] and "--nthreads 8" in scripts[0]

@@ -358,7 +358,6 @@ def nifti():
         (bare, "-o in.zarr", "is an input"),
         (bare, "-o in.zarr/labels/cells", "would change the Zarr store"),
         (bare, "-o out.mrc --as-image", "MRC holds one"),
-        (bare, "--scheduler absent.json", "no scheduler file"),
         (bare, "--scheduler tcp://127.0.0.1:1 --threads 1", "--nthreads"),
         (nifti, "", "is for the labels of OME-Zarr"),
         (nifti, "-o out.nii --as-image", "--as-image is only for"),

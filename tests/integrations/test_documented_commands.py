@@ -12,7 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import libraries
+import mrcfile
 import numpy
 import onnx_files
 import pytest
@@ -21,6 +23,7 @@ import torchscript
 from nnunet_cases import ct_case, narrow
 from scans.test_dicom import classic, stack
 from support import ROOT, documented
+from volumes import voxels, write_ome
 
 from voxboost.bench import nnunet_folders as folders
 from voxboost.bench import stand_ins
@@ -28,7 +31,7 @@ from voxboost.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-LINES = [line for _, code in documented("sh") for line in code.splitlines()]
+LINES = [line for page, code in documented("sh") if page != "clusters.md" for line in code.splitlines()]  # has its own
 LINES += [line for _, code in documented("dockerfile") for line in re.findall(r"RUN (.*?) &&", code)]
 COMMANDS = {" ".join(words): words for words in (shlex.split(line, comments=True) for line in LINES)}
 TOOLS = ("TotalSegmentator", "hd-bet", "nnUNetv2_predict", "nnUNetv2_train", "deepbet-cli", "python")
@@ -58,6 +61,10 @@ def files(tmp_path_factory):
     torchscript.script(layer := torch.nn.Conv3d(1, 2, 1)).save(folder / "model.pt")
     onnx_files.exported(layer, torch.ones(1, 1, 32, 32, 32), folder / "model.onnx", "torchscript")
     torch.save({"state_dict": layer.state_dict()}, folder / "last.ckpt")
+    write_ome(folder / "brain.ome.zarr", voxels(8, 8, 8))
+    mrcfile.write(folder / "tomogram.mrc", voxels(8, 8, 8))
+    with h5py.File(folder / "cells.h5", "w") as file:
+        file["raw"] = voxels(2, 8, 8, 8)
     (folder / "nets.py").write_text(NETS)
     (folder / "train.py").write_text(dict(documented("python"))["distributed.md"])
     for name in TOOLS:

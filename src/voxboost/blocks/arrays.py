@@ -34,8 +34,7 @@ def _mapping_of(array: Any) -> numpy.memmap | None:
 def is_lazy(array: Any) -> bool:
     if isinstance(array, (numpy.ndarray, torch.Tensor)):
         return _mapping_of(array) is not None
-    is_pandas_like = hasattr(array, "iloc")
-    return all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")) and not is_pandas_like
+    return all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__"))
 
 
 def _release(mapping: numpy.memmap) -> None:

@@ -8,14 +8,14 @@ import time
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any
+from typing import Any, ClassVar
 
 import cloudpickle
 import distributed
 import torch
 
 import voxboost
-from voxboost.blocks.workers import Report, Result, Task, Value
+from voxboost.blocks.workers import Report, Resident, Result, Task, Value
 from voxboost.core import files
 from voxboost.core.messages import cause
 
@@ -35,13 +35,7 @@ def client_of(scheduler: Any) -> Iterator[Any]:
             raise ValueError("the scheduler's Client must be open, and not asynchronous")
         yield scheduler
         return
-    if not isinstance(scheduler, (str, os.PathLike)):
-        raise TypeError(f"scheduler must be a dask.distributed.Client or an address, not {type(scheduler).__name__}")
-    address = os.fspath(scheduler)
-    is_file = address.endswith(".json") or os.path.isfile(address)
-    if not address or (is_file and not os.path.isfile(address)):
-        raise ValueError(f"there is no scheduler file {address}" if address else "the scheduler's address is empty")
-    place = {"scheduler_file" if is_file else "address": address}
+    address, place = _place_of(scheduler)
     try:
         client = distributed.Client(**place, timeout=_CONNECTING_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -52,18 +46,49 @@ def client_of(scheduler: Any) -> Iterator[Any]:
         client.close()
 
 
-def copier(value: Value) -> Callable[[], Value]:
-    """Gives a function that makes a copy of it in another process."""
-    try:
-        return functools.partial(cloudpickle.loads, cloudpickle.dumps(value))
-    except Exception as error:
-        raise ValueError(
-            f"the model cannot be sent to the workers ({cause(error)}): save it, and give its file to a Segmenter"
-        ) from None
+def _place_of(scheduler: Any) -> tuple[str, dict[str, Any]]:
+    """For messages, and as `Client` takes it."""
+    if isinstance(scheduler, distributed.deploy.Cluster):
+        return scheduler.scheduler_address, {"address": scheduler}
+    if not isinstance(scheduler, (str, os.PathLike)):
+        raise TypeError(f"scheduler must be a dask.distributed.Client or an address, not {type(scheduler).__name__}")
+    if not (address := os.fspath(scheduler)):
+        raise ValueError("the scheduler's address is empty")
+    if not address.endswith(".json") and not os.path.isfile(address):
+        return address, {"address": address}
+    end = time.monotonic() + _CONNECTING_SECONDS  # a scheduler may be starting, but Dask would wait for ever
+    while not os.path.isfile(address):
+        if time.monotonic() > end:
+            raise ValueError(f"there is no scheduler file {address}")
+        time.sleep(_POLL_SECONDS / 4)
+    return address, {"scheduler_file": address}
+
+
+class _Model(distributed.WorkerPlugin):
+    """Dask gives a plugin to each worker, and to those that join or restart later."""
+
+    arrived: ClassVar[dict[str, bytes]] = {}
+
+    def __init__(self, name: str, model: object) -> None:
+        try:
+            self.name, self._pickled = name, cloudpickle.dumps(model)
+        except Exception as error:
+            advice = "save it, and give its file to a Segmenter"
+            raise ValueError(f"the model cannot be sent to the workers ({cause(error)}): {advice}") from None
+
+    def setup(self, worker: Any) -> None:
+        self.arrived[self.name] = self._pickled
+
+    def teardown(self, worker: Any) -> None:
+        self.arrived.pop(self.name, None)
+
+
+def _unpickled(name: str) -> Any:
+    return cloudpickle.loads(_Model.arrived[name])
 
 
 class _Parcel(distributed.WorkerPlugin):
-    """The function that all tasks share. Dask gives it to each worker, and to those that join or restart later."""
+    """The function that all tasks share. Taking it back stops any that is still running."""
 
     def __init__(self, function: Callable[[Any, Report], Any]) -> None:
         self.pickled, self.folder, self.release = cloudpickle.dumps(function), os.getcwd(), voxboost.__version__
@@ -150,7 +175,7 @@ class Cluster:
         """The scheduler holds only as many tasks as there are workers."""
         news: queue.SimpleQueue[Any] = queue.SimpleQueue()  # futures that are done, and reports
         room, counted, submitted, running = self.count(), time.monotonic(), 0, dict[Any, int]()
-        with self._sharing(function, news) as parcel:
+        with self._listening(parcel := _new_name(), news), self._plugged_in(parcel, _Parcel(function)):
             while running or submitted < len(tasks):
                 if time.monotonic() - counted > _POLL_SECONDS:
                     room, counted = self._present(), time.monotonic()
@@ -173,18 +198,33 @@ class Cluster:
                     progress(*item)
 
     @contextlib.contextmanager
-    def _sharing(self, function: Callable[[Any, Report], Any], news: queue.SimpleQueue[Any]) -> Iterator[str]:
-        """Gives the parcel's name. Taking the parcel back stops any task that is still running."""
-        name, parcel = f"voxboost-{uuid.uuid4().hex}", _Parcel(function)
+    def _plugged_in(self, name: str, plugin: Any) -> Iterator[None]:
         try:
             with self._talking():
-                self._client.subscribe_topic(name, lambda event: news.put(event[1]))
-                self._client.register_plugin(parcel, name=name)
-            yield name
+                self._client.register_plugin(plugin, name=name)
+            yield
         finally:
             with contextlib.suppress(Exception):  # the scheduler may be gone
-                self._client.unsubscribe_topic(name)
                 self._client.unregister_worker_plugin(name)
+
+    @contextlib.contextmanager
+    def _listening(self, topic: str, news: queue.SimpleQueue[Any]) -> Iterator[None]:
+        with self._talking():
+            self._client.subscribe_topic(topic, lambda event: news.put(event[1]))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(Exception):
+                self._client.unsubscribe_topic(topic)
+
+    @contextlib.contextmanager
+    def sharing(self, model: Value) -> Iterator[Resident[Value]]:
+        with self._plugged_in(name := _new_name(), _Model(name, model)):
+            yield Resident(model, functools.partial(_unpickled, name), name)
+
+
+def _new_name() -> str:
+    return f"voxboost-{uuid.uuid4().hex}"
 
 
 def _result(future: Any, name: str) -> Any:

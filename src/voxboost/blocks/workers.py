@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -12,6 +11,28 @@ Value = TypeVar("Value")
 Report = Callable[[float], None]  # the share of a task that is done. It raises if the task is no longer wanted.
 
 
+class Resident(Generic[Value]):
+    """Something costly, such as a model. A worker makes its own once, and keeps it until it needs another."""
+
+    _kept: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, value: Value | None, make: Callable[[], Value] | None = None, key: str = "") -> None:
+        """Those with one `key` are alike."""
+        self._value, self._make, self._key = value, make, key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resident, (None, self._make, self._key)
+
+    def get(self) -> Value:
+        if self._value is not None:
+            return self._value
+        if self._key not in self._kept:
+            assert self._make
+            self._kept.clear()
+            self._kept[self._key] = self._make()
+        return self._kept[self._key]
+
+
 class Workers(Protocol):
     is_cluster: bool
 
@@ -19,6 +40,9 @@ class Workers(Protocol):
 
     def memory(self) -> float:
         """The bytes that each may use."""
+
+    def sharing(self, model: Value) -> contextlib.AbstractContextManager[Resident[Value]]:
+        """Gives each a copy."""
 
     def run(
         self,
@@ -41,6 +65,9 @@ class Here:
 
     def memory(self) -> float:
         return float("inf")
+
+    def sharing(self, model: Value) -> contextlib.AbstractContextManager[Resident[Value]]:
+        return contextlib.nullcontext(Resident(model))
 
     def run(
         self,
@@ -116,29 +143,3 @@ def result(workers: Workers, function: Callable[[Report], Result], progress: Rep
 
 def _alone(function: Callable[[Report], Result], _: None, report: Report) -> Result:
     return function(report)
-
-
-class Resident(Generic[Value]):
-    """Something costly, such as a model. A worker makes it once, and keeps it until it needs another."""
-
-    _kept: ClassVar[dict[str, Any]] = {}
-
-    def __init__(self, value: Value | None, make: Callable[[], Value] | None = None, key: str | None = None) -> None:
-        """Without `make`, workers get a copy. Those with one `key` are alike."""
-        self._value, self._make, self._key = value, make, key or uuid.uuid4().hex
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if not self._make:
-            from voxboost.blocks import cluster
-
-            self._make = cluster.copier(self.get())
-        return Resident, (None, self._make, self._key)
-
-    def get(self) -> Value:
-        if self._value is not None:
-            return self._value
-        if self._key not in self._kept:
-            assert self._make
-            self._kept.clear()
-            self._kept[self._key] = self._make()
-        return self._kept[self._key]

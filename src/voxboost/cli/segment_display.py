@@ -27,11 +27,11 @@ _BETWEEN_LINES = 10  # seconds
 class _Meter:
     """A bar on a terminal, or else a line now and then."""
 
-    def __init__(self, label: str, is_shown: bool) -> None:
+    def __init__(self, label: str, is_shown: bool, may_be_short: bool = False) -> None:
         console = Console(stderr=True)
         self._has_lines = is_shown and not console.is_terminal
         self._first: tuple[float, float] | None = None  # the time and the share done, once kernels are compiled
-        self._last_line = -float("inf")
+        self._last_line = time.monotonic() if may_be_short else -float("inf")
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -56,12 +56,13 @@ class _Meter:
         """Without a `detail` it prints no line."""
         now = time.monotonic()
         self._bar.update(self._task, description=printable(label), completed=share)
-        if self._has_lines and detail and now - self._last_line >= _BETWEEN_LINES:
-            left = ""
-            if self._first and share > self._first[1]:
-                left = f"; about {duration((now - self._first[0]) / (share - self._first[1]) * (1 - share))} left"
+        if not self._has_lines or not detail:
+            return
+        (since, before) = self._first = self._first or (now, share)
+        if now - self._last_line >= _BETWEEN_LINES:
+            left = f"; about {duration((now - since) / (share - before) * (1 - share))} left" if share > before else ""
             tell(f"{label}: {detail}{left}")
-            self._first, self._last_line = self._first or (now, share), now
+            self._last_line = now
 
 
 class _Progress:
@@ -101,7 +102,7 @@ class Display(Watcher):
     @contextlib.contextmanager
     def stage(self, subject: str, title: str) -> Iterator[Callable[[float], None]]:
         label = f"{subject}, {title}"
-        with _Meter(label, self._shows_progress) as meter:
+        with _Meter(label, self._shows_progress, may_be_short=True) as meter:
             yield lambda share: meter.show(label, share, f"{share:.0%}" if share < 1 else None)
 
     def announce(self, case: Case, stages: Sequence[Stage]) -> None:

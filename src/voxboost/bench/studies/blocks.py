@@ -136,7 +136,7 @@ def _nothing(task: object, report: workers.Report) -> None:
 
 def cluster(inputs: Inputs) -> Findings:
     torch.manual_seed(inputs.seed)
-    found, model, size = Findings(), networks.nnunet().eval(), (128, 128, 2048)
+    found, model, size = Findings(), networks.nnunet().eval(), (128, 128, 8192)
     found.method = "nnU-Net from Zarr to Zarr, on workers of one thread that have compiled their kernels."
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with temporary_folder() as root:

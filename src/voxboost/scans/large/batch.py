@@ -73,12 +73,14 @@ class LargeBatch:
             journal.clear_leftover(case.labels, is_same)
             return Outcome(case, notes=_of_missing(case, publication.roles))
         publication.check_free()
+        for text in notes:  # before work that may take days
+            self.listener.warn(text)
         with journal.opened(case.labels, job, is_same, request.overwrite) as book:
             made = Work(case, scan, self.wishes, self.model, book, self.team, self.listener).run(notes)
             if self._opened(case)[0].stamp != scan.stamp:
                 raise ValueError("it changed while it was being read")
             more = publication.publish(made.result, made.descriptions, book.folder / f"replaced-{book.runner}")
-        return Outcome(case, made.record, notes=[*made.record.notes, *more])
+        return Outcome(case, made.record, notes=[*made.record.notes[len(notes) :], *more])
 
 
 def _of_missing(case: Case, roles: Sequence[str]) -> list[str]:

@@ -10,7 +10,6 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,12 +38,10 @@ class Journal(NamedTuple):
         return self.folder / "arrays"
 
     def check_wanted(self) -> None:
-        try:
-            is_wanted = (self.folder / _RUNNER).read_text("ascii") == self.runner
-        except FileNotFoundError:
-            raise OSError(f"{self.folder.parent} is gone, or a worker does not share that folder") from None
-        if not is_wanted:
-            raise CancelledError
+        """The runner is a file's name, since a network's file system may go on showing an old content."""
+        if not (self.folder / self.runner).exists():
+            cause = "was taken over by another run" if self.folder.exists() else "is gone, or a worker cannot see it"
+            raise OSError(f"{self.folder.parent} {cause}")
 
     def _path(self, step: str) -> Path:
         return self.folder / "done" / f"{step}.npz"
@@ -87,13 +84,15 @@ def opened(result: Path, job: Mapping[str, Any], is_same: Callable[[Any], bool],
     with open(root / _LOCK, "ab") as lock:
         if files.is_held_elsewhere(lock):
             raise ValueError(f"another run is writing {result}")
-        journal = Journal(_subfolder(root, job, is_same, overwrite), secrets.token_hex(8))
+        journal = Journal(_subfolder(root, job, is_same, overwrite), f"{_RUNNER}-{secrets.token_hex(8)}")
         try:
             (journal.folder / "done").mkdir(parents=True, exist_ok=True)
-            files.write_text(journal.folder / _RUNNER, journal.runner)
+            for earlier in journal.folder.glob(f"{_RUNNER}-*"):
+                earlier.unlink()
+            (journal.folder / journal.runner).touch()
             yield journal
         except BaseException:
-            if not any((journal.folder / "done").glob("*.npz")):
+            if not any((journal.folder / "done").glob("[!.]*.npz")):
                 _remove(root)
             raise
         _remove(root)

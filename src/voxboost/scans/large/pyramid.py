@@ -63,6 +63,11 @@ class Pyramid(NamedTuple):
                 with open(path, "rb+") as file:
                     os.fsync(file.fileno())
 
+    def clear_partial(self) -> None:
+        """What Zarr was writing when a process was killed."""
+        for path in self.folder.rglob("*.partial"):
+            path.unlink(missing_ok=True)
+
     def tasks(self, level: int) -> list[Box]:
         shape = [boxes.rounded_up(_TASK_VOXELS, side) for side in self.chunks]
         return list(boxes.pieces(boxes.whole(self.size_at(level)), shape))

@@ -1,6 +1,7 @@
 """Which scans go block by block."""
 
 import contextlib
+import functools
 import importlib.util
 import math
 import os
@@ -8,7 +9,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from voxboost.scans import formats, receipts
+from voxboost.scans import formats, origins, receipts
 from voxboost.scans.cases import Agenda, Case
 from voxboost.scans.formats import names
 from voxboost.scans.recipes import Recipe
@@ -90,8 +91,13 @@ def _is_tiff(case: Case) -> bool:
 
 
 def _voxels(case: Case) -> int:
+    return _voxels_in(case.files[0].absolute(), tuple(origins.describe(case.files[:1])))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _voxels_in(stack: Path, state: object) -> int:
     with contextlib.suppress(ValueError):  # reading it will say why
-        grid = formats.read_grid(case.sources[0])
+        grid = formats.read_grid(stack)
         return 0 if grid.is_picture else math.prod(grid.stored_axes.values())
     return 0
 

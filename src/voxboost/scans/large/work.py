@@ -42,6 +42,8 @@ class Model(Networks, Protocol):
 
 
 class Listener(Protocol):
+    warn: Callable[[str], None]
+
     def inform(self, text: str) -> None: ...
 
     def stage(self, subject: str, title: str) -> contextlib.AbstractContextManager[Report]: ...
@@ -76,6 +78,7 @@ class Work:
         self._recipe, self._surveys, self._has_changed = self._pipeline.recipe, 0, False
 
     def run(self, notes: Sequence[str]) -> Made:
+        """`notes` are for the record."""
         self._has_changed = self.journal.recall("scan") != self.scan.stamp
         if self._has_changed:
             self.journal.keep("scan", None)
@@ -235,6 +238,7 @@ def _finish(
         keeper.write_preview(paths["preview"], case.name, measured)
         records.write(paths["record"], record)
         if case.labels.name.lower().endswith(names.ZARR):
+            keeper.pyramid.clear_partial()
             ome_output.write(keeper.pyramid, keeper.scan, case.name, record.structures)
             return Made(keeper.pyramid.folder, paths, record)
         largest = max((each.label for each in record.structures), default=0)

@@ -8,7 +8,7 @@ from typing import Any
 
 import mrcfile
 import numpy
-from mrcfile import utils
+from mrcfile import dtypes, utils
 
 from voxboost.blocks.raw_files import RawFile
 from voxboost.scans.scan import BadScan, check_length
@@ -19,7 +19,11 @@ _IMOD_STAMP_AT = 40  # in `extra2`; its flags follow
 
 
 def _header(path: Path) -> Any:
-    check_length(path, 1024, path.stat().st_size)
+    if (length := path.stat().st_size) < dtypes.HEADER_DTYPE.itemsize:
+        raise BadScan(path, "it is not an MRC file, or it is cut short")
+    extended = numpy.fromfile(path, dtypes.HEADER_DTYPE, 1)["nsymbt"]  # mrcfile would take memory for all it claims
+    if not any(0 <= each[0] <= length for each in (extended, extended.byteswap())):
+        raise BadScan(path, "it is not an MRC file, or it is cut short")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # old files lack the marks that it looks for, and the length is checked instead
         with mrcfile.mrcfile.MrcFile(path, permissive=True, header_only=True) as file:
