@@ -137,7 +137,7 @@ def axis_sizes(path: Path, file: Any, array: Array) -> dict[str, int]:
         raise BadScan(
             path,
             f"its size is {by(array.shape)}, and it does not say which axis is the slices and which the channels: "
-            "save it with its axes, such as ZCYX, or as one file for each channel",
+            "save it with its axes, such as ZCYX, or as one file for each channel, or pass --axes",
         )
     return sizes
 

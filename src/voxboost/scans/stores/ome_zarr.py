@@ -72,7 +72,8 @@ def _of_array(place: Path, array: Any) -> Description:
 def _of_image(path: Path, image: Path, level: Path | None, selection: Selection) -> Description:
     """Its finest level, unless another is given."""
     metadata = _metadata(group := _opened(image))
-    pyramids = metadata["multiscales"]
+    if not (pyramids := metadata["multiscales"]) or not isinstance(pyramids, list):
+        raise BadScan(path, "its OME metadata breaks the standard (multiscales lists no image)")
     first = next((each for each in pyramids if level and _names_level(image, each, level)), pyramids[0])
     usual = "0.5" if group.metadata.zarr_format == 3 else "0.4"
     version = str(metadata.get("version") or first.get("version") or usual)

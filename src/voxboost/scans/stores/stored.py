@@ -210,7 +210,7 @@ def _axes(path: Path, description: Description, given: str | None) -> str:
     if stated:
         advice = "If one of the others is the depth, name them all with --axes"
         raise BadScan(path, f"it is not a 3D scan: its axes are {stated}, of {by(shape)}. {advice}")
-    if set(shape[:-3]) <= {1} and shape[-1] > _MOST_COLOURS:
+    if set(shape[:-3]) <= {1} and shape[-1] > _MOST_COLOURS and not 1 < shape[-3] <= _MOST_COLOURS:
         return "_" * (len(shape) - 3) + "zyx"
     example = "tczyx"[-len(shape) :] + (f" or {'tzyxc'[-len(shape) :]}" if len(shape) > 3 else "")
     raise BadScan(path, f"its size is {by(shape)}, and it does not name its axes: pass --axes, such as {example}")
