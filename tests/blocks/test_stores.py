@@ -19,6 +19,7 @@ from volumes import network, result, voxels, write_ome
 
 import voxboost
 from voxboost.scans.large import flat_output, pyramid, routing
+from voxboost.scans.stores import read_ahead
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 VOXELS = voxels(20, 33, 26)
@@ -178,6 +179,16 @@ def test_the_network_gets_z_y_x_and_the_labels_keep_the_stored_order(write, segm
     assert numpy.array_equal(result(), labels_of(patch=(8, 12, 16)).transpose(2, 0, 1))
     (node,) = Reader(parse_url("out.zarr"))()
     assert [each["name"] for each in node.metadata["axes"]] == list("xzy")
+
+
+def test_planes_are_not_decoded_for_each_thin_box(monkeypatch):
+    monkeypatch.setattr(read_ahead, "_BYTES", 2 * 20 * 33 * 9)
+    reads = []
+    reader = read_ahead.ReadAhead(lambda box: reads.append(box) or VOXELS[box][None], VOXELS.shape, (1, 33, 26), 2)
+    for x in range(0, 26, 2):
+        for box in (numpy.s_[0:20, 0:33, x : x + 2], numpy.s_[0:20, 0:33, 0:1]):
+            assert numpy.array_equal(reader.read(box)[0], VOXELS[box])
+    assert [(box[2].start, box[2].stop) for box in reads] == [(0, 8), (8, 16), (16, 24), (24, 26)]
 
 
 def test_channels_may_be_separate_files(segment):
@@ -359,7 +370,7 @@ def nifti():
         (bare, "-o in.zarr/labels/cells", "would change the Zarr store"),
         (bare, "-o out.mrc --as-image", "MRC holds one"),
         (bare, "--scheduler tcp://127.0.0.1:1 --threads 1", "--nthreads"),
-        (nifti, "", "is for the labels of OME-Zarr"),
+        (nifti, "", "that is for OME-Zarr"),
         (nifti, "-o out.nii --as-image", "--as-image is only for"),
     ],
 )

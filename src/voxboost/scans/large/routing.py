@@ -66,7 +66,9 @@ class Routing(NamedTuple):
             if any(map(names.store_endings, case.files)):
                 raise ValueError(f"{case.title}: its channels are in different formats")
             if needs_blocks:
-                raise ValueError(f"cannot write {case.labels}: that format is for the labels of {_STORES}")
+                raise ValueError(
+                    f"cannot write {case.labels}: that is for {_STORES}. Other labels can be {', '.join(names.LABELS)}"
+                )
             if flags := self.wishes.flags():
                 raise ValueError(f"{case.title}: {flags[0]} is only for {_STORES}")
             return False

@@ -82,7 +82,7 @@ class Description(NamedTuple):
     axes: str | None  # a letter of "tczyx" for each, or "_" for one that does not count
     files: Sequence[Path]  # or folders, that hold the voxels
     lengths: Sequence[Length] = (Length(),) * 3  # for each axis, or else for those of space
-    chunk_bytes: int = 0
+    chunks: Sequence[int] | None = None  # that are decoded as one
     stored_bytes: int | None = None  # unless they are all that the files hold
     notes: Sequence[str] = ()
     ome_version: str | None = None

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -49,7 +48,7 @@ def describe(path: Path, selection: Selection) -> Description:
             letters_for([each.label for each in dataset.dims], dataset.ndim) or _ilastiks_axes(dataset),
             [path, *others],
             _lengths(dataset),
-            chunk_bytes=math.prod(dataset.chunks or (1,)) * dataset.dtype.itemsize,
+            chunks=dataset.chunks,
             stored_bytes=None if others else dataset.id.get_storage_size(),
         )
 

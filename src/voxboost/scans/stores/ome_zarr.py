@@ -1,7 +1,6 @@
 """OME-Zarr images, versions 0.4 and 0.5, and bare Zarr arrays."""
 
 import functools
-import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -63,10 +62,8 @@ def _has_level(image: Path, array: Path) -> bool:
 def _of_array(place: Path, array: Any) -> Description:
     given = getattr(array.metadata, "dimension_names", None)
     axes = letters_for(given or array.attrs.get("_ARRAY_DIMENSIONS") or array.attrs.get("axis_names"), array.ndim)
-    chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
-    return Description(
-        functools.partial(_opened, place), array.shape, array.dtype, axes, [place], chunk_bytes=chunk_bytes
-    )
+    opener = functools.partial(_opened, place)
+    return Description(opener, array.shape, array.dtype, axes, [place], chunks=array.chunks)
 
 
 def _of_image(path: Path, image: Path, level: Path | None, selection: Selection) -> Description:

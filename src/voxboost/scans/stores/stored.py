@@ -1,5 +1,6 @@
 """A scan that stays in its files."""
 
+import functools
 import importlib
 import math
 import os
@@ -17,6 +18,7 @@ from voxboost.scans import formats, origins
 from voxboost.scans.formats import assembly, calibrations, names, sidecars, voxel_sizes
 from voxboost.scans.scan import BadScan, Calibration, Grid, by, check_size
 from voxboost.scans.stores.description import Description, Length, Selection, are_axes
+from voxboost.scans.stores.read_ahead import ReadAhead
 
 MOST_VOXELS = 10**14
 _LONGEST_SIDE, _LARGEST_CHUNK = 1 << 26, 1 << 32
@@ -47,7 +49,12 @@ class _Part(NamedTuple):
         given = self.description.lengths
         return [given[self.axes.index(each)] for each in self.letters] if len(given) > 3 else list(given)
 
-    def read(self, array: Any, box: Box) -> numpy.ndarray:
+    def reader(self) -> ReadAhead:
+        chunks, voxel_bytes = self.description.chunks, self.description.dtype.itemsize * len(self.channels)
+        sides = [chunks[self.axes.index(each)] if chunks else 1 for each in self.letters]
+        return ReadAhead(functools.partial(self._read, self.description.open()), self.size, sides, voxel_bytes)
+
+    def _read(self, array: Any, box: Box) -> numpy.ndarray:
         span = slice(min(self.channels), max(self.channels) + 1)
         places = {**dict(zip(self.letters, box, strict=True)), "c": span, "t": self.time, "_": 0}
         values = numpy.asarray(array[tuple(places[axis] for axis in self.axes)])
@@ -62,7 +69,7 @@ class Stored:
 
     def __init__(self, parts: Sequence[_Part], grid: Grid, calibration: Calibration | None, stamp: str) -> None:
         first = parts[0]
-        self._parts, self._calibration, self._arrays = parts, calibration, list[Any]()
+        self._parts, self._calibration, self._readers = parts, calibration, list[ReadAhead]()
         self.grid, self.stamp, self.letters, self.description = grid, stamp, first.letters, first.description
         self.shape = sum(len(each.channels) for each in parts), *first.size
         self.layout = [(each.axes, each.size, list(each.channels), each.time) for each in parts], grid.spacing
@@ -72,7 +79,7 @@ class Stored:
             self.lengths = [Length(float(f"{each * 1e3:.12g}"), "micrometer") for each in sizes]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_arrays": []}
+        return {**vars(self), "_readers": []}
 
     @property
     def to_zyx(self) -> list[int]:
@@ -89,10 +96,10 @@ class Stored:
                 tasks.blaming(f"cannot read the voxels {boxes.shown(box)} of {part.path}"),
                 numpy.errstate(over="ignore"),
             ):
-                if number == len(self._arrays):
-                    self._arrays.append(part.description.open())
+                if number == len(self._readers):
+                    self._readers.append(part.reader())
                 own, first = voxels[first : first + len(part.channels)], first + len(part.channels)
-                own[:] = part.read(self._arrays[number], box)
+                own[:] = self._readers[number].read(box)
             if self._calibration and part.description.calibration:
                 calibrations.apply(part.description.calibration, own)
             if part.description.dtype.kind == "f" and not numpy.isfinite([own.min(), own.max()]).all():
@@ -181,8 +188,9 @@ def _check_size(path: Path, description: Description, held: int, most_voxels: in
     if len(shape) < 3:
         raise BadScan(path, f"it is not a volume: its size is {by(shape) or 'one value'}")
     check_size(path, shape, most_voxels or MOST_VOXELS)
-    if max(shape) > _LONGEST_SIDE or description.chunk_bytes > _LARGEST_CHUNK:
-        raise BadScan(path, f"its header claims {by(shape)} voxels, in pieces of {description.chunk_bytes:,} bytes")
+    chunk_bytes = math.prod(description.chunks or ()) * description.dtype.itemsize
+    if max(shape) > _LONGEST_SIDE or chunk_bytes > _LARGEST_CHUNK:
+        raise BadScan(path, f"its header claims {by(shape)} voxels, in pieces of {chunk_bytes:,} bytes")
     if not most_voxels and math.prod(shape) > max(_BELIEVABLE, held * _BEST_COMPRESSION):
         advice = "If it really is almost blank, allow its size with --max-voxels"
         raise BadScan(path, f"its header claims {by(shape)} voxels, but it holds only {held:,} bytes. {advice}")

@@ -1,7 +1,6 @@
 """A TIFF stack, of which only the strips or tiles that a box touches are decoded."""
 
 import functools
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -52,10 +51,12 @@ def describe(path: Path, selection: Selection) -> Description:
         counts = [sizes.get(axis) == size for axis, size in zip(array.axes, array.shape, strict=True)]
         axes = [letters.get(axis, "?") if does else "_" for axis, does in zip(array.axes, counts, strict=True)]
         opener: Any = functools.partial(_opened, path)
-        others, chunk_bytes = tiff.other_members(path), math.prod(page.chunks) * page.dtype.itemsize
+        others, sides = tiff.other_members(path), {"Y": page.tilelength or page.rowsperstrip, "X": page.tilewidth}
+        pairs = zip(array.axes, array.shape, strict=True)
+        chunks: Any = [sides.get(axis, 1) or length for axis, length in pairs]
         if series is not None and series.dataoffset is not None and not others:
             check_length(path, series.nbytes, path.stat().st_size - series.dataoffset)
-            dtype, chunk_bytes = page.dtype.newbyteorder(file.byteorder), 0
+            dtype, chunks = page.dtype.newbyteorder(file.byteorder), None
             opener = functools.partial(RawFile, path, series.dataoffset, array.shape, dtype)
         millimetres = tiff_metadata.voxel_size(file)[::-1]
         return Description(
@@ -65,7 +66,7 @@ def describe(path: Path, selection: Selection) -> Description:
             "".join(axes) if sizes and "?" not in axes else None,
             [path, *others],
             [Length(float(f"{each * 1e3:.12g}"), "micrometer") if each else Length() for each in millimetres],
-            chunk_bytes,
+            chunks,
             notes=tiff.check_pages(path, file, array),
             tiff_axes=sizes,
             calibration=calibrations.of_tiff(file, page),
