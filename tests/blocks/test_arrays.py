@@ -85,6 +85,7 @@ class ValidUNet(nn.Module):
     [
         (lambda: nn.Conv3d(1, 2, (1, 3, 5)), 10, (0, 1, 2), (13, 23, 17)),
         (lambda: nn.Conv3d(1, 2, 9), 12, (4, 4, 4), (9, 14, 6)),
+        (lambda: nn.Conv3d(1, 2, (5, 3, 3)), (5, 10, 10), (2, 1, 1), (4, 11, 9)),
         (ValidUNet, 20, (6, 6, 6), (16, 24, 8)),
     ],
 )
@@ -102,6 +103,42 @@ def test_valid_padding_gives_the_network_on_the_mirrored_volume(build, patch, ma
 def test_a_stride_is_not_taken_for_valid_padding(model, options):
     with pytest.raises(ValueError, match="a coarser grid"):
         voxboost.segment(model, noise(20, 20, 20), 16, **options)
+
+
+def rounding(stride, *before):
+    return nn.Sequential(*before, nn.AvgPool3d(stride), nn.Upsample(scale_factor=stride))
+
+
+@pytest.mark.parametrize(
+    ("model", "patch", "cause"),
+    [
+        (rounding(8), 20, "rounds the size down"),
+        (rounding(3), 11, "rounds the size down"),
+        (rounding(8, nn.Conv3d(1, 2, 3), nn.InstanceNorm3d(2)), (18, 18, 22), "rounds the size down"),
+        (nn.AdaptiveAvgPool3d(1), 9, "a coarser grid"),
+        (nn.AdaptiveAvgPool3d((1, None, None)), 9, "a coarser grid"),
+    ],
+)
+def test_a_result_that_is_not_the_middle_of_its_patch_is_refused(model, patch, cause):
+    with pytest.raises(ValueError, match=cause):
+        voxboost.segment(model, noise(20, 20, 20), patch)
+
+
+@pytest.mark.parametrize("kind", ["zarr", "dask", "memmap", "hdf5"])
+def test_out_cannot_be_the_volume_by_another_name(kind, tmp_path):
+    values = numpy.ones((2, 8, 8, 8), numpy.uint8)
+    if kind == "memmap":
+        numpy.save(tmp_path / "a.npy", values)
+        volume, out = numpy.load(tmp_path / "a.npy", "r"), numpy.load(tmp_path / "a.npy", "r+")[1]
+    elif kind == "hdf5":
+        file = h5py.File(tmp_path / "a.h5", "w")
+        volume = file["link"] = file.create_dataset("raw", data=values[0])
+        out = file["link"]
+    else:
+        out = zarr.create_array(tmp_path / "a", data=values[0])
+        volume = dask.array.from_zarr(tmp_path / "a") + 1 if kind == "dask" else zarr.open(str(tmp_path / "a"))
+    with pytest.raises(ValueError, match="the volume itself"):
+        voxboost.segment(network(), volume, 8, out=out)
 
 
 def test_a_2d_network_gets_each_slice():

@@ -96,6 +96,23 @@ def test_a_worker_that_lacks_the_store_does_not_read_zeros(spread, client):
         voxboost.segment(network(), given, 16, out=out, scheduler=client.scheduler.address)
 
 
+def test_what_workers_cannot_share_is_refused_and_left_whole(spread, client, expected):
+    out = zarr.create_array("out", shape=VOXELS.shape, dtype="u1")
+    store = zarr.storage.ZipStore("in.zip", mode="w")
+    zipped = zarr.create_array(store, data=VOXELS)
+    store.close()
+    assert numpy.array_equal(voxboost.segment(network(), zipped, 16, out=out, scheduler=client)[:], expected)
+    dataset = h5py.File("in.h5", "w").create_dataset("raw", data=VOXELS)
+    for volume, target, cause in (
+        (zarr.open("in.zarr/s0"), zipped, "side by side"),
+        (dask.array.from_array(dataset), out, "over HDF5"),
+        (client.persist(dask.array.from_zarr("in.zarr/s0")), out, "persisted"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            voxboost.segment(network(), volume, 16, out=target, scheduler=client)
+    assert numpy.array_equal(zarr.open(zarr.storage.ZipStore("in.zip"), mode="r")[:], VOXELS)
+
+
 def test_a_cohort_of_ordinary_scans(spread, segment):
     os.mkdir("scans")
     for number in range(4):
@@ -134,6 +151,8 @@ def test_a_scheduler_that_is_not_there(segment, monkeypatch):
         status, text = segment(*COMMAND, "--scheduler", f"tcp://127.0.0.1:{unused.getsockname()[1]}")
     assert status == 1 and "cannot reach a Dask scheduler" in text
     assert "no scheduler file absent.json" in segment(*COMMAND, "--scheduler", "absent.json")[1]
+    Path("empty.json").write_text("[]")
+    assert "holds no address" in segment(*COMMAND, "--scheduler", "empty.json")[1]
 
 
 def test_the_manuals_cluster(segment):

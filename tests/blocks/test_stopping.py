@@ -149,13 +149,44 @@ def test_blocks_are_kept_only_if_what_they_read_is_unchanged(changed, options, k
     assert numpy.array_equal(result(), result("afresh.zarr"))
 
 
+@pytest.mark.parametrize(
+    ("lost", "kept"), [("arrays/0/c/1/0/0", 3), ("done/block-0-0-0.npz", 3), ("arrays/0/zarr.json", 0)]
+)
+def test_work_that_has_gone_from_the_disk_is_done_again(lost, kept, segment, expected):
+    Path("die-17").touch()
+    assert in_child(lambda: segment(*COMMAND, model="Logged"))
+    (path,) = Path().glob(f"out.zarr.unfinished/*/{lost}")
+    path.write_bytes(b"") if lost.endswith("npz") else path.unlink()
+    status, text = segment(*COMMAND, model="Logged")
+    assert status == 0 and (f"of which {kept} are" in text) == bool(kept) and numpy.array_equal(result(), expected)
+
+
+def test_another_array_of_the_same_store_is_other_work(segment):
+    group = zarr.create_group("in.zarr")
+    group["first"], group["second"] = VOXELS, VOXELS[::-1]
+    Path("die-17").touch()
+    assert in_child(lambda: segment(*COMMAND, "--dataset", "first", model="Logged"))
+    assert "unfinished work from another" in segment(*COMMAND, "--dataset", "second", model="Logged")[1]
+    assert len(finished_blocks()) == 4
+
+
+def test_overwriting_destroys_neither_an_input_nor_another_file(segment, expected):
+    Path("out.csv").write_text("mine")
+    assert segment(*COMMAND, "--overwrite")[0] == 0 and Path("voxboost-earlier/1/out.csv").read_text() == "mine"
+    assert "holds an input" in segment("out.zarr/0", "-o", "out.zarr", "--overwrite")[1]
+    assert numpy.array_equal(result(), expected)
+    shutil.rmtree("out.zarr")
+    os.mkdir("out.zarr")
+    assert "is damaged" in segment(*COMMAND)[1]
+
+
 def test_a_full_disk_is_named_and_the_run_goes_on_later(segment, expected, monkeypatch):
     write = pyramid.Pyramid.write
 
     def filling(self, level, box, values):
         if box[2].start:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        write(self, level, box, values)
+        return write(self, level, box, values)
 
     with monkeypatch.context() as patches:
         patches.setattr(pyramid.Pyramid, "write", filling)

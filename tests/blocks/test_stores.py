@@ -92,6 +92,12 @@ def hdf5(values=VOXELS, **attributes):
     return "in.h5"
 
 
+def linked():
+    with h5py.File("link.h5", "w") as file:
+        file["raw"] = file["again"] = h5py.ExternalLink(hdf5(), "volumes/raw")
+    return "link.h5"
+
+
 def mrc(values=VOXELS, **header):
     with mrcfile.new("in.mrc", values, overwrite=True) as file:
         file.voxel_size = 2.5, 5, 20
@@ -139,6 +145,7 @@ ILASTIK = json.dumps({"axes": [{"key": each} for each in "zyxc"]})
         (hdf5, ""),
         (lambda: hdf5(VOXELS[..., None], axistags=ILASTIK), "--dataset volumes/raw"),
         (lambda: hdf5(AMONG.transpose(1, 0, 2, 3)), "--axes zcyx --channels 1"),
+        (linked, ""),
         (mrc, ""),
         (lambda: mrc(VOXELS.astype(">i2")), ""),
         (lambda: mrc(AMONG.astype("f2")), "--time 1"),
@@ -196,6 +203,22 @@ def test_channels_may_be_separate_files(segment):
         write_ome(f"scans/a_000{number}.zarr", AMONG[number])
     assert segment("scans", "-o", "out", model="two_channels")[0] == 0
     assert numpy.array_equal(result("out/a.ome.zarr"), labels_of(AMONG[:2], "two_channels"))
+    write_ome("scans/b_0000.zarr", VOXELS)
+    write_ome("scans/b_0001.zarr", VOXELS, shift=[0, 0, 1])
+    assert "b_0001.zarr: it is not on the same grid" in segment("scans", "-o", "out", model="two_channels")[1]
+
+
+def test_tiff_labels_are_z_y_x_however_the_scan_is_stored(segment):
+    assert segment(ome(VOXELS.transpose(2, 0, 1), "xzy"), "-o", "out.tif", "--block", "12")[0] == 0
+    assert numpy.array_equal(tifffile.imread("out.tif"), labels_of())
+
+
+def test_a_given_voxel_size_keeps_the_place_and_odd_names_work(segment):
+    write_ome(os.fsdecode(b"caf\xe9.zarr"), VOXELS, unit=None, shift=[10, 20, 30])
+    assert segment(os.fsdecode(b"caf\xe9.zarr"), "-o", "out.zarr", "--voxel-size", "0.0005,0.001,0.004")[0] == 0
+    (node,) = Reader(parse_url("out.zarr"))()
+    scale, shift = node.metadata["coordinateTransformations"][0]
+    assert (scale["scale"], shift["translation"]) == ([4, 1, 0.5], [20, 40, 60])
 
 
 @pytest.mark.parametrize("copied", [1 << 25, 100])
@@ -313,6 +336,18 @@ def virtual():
     return "in.h5"
 
 
+def renamed_source():
+    h5py.File("absent.h5", "w").close()
+    return virtual()
+
+
+def short_external():
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("raw", data=VOXELS, external="voxels.raw")
+    cut("voxels.raw")
+    return "in.h5"
+
+
 def cut(name):
     os.truncate(name, os.path.getsize(name) // 2)
     return name
@@ -349,6 +384,10 @@ def nifti():
         (two_datasets, "", "pick one with --dataset, from /labels (20×33×26), /volumes/raw"),
         (hdf5, "--dataset other", "it has no dataset other"),
         (virtual, "", "absent.h5 is missing"),
+        (renamed_source, "", "lacks the dataset raw"),
+        (short_external, "", "cut short"),
+        (lambda: bare(dimension_names=["x", "y", "slice"]), "", "its axes are xy?"),
+        (lambda: empty((1000,) * 3, (1, 1, 1)), "", "in pieces of 1 bytes"),
         (mrc, "--dataset raw", "--dataset is for Zarr and HDF5"),
         (lambda: hdf5(AMONG), "", "does not name its axes: pass --axes"),
         (lambda: hdf5(VOXELS[..., :3]), "", "does not name its axes"),

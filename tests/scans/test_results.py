@@ -193,7 +193,7 @@ def test_a_search_names_all_that_may_be_a_scan(segment):
     save("in/a.nii")
     save("in/out/own.nii.gz")
     os.symlink("unmounted", "in/patient")
-    others = ("b.mrc", "c.czi", "d.lsm", "e.v", "f.nifti")
+    others = ("b.ims", "c.czi", "d.lsm", "e.v", "f.nifti")
     for name in others:
         Path("in", name).write_bytes(b"other")
     Path("in/.slice").write_bytes(bytes(128) + b"DICM")

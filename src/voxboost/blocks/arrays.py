@@ -1,39 +1,22 @@
 """The arrays that a user gives to read from and to write into: anything that slices as NumPy's do."""
 
-import functools
 import mmap
-import os
-import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
 
-from voxboost.blocks import boxes, tasks
+from voxboost.blocks import boxes, places, tasks
 from voxboost.blocks.boxes import Box
-from voxboost.blocks.raw_files import RawFile
 from voxboost.blocks.sweeping import Finished
 
 _MOST_VOXELS = 10**15
 
 
-def _is_from(library: str, kind: str, array: Any) -> bool:
-    """Without importing the library."""
-    return isinstance(array, getattr(sys.modules.get(library), kind, ()))
-
-
-def _mapping_of(array: Any) -> numpy.memmap | None:
-    """The whole memory map that an array is a view of, if its file holds what it does."""
-    while isinstance(array, numpy.ndarray) and not isinstance(array.base, mmap.mmap):
-        array = array.base
-    return array if isinstance(array, numpy.memmap) and array.mode != "c" else None
-
-
 def is_lazy(array: Any) -> bool:
     if isinstance(array, (numpy.ndarray, torch.Tensor)):
-        return _mapping_of(array) is not None
+        return places.mapping_of(array) is not None
     return all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__"))
 
 
@@ -72,23 +55,6 @@ class _Held:
         return self._array
 
 
-def _zarr_opener(array: Any, name: str) -> Callable[[], Any]:
-    """A pickle of the array would not notice that a worker lacks its folder, and would read zeros."""
-    zarr, store = sys.modules["zarr"], array.store
-    while isinstance(store, zarr.storage.WrapperStore):
-        store = vars(store).get("_store")
-    if isinstance(store, zarr.storage.MemoryStore):
-        raise ValueError(f"{name} is in this process's memory: store it where the workers can reach it")
-    mode = "r" if array.read_only else "r+"
-    return functools.partial(zarr.open_array, array.store, path=array.path, mode=mode)
-
-
-def open_dataset(path: str | Path, name: str) -> Any:
-    import h5py
-
-    return h5py.File(path, "r", locking=False)[name]
-
-
 class Source(_Held):
     """The volume."""
 
@@ -103,19 +69,7 @@ class Source(_Held):
         self.shape, self._rank = tuple(map(int, (1, *shape)[-4:])), len(shape)
 
     def opener(self) -> Callable[[], Any]:
-        array = self._array
-        if _is_from("zarr", "Array", array):
-            return _zarr_opener(array, "the volume")
-        if _is_from("h5py", "Dataset", array):
-            array.file.flush()
-            return functools.partial(open_dataset, os.path.abspath(array.file.filename), array.name)
-        if (mapping := _mapping_of(array)) is not None and mapping.filename:
-            mapping.flush()
-            offset = mapping.offset + array.ctypes.data - mapping.ctypes.data
-            return functools.partial(RawFile, Path(mapping.filename), offset, array.shape, array.dtype, array.strides)
-        if isinstance(array, (numpy.ndarray, torch.Tensor)):
-            raise ValueError("the volume is in this process's memory: store it where the workers can reach it")
-        return lambda: array
+        return places.opener_for_reading(self._array)
 
     def read(self, box: Box) -> torch.Tensor:
         with tasks.blaming(f"cannot read the voxels {boxes.shown(box)}"):
@@ -128,10 +82,10 @@ class Source(_Held):
     def _floats(self, part: Any) -> torch.Tensor:
         if isinstance(part, torch.Tensor):
             return part.detach().as_subclass(torch.Tensor).to("cpu", torch.float32, copy=True).contiguous()
-        if _is_from("dask.array", "Array", part):  # a worker must not wait for other workers
+        if self._open and places.is_from("dask.array", "Array", part):  # a worker must not wait for other workers
             part = part.compute(scheduler="synchronous")
         with numpy.errstate(over="ignore"):
-            if (mapping := _mapping_of(part)) is None:
+            if (mapping := places.mapping_of(part)) is None:
                 return torch.from_numpy(numpy.asarray(part).astype(numpy.float32, order="C"))
             _copy_mapped(part, result := numpy.empty(part.shape, numpy.float32), part, mapping)
             return torch.from_numpy(result)
@@ -150,7 +104,7 @@ class Target(_Held):
         super().__init__(array, "out")
         if not all(hasattr(array, name) for name in ("shape", "dtype", "__setitem__")):
             raise TypeError(f"out must be an array, such as Zarr's or NumPy's, not {type(array).__name__}")
-        if _is_from("dask.array", "Array", array):
+        if places.is_from("dask.array", "Array", array):
             raise TypeError("a Dask array would keep all that is written to it in memory: give a Zarr array as out")
         self.shape, self._dtype, self._as_image = tuple(array.shape), _dtype(array), as_image
         if self.shape[-3:] != tuple(size) or len(self.shape) > 3 + as_image:
@@ -166,12 +120,13 @@ class Target(_Held):
         array = self._array
         if isinstance(array, numpy.ndarray):
             return not array.flags.writeable
-        return array.file.mode == "r" if _is_from("h5py", "Dataset", array) else getattr(array, "read_only", False)
+        return (
+            array.file.mode == "r" if places.is_from("h5py", "Dataset", array) else getattr(array, "read_only", False)
+        )
 
     def check_apart(self, source: Source) -> None:
         """A block's windows read voxels of its neighbours, which would have been overwritten."""
-        first, second = source.array, self._array
-        if first is second or (_place_of(first) or 0) == _place_of(second) or _share_memory(first, second):
+        if places.overlap(source.array, self._array):
             raise ValueError("out must not be the volume itself")
 
     def check_holds(self, channels: int, largest_label: int) -> None:
@@ -188,9 +143,7 @@ class Target(_Held):
         return tuple(map(int, stated[-3:])) if stated and is_regular else (1, 1, 1)
 
     def opener(self) -> Callable[[], Any]:
-        if not _is_from("zarr", "Array", self._array):
-            raise ValueError("on a cluster, out must be a Zarr array, whose chunks workers can write side by side")
-        return _zarr_opener(self._array, "out")
+        return places.opener_for_writing(self._array)
 
     def has(self, box: Box) -> bool:
         return False
@@ -200,7 +153,7 @@ class Target(_Held):
         values = block.values.reshape(block.values.shape[-len(self.shape) :])
         if isinstance(self.array, torch.Tensor):
             self.array[index] = torch.from_numpy(values)
-        elif (mapping := _mapping_of(self.array)) is not None:
+        elif (mapping := places.mapping_of(self.array)) is not None:
             _copy_mapped(values, self.array[index], self.array[index], mapping)
         else:
             self.array[index] = values.astype(self._dtype, copy=False)
@@ -208,23 +161,3 @@ class Target(_Held):
     def flush(self) -> None:
         if hasattr(self._array, "flush"):
             self._array.flush()
-
-
-def _place_of(array: Any) -> object:
-    if _is_from("zarr", "Array", array):
-        root = getattr(array.store, "root", None)
-        return os.path.realpath(Path(root, array.path)) if isinstance(root, Path) else str(array.store_path)
-    if _is_from("h5py", "Dataset", array):
-        return os.path.realpath(array.file.filename), array.name
-    if (mapping := _mapping_of(array)) is not None and mapping.filename:
-        return os.path.realpath(mapping.filename), mapping.offset + array.ctypes.data - mapping.ctypes.data
-    return None
-
-
-def _share_memory(first: Any, second: Any) -> bool:
-    def viewed(array: Any) -> Any:
-        is_plain = isinstance(array, torch.Tensor) and array.is_cpu and array.dtype != torch.bfloat16
-        return array.detach().numpy() if is_plain else array
-
-    pair = viewed(first), viewed(second)
-    return all(isinstance(each, numpy.ndarray) for each in pair) and numpy.shares_memory(*pair)

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import json
 import os
 import queue
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, ClassVar
 
 import cloudpickle
@@ -57,11 +59,17 @@ def _place_of(scheduler: Any) -> tuple[str, dict[str, Any]]:
     if not address.endswith(".json") and not os.path.isfile(address):
         return address, {"address": address}
     end = time.monotonic() + _CONNECTING_SECONDS  # a scheduler may be starting, but Dask would wait for ever
-    while not os.path.isfile(address):
+    while not _names_a_scheduler(address):
         if time.monotonic() > end:
-            raise ValueError(f"there is no scheduler file {address}")
+            raise ValueError(f"there is no scheduler file {address}, or it holds no address")
         time.sleep(_POLL_SECONDS / 4)
     return address, {"scheduler_file": address}
+
+
+def _names_a_scheduler(file: str) -> bool:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        return isinstance(json.loads(Path(file).read_bytes())["address"], str)
+    return False
 
 
 class _Model(distributed.WorkerPlugin):

@@ -11,7 +11,7 @@ from voxboost.scans.formats import names
 from voxboost.scans.orientation.choice import Choice, Chooser
 from voxboost.scans.prediction import Predictor, Stage
 from voxboost.scans.records import Record
-from voxboost.scans.scan import Grid, Scan
+from voxboost.scans.scan import Grid, Scan, by
 
 
 class Labelled(NamedTuple):
@@ -53,7 +53,7 @@ class Pipeline:
             (),
             list(map(str, case.sources)),
             turning if scan.grid.is_oriented else dict.fromkeys(turning),
-            [*scan.notes, *self._notes(case, scan, choice)],
+            [*scan.notes, *self.orientation_notes(case, scan.grid, choice), *self.margin_notes()],
             confidence and round(confidence, 4),
         )
         return self.measured(Labelled(scan, labels, record))
@@ -66,8 +66,13 @@ class Pipeline:
         found = structures.measure(labels, scan, named)
         return labelled._replace(record=record._replace(structures=found, doubts=doubts))
 
-    def _notes(self, case: Case, scan: Scan, choice: Choice) -> Iterator[str]:
-        grid, recipe = scan.grid, self.recipe
+    def margin_notes(self) -> list[str]:
+        margin = self.recipe.margin[-len(self.recipe.patch) :]
+        text = f"the network's result is {by(margin)} voxels short on each side, which is taken as valid padding"
+        return [text] * any(margin)
+
+    def orientation_notes(self, case: Case, grid: Grid, choice: Choice) -> Iterator[str]:
+        recipe = self.recipe
         if choice.note:
             yield choice.note
         elif choice.basis == "default" and grid.is_oriented and grid.orientation != choice.orientation:

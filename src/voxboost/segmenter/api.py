@@ -177,7 +177,7 @@ class Segmenter:
             raise ValueError("--scheduler is not for use under torchrun")
         selection = Selection.checked(dataset, axes, channels, time)
         wishes = Wishes(selection, bool(as_image), None if block is None else sizes("block", block))
-        routing = Routing(method.recipe, wishes, extras, method.options.max_voxels)
+        routing = Routing(method.recipe, wishes, extras, method.options.max_voxels, overwrite)
         trained_on = method.recipe.trained_on
         plan = cases.plan(paths, target, self._channels, method.files, ending, match, trained_on, routing.ending_for)
         plan, large = routing.sorted_out(plan)

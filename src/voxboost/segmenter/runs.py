@@ -40,7 +40,7 @@ class Watcher:
     """It hears how a run goes. This one passes on only what is wrong or unexpected."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:
-        self.warn = warn
+        self.warn, self._said = warn, set[str]()
 
     def inform(self, text: str) -> None:
         pass
@@ -62,7 +62,9 @@ class Watcher:
 
     def report(self, outcome: batch.Outcome, is_only: bool) -> None:
         for text in [outcome.error] if outcome.error else outcome.notes:
-            self.warn(text)
+            if text not in self._said:  # a note on the model comes with every scan
+                self._said.add(text)
+                self.warn(text)
 
 
 class Run:

@@ -133,6 +133,14 @@ class Ensemble:
             self._kept.append((given, one, (first, y.clone())))
         return first, y
 
+    @torch.no_grad()
+    def result_size(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Of the first model, for an input of another `shape`. Little is computed, since no value is read."""
+        (model, settings), x = self._models[0], torch.zeros(1, *shape, dtype=self._dtype, device=self.device)
+        if torch_graphs.is_compiled(model):
+            return _size_of(model(x))
+        return watching.call(model, (x,), {}, settings, _size_of, model=model)
+
     def keep_next(self) -> None:
         """For a pass that is likely to be asked for once more."""
         self._keeps_next = True
@@ -308,6 +316,10 @@ def _head_of(value: Lazy) -> _Head | None:
         return None
     weight, bias = (each and each.values().to(torch.float32, copy=True) for each in value.inputs[1:])
     return _Head(weight.flatten(1), weight.new_zeros(len(weight)) if bias is None else bias)
+
+
+def _size_of(result: Any) -> tuple[int, ...]:
+    return tuple(torch_graphs.first_leaf(result).shape[2:])
 
 
 def _first_volume(result: Any, shape: Sequence[int], alone: bool) -> torch.Tensor:

@@ -14,6 +14,7 @@ from voxboost.scans.large import journal
 from voxboost.scans.large.publishing import Publication
 from voxboost.scans.large.routing import Wishes
 from voxboost.scans.large.work import Listener, Work
+from voxboost.scans.orientation.choice import Choice
 from voxboost.scans.origins import Origin, digest
 from voxboost.scans.pipeline import Pipeline
 from voxboost.scans.results import Request
@@ -50,7 +51,8 @@ class LargeBatch:
             takes = counted(expected, "channel")
             raise ValueError(f"the model takes {takes}, but the scan has {scan.shape[0]}: pick with --channels")
         pipeline.check(case, scan.shape[0], scan.grid)
-        return scan, notes
+        choice = Choice(scan.grid.orientation, "model")
+        return scan, [*notes, *pipeline.orientation_notes(case, scan.grid, choice)]
 
     def _segment(self, case: Case) -> Outcome:
         (scan, notes), request = self._opened(case), self.request

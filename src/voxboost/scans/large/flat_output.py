@@ -14,6 +14,7 @@ from voxboost.blocks import boxes
 from voxboost.blocks.workers import Report
 from voxboost.scans.formats import names, tiff
 from voxboost.scans.large.pyramid import Pyramid
+from voxboost.scans.scan import Grid
 from voxboost.scans.stores.stored import Stored
 
 _COPIED_VOXELS = 1 << 25  # at once
@@ -35,34 +36,30 @@ def check_holds(result: Path, channels: Sequence[int], largest_label: int) -> No
 
 
 def write(path: Path, pyramid: Pyramid, scan: Stored, largest_label: int, report: Report) -> None:
-    dtype = pyramid.array(0).dtype
+    """As z, y and x, except that MRC from MRC keeps its order."""
+    dtype, source = pyramid.array(0).dtype, scan.description.mrc_header
+    order = [0, 1, 2] if is_mrc(path) and source is not None else scan.to_zyx
+    size = tuple(pyramid.size[axis] for axis in order)
     if not is_mrc(path):
-        _fill(path, _start_tiff(path, pyramid, scan, dtype), pyramid, dtype, report)
+        offset = _start_tiff(path, size, math.prod(pyramid.channels), scan.grid, dtype)
+        _fill(path, offset, pyramid, order, dtype, report)
         return
     dtype = dtype if pyramid.channels else numpy.dtype(numpy.int8 if largest_label < 128 else numpy.uint16)
-    with mrcfile.new_mmap(path, tuple(pyramid.size), mrcfile.utils.mode_from_dtype(dtype), overwrite=True) as file:
+    with mrcfile.new_mmap(path, size, mrcfile.utils.mode_from_dtype(dtype), overwrite=True) as file:
         offset = file.header.nbytes
-        if (source := scan.description.mrc_header) is not None:
-            for name in _KEPT_FIELDS:
-                file.header[name] = source[name]
+        for name in _KEPT_FIELDS if source is not None else ():
+            file.header[name] = source[name]
         if source is None or scan.lengths[0].unit != "angstrom":
-            file.voxel_size = [each / _ANGSTROM * scan.grid.has_voxel_size for each in _spacing(scan)]
-    low, high, mean, deviation = _fill(path, offset, pyramid, dtype, report)
+            file.header.mx, file.header.my, file.header.mz = scan.grid.size
+            file.voxel_size = [each / _ANGSTROM * scan.grid.has_voxel_size for each in scan.grid.spacing]
+    low, high, mean, deviation = _fill(path, offset, pyramid, order, dtype, report)
     with mrcfile.mmap(path, "r+") as file:
         file.header.dmin, file.header.dmax, file.header.dmean, file.header.rms = low, high, mean, deviation
 
 
-def _spacing(scan: Stored, spacing: Sequence[float] | None = None) -> tuple[float, ...]:
-    """Along the stored columns, rows and slices."""
-    return tuple((spacing or scan.grid.spacing)["xyz".index(each)] for each in scan.letters[::-1])
-
-
-def _start_tiff(path: Path, pyramid: Pyramid, scan: Stored, dtype: numpy.dtype) -> int:
+def _start_tiff(path: Path, size: Sequence[int], channels: int, grid: Grid, dtype: numpy.dtype) -> int:
     """Gives the place of its voxels."""
-    depth, *plane = pyramid.size
-    has_channels, grid = math.prod(pyramid.channels) > 1, scan.grid
-    shape = (depth, *pyramid.channels * has_channels, *plane)
-    grid = grid._replace(spacing=_spacing(scan), bare_spacing=grid.bare_spacing and _spacing(scan, grid.bare_spacing))
+    shape = (size[0], channels, *size[1:]) if channels > 1 else tuple(size)
     options = tiff.options_for(shape, dtype, grid)
     if math.prod(shape) * dtype.itemsize > _CLASSIC_TIFF_BYTES:
         options["truncate" if options["imagej"] else "bigtiff"] = True  # ImageJ's own way is one page's header for all
@@ -71,16 +68,19 @@ def _start_tiff(path: Path, pyramid: Pyramid, scan: Stored, dtype: numpy.dtype) 
     return place[0]
 
 
-def _fill(path: Path, offset: int, pyramid: Pyramid, dtype: numpy.dtype, report: Report) -> tuple[float, ...]:
+def _fill(
+    path: Path, offset: int, pyramid: Pyramid, order: Sequence[int], dtype: numpy.dtype, report: Report
+) -> tuple[float, ...]:
     """As [slices, channels, rows, columns]. Gives the least, the most, the mean and the deviation."""
-    array, channels, (_, height, width) = pyramid.array(0), math.prod(pyramid.channels), pyramid.size
-    depth, rows, columns = pyramid.chunks
+    array, channels, size = pyramid.array(0), math.prod(pyramid.channels), [pyramid.size[axis] for axis in order]
+    (_, height, width), (depth, rows, columns) = size, (pyramid.chunks[axis] for axis in order)
     columns *= max(_COPIED_VOXELS // (depth * rows * columns * channels), 1)
-    pieces = list(boxes.pieces(boxes.whole(pyramid.size), (depth, rows, columns)))
+    pieces = list(boxes.pieces(boxes.whole(size), (depth, rows, columns)))
     low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
     with open(path, "rb+") as file:
         for number, box in enumerate(pieces, 1):
-            values = array[(..., *box)].astype(dtype, copy=False).reshape(channels, *boxes.size_of(box))
+            stored = array[(..., *(box[order.index(axis)] for axis in range(3)))].astype(dtype, copy=False)
+            values = stored.reshape(channels, *stored.shape[-3:]).transpose(0, *(1 + axis for axis in order))
             for channel, z in itertools.product(range(channels), range(values.shape[1])):
                 plane, first_row = values[channel, z], ((box[0].start + z) * channels + channel) * height + box[1].start
                 for row, line in enumerate([plane] if plane.shape[1] == width else plane, first_row):

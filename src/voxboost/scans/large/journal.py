@@ -9,7 +9,8 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,9 +50,25 @@ class Journal(NamedTuple):
     def has(self, step: str) -> bool:
         return self._path(step).exists()
 
-    def save(self, step: str, **facts: Any) -> None:
+    def save(self, step: str, chunks: Sequence[Path] = (), **facts: Any) -> None:
+        """`chunks` are the files that the step has written."""
+        written = [each.relative_to(self.arrays).as_posix() for each in chunks]
         with files.replacing(self._path(step)) as partial:
-            numpy.savez(partial, **facts)
+            numpy.savez(partial, chunks=written, chunk_bytes=[each.stat().st_size for each in chunks], **facts)
+
+    def drop_damaged(self) -> int:
+        """Forgets the steps whose files are gone or cut short, as when a scratch disk is purged. Gives their count."""
+        damaged = [path for path in self._path("").parent.glob("[!.]*.npz") if not self._is_intact(path)]
+        for path in damaged:
+            path.unlink()
+        return len(damaged)
+
+    def _is_intact(self, step: Path) -> bool:
+        with contextlib.suppress(FileNotFoundError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
+            facts = self.load(step.stem)
+            sizes = [(self.arrays / each).stat().st_size for each in facts["chunks"].tolist()]
+            return bool(sizes == facts["chunk_bytes"].tolist())
+        return False
 
     def load(self, step: str) -> dict[str, numpy.ndarray]:
         with numpy.load(self._path(step)) as facts:

@@ -1,9 +1,9 @@
 """Stores each block with its measurements, and describes the whole result from those."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -31,6 +31,12 @@ class Measured(NamedTuple):
     missing: int  # voxels of the scan that were NaN or infinite
     thumbnail: numpy.ndarray  # its first channel, on the pyramid's coarsest grid
 
+    def notes(self) -> Iterator[str]:
+        if self.missing:
+            yield f"{self.missing:,} voxels are NaN or infinite, and were read as 0"
+        if self.thumbnail.min() == self.thumbnail.max():
+            yield f"every voxel that was sampled is {self.thumbnail.min():g}, so its chunks may be missing"
+
 
 class Keeper(NamedTuple):
     """A `Sink` of blocks."""
@@ -44,10 +50,12 @@ class Keeper(NamedTuple):
 
     def put(self, block: Finished) -> None:
         self.journal.check_wanted()
-        self.pyramid.write(0, block.box, block.values)
+        written = self.pyramid.write(0, block.box, block.values)
         inputs = [[*(end for part in box for end in (part.start, part.stop)), crc] for box, crc in block.inputs]
         facts = self._facts(block)
-        self.journal.save(step_of("block", block.box), confidence=block.confidence.totals(), inputs=inputs, **facts)
+        self.journal.save(
+            step_of("block", block.box), written, confidence=block.confidence.totals(), inputs=inputs, **facts
+        )
 
     def drop_if_outdated(self, volume: Volume, box: Box, report: Report) -> None:
         """After the scan's files have changed, as by mending a chunk. `volume` is what the network would now get."""
@@ -62,7 +70,7 @@ class Keeper(NamedTuple):
         if any(checksum(source.read(part)) != crc for source, part, crc in read):
             self.journal.drop(step)
 
-    def _facts(self, block: Finished) -> dict[str, object]:
+    def _facts(self, block: Finished) -> dict[str, Any]:
         length = 1 if self.pyramid.channels else int(block.values.max()) + 1
         totals, missing, checksums = numpy.zeros((1 + self.scan.shape[0], length)), 0, []
         places = self.pyramid.sampled(block.box)

@@ -7,6 +7,7 @@ from typing import Any
 import zarr
 
 from voxboost.core import files
+from voxboost.core.messages import printable
 from voxboost.scans.formats import units
 from voxboost.scans.large.pyramid import Pyramid
 from voxboost.scans.stores import ome_zarr
@@ -44,7 +45,7 @@ def _multiscale(pyramid: Pyramid, scan: Stored, name: str) -> dict[str, Any]:
         shift = [0.0] * len(pyramid.channels) + [each.origin + each.size * (factor - 1) / 2 for each, factor in pairs]
         steps = [{"type": "scale", "scale": scale}, {"type": "translation", "translation": shift}]
         datasets.append({"path": str(level), "coordinateTransformations": steps})
-    return {"name": name, "axes": axes, "datasets": datasets, "type": "mean" if pyramid.channels else "mode"}
+    return {"name": printable(name), "axes": axes, "datasets": datasets, "type": "mean" if pyramid.channels else "mode"}
 
 
 def _labels(structures: Sequence[Structure]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from voxboost.core import files
 from voxboost.scans import receipts, set_aside
 from voxboost.scans.cases import Case
+from voxboost.scans.formats import names
 from voxboost.scans.origins import Origin
 from voxboost.scans.receipts import LARGE, Receipt
 from voxboost.scans.results import Maker
@@ -28,20 +29,33 @@ class Publication:
         is_alike = other.options == self.origin.options or other.settings == self.origin.settings
         return is_alike and self._maker.model.have(other.model)
 
+    def _has_same_voxels(self, receipt: Receipt | None) -> bool:
+        if not receipt or LARGE not in receipt.outputs or not isinstance(other := receipt.origin, Origin):
+            return False
+        return other.scan == self.origin.scan and self.has_same_method(other)
+
+    def _has_same_names(self, receipt: Receipt) -> bool:
+        return isinstance(receipt.origin, Origin) and receipt.origin.names == self.origin.names
+
     def is_finished(self) -> bool:
         receipt, labels = receipts.read(self._case), self._case.labels
-        if not receipt or not isinstance(other := receipt.origin, Origin) or not os.path.exists(labels):
+        if not receipt or not self._has_same_voxels(receipt) or not self._has_same_names(receipt):
             return False
-        is_same = LARGE in receipt.outputs and (other.scan, other.names) == (self.origin.scan, self.origin.names)
-        is_same = is_same and self.has_same_method(other)
-        return is_same and (receipt.is_complete or stored.mark(labels) in receipt.outputs[LARGE])
+        is_there = names.has_zarr_metadata(labels) or (labels.is_file() and labels.stat().st_size > 0)
+        return is_there and (receipt.is_complete or stored.mark(labels) in receipt.outputs[LARGE])
+
+    def _why_in_the_way(self, receipt: Receipt | None) -> str:
+        if not receipt:
+            return "was not written by voxboost"
+        if not self._has_same_voxels(receipt):
+            return "is a result from another scan, model or options"
+        return "is damaged" if self._has_same_names(receipt) else "holds other names for its labels"
 
     def check_free(self) -> None:
         """For use before the work, and again after it."""
         labels, receipt = self._case.labels, receipts.read(self._case)
-        if os.path.exists(labels) and not self._overwrite:
-            cause = "is a result from another scan, model or options" if receipt else "was not written by voxboost"
-            raise ValueError(f"{labels} exists, and {cause}: move it, or pass --overwrite")
+        if os.path.lexists(labels) and not self._overwrite:
+            raise ValueError(f"{labels} exists, and {self._why_in_the_way(receipt)}: move it, or pass --overwrite")
         for role in self.roles:
             path, ours = self._case.outputs[role], receipt.outputs.get(role, []) if receipt else []
             if path.is_dir():
@@ -54,8 +68,18 @@ class Publication:
         self.check_free()
         case, notes = self._case, []
         before = receipts.read(case) or Receipt("", {})
-        if os.path.lexists(case.labels) and not self._can_be_made_again(before):
-            notes.append(f"{case.labels} could not be made again, so it is kept as {set_aside.move(case.labels)}")
+        unique = [case.labels] if os.path.lexists(case.labels) and not self._can_be_made_again(before) else []
+        for role, path in case.outputs.items():
+            if role == "labels" or not path.exists():
+                continue
+            is_ours = receipts.mark(role, path) in before.outputs.get(role, ())
+            if role in self.roles:
+                unique += [] if is_ours else [path]
+            elif is_ours and role == "volumes":
+                path.unlink()
+            elif role in before.outputs:
+                notes.append(f"{path} does not belong to the new result, and was left as it is")
+        notes += [f"{path} could not be made again, so it is kept as {set_aside.move(path)}" for path in unique]
         if os.path.lexists(case.labels):
             case.labels.rename(trash)
         marks = {
@@ -64,13 +88,6 @@ class Publication:
         }
         both = {role: own + (before.outputs.get(role, []) if role != LARGE else []) for role, own in marks.items()}
         receipts.write(case, Receipt(receipts.scan_of(case), both, self.origin))
-        table = case.outputs["volumes"]
-        if (
-            "volumes" not in marks
-            and table.exists()
-            and receipts.mark("volumes", table) in before.outputs.get("volumes", ())
-        ):
-            table.unlink()
         for role in self.roles:
             with files.replacing(case.outputs[role]) as partial:
                 shutil.copyfile(descriptions[role], partial)

@@ -50,18 +50,23 @@ class Pyramid(NamedTuple):
     def array(self, level: int) -> Any:
         return zarr.open_array(zarr.storage.LocalStore(self.folder / str(level)), mode="r+")
 
-    def write(self, level: int, box: Box, values: numpy.ndarray) -> None:
-        """Whole chunks, which are on the disk when it returns."""
+    def write(self, level: int, box: Box, values: numpy.ndarray) -> list[Path]:
+        """Whole chunks. Gives their files, which are on the disk by then."""
         array, index = self.array(level), (*boxes.whole(self.channels), *box)
         array[index] = values
         numbers = [
             range(part.start // side, -(-part.stop // side)) for part, side in zip(index, array.chunks, strict=True)
         ]
-        for chunk in itertools.product(*numbers):
-            path = self.folder / str(level) / array.metadata.encode_chunk_key(chunk)
-            if path.exists():  # blank ones are not stored
-                with open(path, "rb+") as file:
-                    os.fsync(file.fileno())
+        keys = map(array.metadata.encode_chunk_key, itertools.product(*numbers))
+        paths = list(filter(Path.exists, (self.folder / str(level) / key for key in keys)))  # blank ones are not stored
+        for path in paths:
+            with open(path, "rb+") as file:
+                os.fsync(file.fileno())
+        return paths
+
+    def is_there(self) -> bool:
+        places = (self.folder, *(self.folder / str(level) for level in range(len(self.factors))))
+        return all(any((place / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")) for place in places)
 
     def clear_partial(self) -> None:
         """What Zarr was writing when a process was killed."""
@@ -76,7 +81,7 @@ class Pyramid(NamedTuple):
         """Makes a part of this level from the one before."""
         if journal.has(step := step_of(f"level{level}", task)):
             return
-        finer, pieces = self.array(level - 1), list(boxes.pieces(task, self.chunks))
+        finer, pieces, written = self.array(level - 1), list(boxes.pieces(task, self.chunks)), []
         steps = [own // before for own, before in zip(self.factors[level], self.factors[level - 1], strict=True)]
         for number, box in enumerate(pieces, 1):
             with tasks.blaming(f"block {boxes.shown(box)} of the pyramid's level {level}"):
@@ -85,9 +90,9 @@ class Pyramid(NamedTuple):
                 )
                 corners = list(_corners(finer[(..., *source)], steps))
                 journal.check_wanted()
-                self.write(level, box, numpy.mean(corners, 0) if self.channels else _commonest(corners))
+                written += self.write(level, box, numpy.mean(corners, 0) if self.channels else _commonest(corners))
             report(number / len(pieces))
-        journal.save(step)
+        journal.save(step, written)
 
     def sampled(self, box: Box) -> list[numpy.ndarray]:
         """Along each axis, the voxels of a box that lie in the middle of one of the coarsest level."""

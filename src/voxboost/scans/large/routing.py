@@ -37,6 +37,7 @@ class Routing(NamedTuple):
     wishes: Wishes
     extras: Collection[str]
     most_voxels: int
+    overwrite: bool
 
     def _is_too_large(self, case: Case) -> bool:
         return _voxels(case) > max(self.most_voxels, MOST_VOXELS)
@@ -72,8 +73,9 @@ class Routing(NamedTuple):
             if flags := self.wishes.flags():
                 raise ValueError(f"{case.title}: {flags[0]} is only for {_STORES}")
             return False
-        if _is_tiff(case) and not (needs_blocks or self.wishes.flags() or self._is_too_large(case)):
-            return is_for_blocks and not self.extras and self._prefers_blocks(case)
+        is_free = _is_tiff(case) and not (needs_blocks or self.wishes.flags() or self._is_too_large(case))
+        if is_free and not (is_for_blocks and self._prefers_blocks(case)):
+            return False
         if not is_for_blocks:
             raise ValueError(f"cannot write {case.labels}: {case.title} goes block by block, into .zarr, .tif or .mrc")
         if extras := sorted(set(self.extras) - {"pkl"}):
@@ -84,8 +86,8 @@ class Routing(NamedTuple):
     def _prefers_blocks(self, case: Case) -> bool:
         """A stack that fits in memory, but only just. A result stays with the way that made it."""
         if (receipt := receipts.read(case)) and os.path.exists(case.labels):
-            return receipts.LARGE in receipt.outputs
-        return _voxels(case) > _LARGE_TIFF and not self.recipe.why_whole and _has_libraries()
+            return receipts.LARGE in receipt.outputs and not (self.extras and self.overwrite)
+        return _voxels(case) > _LARGE_TIFF and not self.extras and not self.recipe.why_whole and _has_libraries()
 
 
 def _is_tiff(case: Case) -> bool:

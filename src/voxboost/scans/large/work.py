@@ -78,7 +78,8 @@ class Work:
         self._recipe, self._surveys, self._has_changed = self._pipeline.recipe, 0, False
 
     def run(self, notes: Sequence[str]) -> Made:
-        """`notes` are for the record."""
+        """`notes` are for the record, and the user has had them. The record's later ones are new."""
+        self.journal.drop_damaged()
         self._has_changed = self.journal.recall("scan") != self.scan.stamp
         if self._has_changed:
             self.journal.keep("scan", None)
@@ -91,6 +92,7 @@ class Work:
         except NeedsWhole as reason:
             keeper, blocks = self._in_one_piece(str(reason))
             notes = [*notes, f"{self.case.title}: it was read whole, since {reason}"]
+        notes = [*notes, *self._pipeline.margin_notes()]
         for level in range(1, len(keeper.pyramid.factors)):
             shrink = functools.partial(keeper.pyramid.shrink, self.journal, level)
             self._each(f"level {level} of the pyramid", shrink, keeper.pyramid.tasks(level))
@@ -128,10 +130,13 @@ class Work:
         windows = recipe.patch, self._pipeline.predictor.chosen_overlap, recipe.mirror, recipe.regions
         job = Job(self.model, framing, *windows, as_image, keeps_records=True)
         grid = [*framing.volume.shape, *(end for part in framing.crop for end in (part.start, part.stop))]
-        if (stored := self.journal.recall("plan")) and stored["grid"] == grid:
-            plan = _Plan(Traits(**stored["traits"]), stored["block"], stored["chunks"])
-            keeper = self._keeper(job.channels(plan.traits), plan.chunks)
-        else:
+        stored = self.journal.recall("plan")
+        plan = (
+            _Plan(Traits(**stored["traits"]), stored["block"], stored["chunks"])
+            if stored and stored["grid"] == grid
+            else None
+        )
+        if not plan or not (keeper := self._keeper(job.channels(plan.traits), plan.chunks)).pyramid.is_there():
             plan = self._planned(job)
             keeper = self._keeper(job.channels(plan.traits), plan.chunks)
             self._create(keeper.pyramid, job.largest_label(plan.traits))
@@ -177,6 +182,7 @@ class Work:
         dtype = numpy.dtype(numpy.float32) if arrays.channels else numpy.min_scalar_type(largest_label)
         self.journal.keep("plan", None)
         self.journal.drop("block*")
+        self.journal.drop("level*")
         arrays.create(dtype, self.scan.letters, ome_output.version_for(self.scan))
 
     def _in_one_piece(self, reason: str) -> tuple[Keeper, list[Box]]:
@@ -188,7 +194,7 @@ class Work:
             raise ValueError(f"it is too large to be read whole (--max-voxels is {limit:,}), but {reason}")
         keeper = self._keeper((), [_CHUNK_SIDES[False]] * 3)
         blocks = list(boxes.pieces(boxes.whole(keeper.pyramid.size), _WHOLE_BLOCK))
-        if self._has_changed or self.journal.recall("plan") != _WHOLE:
+        if self._has_changed or self.journal.recall("plan") != _WHOLE or not keeper.pyramid.is_there():
             self._create(keeper.pyramid, max([255, *self._recipe.names, *(self._recipe.regions or ())]))
             self.journal.keep("plan", _WHOLE)
         self.journal.keep("scan", self.scan.stamp)
@@ -204,7 +210,8 @@ def _summarise(journal: Journal, kind: str, volume: Volume, axis: int, box: Box,
     journal.check_wanted()
     if not journal.has(step := step_of(kind, box)):
         journal.save(step, **statistics.summarise(volume, axis, box, report)._asdict())
-    return Summary(**journal.load(step))
+    facts = journal.load(step)
+    return Summary(*(facts[name] for name in Summary._fields))
 
 
 def _label_whole(model: Resident[Model], keeper: Keeper, blocks: Sequence[Box], report: Report) -> None:
@@ -226,10 +233,10 @@ def _finish(
     keeper: Keeper, blocks: Sequence[Box], case: Case, label_names: dict[int, str], record: Record, report: Report
 ) -> Made:
     keeper.journal.check_wanted()
+    if keeper.journal.drop_damaged() or not all(map(keeper.has, blocks)):
+        raise OSError("some of its finished blocks have gone from the disk: the same command makes them again")
     folder, measured = keeper.journal.folder, keeper.measured(blocks, label_names)
-    notes = [f"{case.title}: {measured.missing:,} voxels are NaN or infinite, and were read as 0"] * bool(
-        measured.missing
-    )
+    notes = [f"{case.title}: {each}" for each in measured.notes()]
     confidence = measured.confidence and round(measured.confidence, 4)
     record = record._replace(structures=measured.structures, confidence=confidence, notes=[*record.notes, *notes])
     paths = {"volumes": folder / "volumes.csv", "preview": folder / "preview.png", "record": folder / "record.json"}

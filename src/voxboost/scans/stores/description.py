@@ -50,11 +50,11 @@ def are_axes(letters: str) -> bool:
 
 
 def letters_for(names: Any, rank: int) -> str | None:
-    """None unless each axis has a name that is known."""
+    """With "?" for each name that is not known, or None if none is."""
     if not isinstance(names, (list, tuple, str)) or len(names) != rank:
         return None
-    letters = [_LETTERS.get(str(each).lower(), "") for each in names]
-    return "".join(letters) if all(letters) else None
+    letters = "".join(_LETTERS.get(str(each).lower(), "?") for each in names)
+    return letters if letters.strip("?") else None
 
 
 def named(names: Sequence[str]) -> str:
@@ -79,12 +79,13 @@ class Description(NamedTuple):
     open: Callable[[], Any]  # gives an array that slices as NumPy's do, in any process
     shape: tuple[int, ...]
     dtype: numpy.dtype
-    axes: str | None  # a letter of "tczyx" for each, or "_" for one that does not count
+    axes: str | None  # a letter of "tczyx" for each, "?" for one that is unknown, or "_" if it does not count
     files: Sequence[Path]  # or folders, that hold the voxels
     lengths: Sequence[Length] = (Length(),) * 3  # for each axis, or else for those of space
     chunks: Sequence[int] | None = None  # that are decoded as one
     stored_bytes: int | None = None  # unless they are all that the files hold
     notes: Sequence[str] = ()
+    name: str = ""  # of the array within its file
     ome_version: str | None = None
     mrc_header: Any = None
     tiff_axes: dict[str, int] | None = None  # as a `Grid` has them

@@ -10,15 +10,17 @@ from typing import Any
 import h5py
 import numpy
 
-from voxboost.blocks.arrays import open_dataset
-from voxboost.scans.scan import BadScan, by
+from voxboost.blocks.places import open_dataset
+from voxboost.scans.scan import BadScan, by, check_length
 from voxboost.scans.stores.description import Description, Length, Selection, letters_for, named
 
 
-def _volumes(group: Any) -> list[Any]:
-    found: list[Any] = []
-    group.visititems(lambda _, item: found.append(item))
-    return [each for each in found if isinstance(each, h5py.Dataset) and each.ndim >= 3]
+def _volumes(group: Any) -> dict[str, Any]:
+    """By their names, of which each counts once. Links to other files are followed."""
+    names: list[str] = []
+    group.visit_links(names.append)
+    items = {group.get(name): f"{group.name.rstrip('/')}/{name}" for name in reversed(names)}
+    return {name: item for item, name in reversed(items.items()) if isinstance(item, h5py.Dataset) and item.ndim >= 3}
 
 
 def _chosen(path: Path, file: Any, name: str | None) -> Any:
@@ -27,8 +29,8 @@ def _chosen(path: Path, file: Any, name: str | None) -> Any:
         return item
     volumes = _volumes(file if item is None else item)
     if item is not None and len(volumes) == 1:
-        return volumes[0]
-    choices = named([f"{each.name} ({by(each.shape)})" for each in volumes])
+        return next(iter(volumes.values()))
+    choices = named([f"{own} ({by(each.shape)})" for own, each in sorted(volumes.items())])
     cause = f"it has no dataset {name}" if item is None else "it holds several volumes"
     raise BadScan(path, f"{cause}: pick one with --dataset, from {choices}" if volumes else "it holds no volume")
 
@@ -37,7 +39,7 @@ def describe(path: Path, selection: Selection) -> Description:
     with open(path, "rb"):  # for a plain error if it cannot be
         if not h5py.is_hdf5(path):
             raise BadScan(path, "it is not an HDF5 file")
-    with h5py.File(path, "r", locking=False) as file:
+    with h5py.File(path.resolve(), "r", locking=False) as file:
         dataset = _chosen(path, file, selection.dataset)
         _check_filters(path, dataset)
         others = _other_files(path, dataset)
@@ -49,6 +51,7 @@ def describe(path: Path, selection: Selection) -> Description:
             [path, *others],
             _lengths(dataset),
             chunks=dataset.chunks,
+            name=dataset.name,
             stored_bytes=None if others else dataset.id.get_storage_size(),
         )
 
@@ -62,14 +65,22 @@ def _check_filters(path: Path, dataset: Any) -> None:
 
 
 def _other_files(path: Path, dataset: Any) -> list[Path]:
-    """HDF5 reads zeros for each part of a virtual dataset that it cannot find."""
-    home = Path(dataset.file.filename)
-    sources = {each.file_name for each in dataset.virtual_sources()} - {"."} if dataset.is_virtual else set()
-    others = sorted(home.parent / each for each in sources)
-    if missing := [each for each in others if not each.is_file()]:
-        raise BadScan(path, f"its voxels lie in other files, and {missing[0]} is missing")
-    raw = [Path(name) for name, _, _ in dataset.external or ()]
-    return [*others, *raw, *([] if os.path.samefile(home, path) and not dataset.is_virtual else [home])]
+    """HDF5 reads zeros for whatever it cannot find in them."""
+    home, others = Path(dataset.file.filename), set[Path]()
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        other = home if source.file_name == "." else home.parent / source.file_name
+        if not other.is_file():
+            raise BadScan(path, f"its voxels lie in other files, and {other} is missing")
+        with h5py.File(other, "r", locking=False) as file:
+            if not isinstance(file.get(source.dset_name), h5py.Dataset):
+                raise BadScan(path, f"its voxels lie in {other}, which lacks the dataset {source.dset_name}")
+        others.add(other)
+    left = dataset.nbytes
+    for name, offset, length in dataset.external or ():
+        check_length(name, min(left, length), os.path.getsize(name) - offset)
+        left -= min(left, length)
+        others.add(Path(name))
+    return sorted(others if os.path.samefile(home, path) else others | {home})
 
 
 def _ilastiks_axes(dataset: Any) -> str | None:

@@ -28,6 +28,11 @@ def _metadata(node: Any) -> Mapping[str, Any]:
 
 
 def describe(path: Path, selection: Selection) -> Description:
+    found = _describe(path, selection)
+    return found._replace(name=os.path.relpath(found.files[0], path))
+
+
+def _describe(path: Path, selection: Selection) -> Description:
     place = path / (selection.dataset or "").strip("/")
     if not names.has_zarr_metadata(place):
         raise BadScan(path, f"it has no array or image {selection.dataset}" if selection.dataset else "it is not Zarr")

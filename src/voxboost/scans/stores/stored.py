@@ -21,7 +21,8 @@ from voxboost.scans.stores.description import Description, Length, Selection, ar
 from voxboost.scans.stores.read_ahead import ReadAhead
 
 MOST_VOXELS = 10**14
-_LONGEST_SIDE, _LARGEST_CHUNK = 1 << 26, 1 << 32
+_LONGEST_SIDE = 1 << 26
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 64, 1 << 32  # bytes
 _BELIEVABLE, _BEST_COMPRESSION = 1 << 31, 100_000  # beyond so many voxels, a file must hold a byte for this many
 _MOST_COLOURS = 4
 _MODULES = {names.ZARR: "ome_zarr", names.HDF5: "hdf5", names.MRC: "mrc", names.TIFF: "tiff"}
@@ -49,6 +50,17 @@ class _Part(NamedTuple):
         given = self.description.lengths
         return [given[self.axes.index(each)] for each in self.letters] if len(given) > 3 else list(given)
 
+    def lies_on(self, other: "_Part") -> bool:
+        """To within a voxel, as far as both say where they lie."""
+        if (self.letters, self.size) != (other.letters, other.size):
+            return False
+        for count, own, theirs in zip(self.size, self.lengths, other.lengths, strict=True):
+            if own.millimetres and theirs.millimetres:
+                first = theirs.origin / theirs.size * theirs.millimetres / own.millimetres - own.origin / own.size
+                if max(abs(first), abs(first + (count - 1) * (theirs.millimetres / own.millimetres - 1))) >= 1:
+                    return False
+        return True
+
     def reader(self) -> ReadAhead:
         chunks, voxel_bytes = self.description.chunks, self.description.dtype.itemsize * len(self.channels)
         sides = [chunks[self.axes.index(each)] if chunks else 1 for each in self.letters]
@@ -72,11 +84,13 @@ class Stored:
         self._parts, self._calibration, self._readers = parts, calibration, list[ReadAhead]()
         self.grid, self.stamp, self.letters, self.description = grid, stamp, first.letters, first.description
         self.shape = sum(len(each.channels) for each in parts), *first.size
-        self.layout = [(each.axes, each.size, list(each.channels), each.time) for each in parts], grid.spacing
         self.lengths = first.lengths
         if grid.has_voxel_size and not all(each.millimetres for each in first.lengths):  # the user gave it
-            sizes = (grid.spacing["xyz".index(each)] for each in self.letters)
-            self.lengths = [Length(float(f"{each * 1e3:.12g}"), "micrometer") for each in sizes]
+            sizes = (float(f"{grid.spacing['xyz'.index(each)] * 1e3:.12g}") for each in self.letters)
+            pairs = zip(sizes, first.lengths, strict=True)
+            self.lengths = [Length(size, "micrometer", own.origin / (own.size or 1) * size) for size, own in pairs]
+        shapes = [(each.axes, each.size, list(each.channels), each.time, each.description.name) for each in parts]
+        self.layout = shapes, grid.spacing, self.lengths, first.description.ome_version  # all but its voxels
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_readers": []}
@@ -134,7 +148,7 @@ def opened(
         _check_size(path, description, listings[-1][0], most_voxels)
         parts.append(_part(path, description, selection))
         notes += [f"{path}: {each}" for each in description.notes]
-        if (parts[-1].letters, parts[-1].size) != (parts[0].letters, parts[0].size):
+        if not parts[-1].lies_on(parts[0]):
             raise BadScan(path, f"it is not on the same grid as {paths[0]}")
     stated = _grid(parts[0])
     grid, remarks = assembly.checked_grid(paths[0], stated, reading, voxel_size)
@@ -153,7 +167,7 @@ def _grid(part: _Part) -> Grid:
     grid = voxel_sizes.unplaced([part.size[i] for i in order], [part.lengths[i].millimetres for i in order])
     axes = part.description.tiff_axes
     usual = {} if axes is None else dict(zip("ZYX", grid.size[::-1], strict=True))
-    sidecar = sidecars.place_of(part.path)
+    sidecar = sidecars.place_of(part.path if part.path.name else part.path.absolute())
     return grid._replace(stored_axes=axes or usual, sidecar=sidecar, calibration=part.description.calibration)
 
 
@@ -189,7 +203,8 @@ def _check_size(path: Path, description: Description, held: int, most_voxels: in
         raise BadScan(path, f"it is not a volume: its size is {by(shape) or 'one value'}")
     check_size(path, shape, most_voxels or MOST_VOXELS)
     chunk_bytes = math.prod(description.chunks or ()) * description.dtype.itemsize
-    if max(shape) > _LONGEST_SIDE or chunk_bytes > _LARGEST_CHUNK:
+    is_dust = description.chunks and chunk_bytes < _SMALLEST_CHUNK and math.prod(shape) > _LONGEST_SIDE
+    if max(shape) > _LONGEST_SIDE or chunk_bytes > _LARGEST_CHUNK or is_dust:
         raise BadScan(path, f"its header claims {by(shape)} voxels, in pieces of {chunk_bytes:,} bytes")
     if not most_voxels and math.prod(shape) > max(_BELIEVABLE, held * _BEST_COMPRESSION):
         advice = "If it really is almost blank, allow its size with --max-voxels"
@@ -215,6 +230,8 @@ def _axes(path: Path, description: Description, given: str | None) -> str:
         return given
     if stated and are_axes(stated.replace("_", "")):
         return stated
+    if stated and "?" in stated:
+        raise BadScan(path, f"its axes are {stated}, of {by(shape)}: name them all with --axes")
     if stated:
         advice = "If one of the others is the depth, name them all with --axes"
         raise BadScan(path, f"it is not a 3D scan: its axes are {stated}, of {by(shape)}. {advice}")

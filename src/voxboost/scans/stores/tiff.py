@@ -63,7 +63,7 @@ def describe(path: Path, selection: Selection) -> Description:
             opener,
             array.shape,
             page.dtype,
-            "".join(axes) if sizes and "?" not in axes else None,
+            "".join(axes) if sizes else None,
             [path, *others],
             [Length(float(f"{each * 1e3:.12g}"), "micrometer") if each else Length() for each in millimetres],
             chunks,
