@@ -138,13 +138,13 @@ def _by_blocks(
     if scheduler is not None:
         if not target:
             raise ValueError("on a cluster, give a Zarr array as out, so that no voxels pass through this process")
-        source.opener(), target.opener()  # they raise if workers cannot reach the array
+        for array in (source, target):
+            array.opener()  # which raises if workers cannot reach it
     with workers.connected(scheduler, _warn) as team, team.sharing(job.networks.get()) as networks:
         job = job._replace(networks=networks)
         traits = tasks.traits_of(job, team)
-        target = target or arrays.Target(
-            numpy.empty((*job.channels(traits), *size), job.dtype(traits)), size, job.as_image
-        )
+        if not target:
+            target = arrays.Target(numpy.empty((*job.channels(traits), *size), job.dtype(traits)), size, job.as_image)
         target.check_holds(traits.classes, job.largest_label(traits))
         division = Division(job, traits)
         shape = list(map(boxes.rounded_up, block, target.chunks)) if block else division.shape(target.chunks, team)

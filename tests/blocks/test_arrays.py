@@ -239,6 +239,12 @@ def test_tasks_share_the_blocks_evenly(count):
     assert max(windows) < 1.35 * numpy.mean(windows)
 
 
+def test_many_workers_get_narrower_blocks_and_not_thin_slices_of_wide_ones():
+    job, parts = divided((10_000,) * 3, classes=3, weight_bytes=124e6, patch=128)
+    shares = parts.tasks(parts.blocks(parts.shape((128,) * 3, Team(1000, 64e9))), Team(1000))
+    assert sum(parts.windows(run) for task in shares for run in parts.runs(task)) < 1.45 * job.tiling((0, 0, 0)).windows
+
+
 def test_huge_chunks_are_filled_in_parts_here_and_refused_on_a_cluster():
     _, parts = divided((9000, 8000, 8000))
     assert numpy.prod(parts.shape((1, 8000, 8000), workers.Here())) <= 64 * 2**19

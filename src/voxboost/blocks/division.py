@@ -81,7 +81,7 @@ class Division:
         return max(boxes.size_of(self._framing.turned(box))[self._sweep] for box in blocks)
 
     def shape(self, chunks: Sequence[int], workers: Workers) -> tuple[int, ...]:
-        """Of the blocks that need the fewest windows, among those that fit in memory and consist of whole `chunks`."""
+        """Of the blocks that are done soonest, among those that fit in memory and consist of whole `chunks`."""
         growth = min(max(self._traits.weight_bytes / _SMALL_WEIGHT_BYTES, 1), _MOST_GROWTH)
         count, memory = workers.count(), workers.memory()
         growth = growth**2 if memory < math.inf else growth
@@ -97,9 +97,13 @@ class Division:
             raise ValueError(f"workers must write whole chunks, and those of {list(chunks)} are too large for that")
 
         def cost(pair: Sequence[_Side]) -> tuple[float, int]:
+            """The windows of the busiest worker. It starts and ends within a column, and so repeats two rows."""
             first, second = pair
-            busy = min(first.blocks * second.blocks * rows, count)
-            return first.windows * second.windows / busy, -first.length * second.length
+            columns = first.blocks * second.blocks
+            own_rows = math.ceil(columns * rows / count) * len(self._tiling.starts[self._sweep]) / rows + 2 * (
+                count > 1
+            )
+            return round(own_rows * first.windows * second.windows / columns, 3), -first.length * second.length
 
         best = min(fitting or options[:1], key=cost)
         sides = dict(zip((self._sweep, *self._across), (depth, *(each.length for each in best)), strict=True))

@@ -5,7 +5,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy
@@ -18,10 +17,9 @@ from voxboost.blocks.sweeping import Finished, Job, Networks, Traits
 from voxboost.blocks.volumes import Framing, Turned, Volume
 from voxboost.blocks.workers import Report, Resident, Workers
 from voxboost.core.messages import cause, counted
-from voxboost.scans import records, tables
 from voxboost.scans.cases import Case
-from voxboost.scans.formats import names
-from voxboost.scans.large import flat_output, ome_output, pyramid
+from voxboost.scans.large import finishing, flat_output, ome_output, pyramid
+from voxboost.scans.large.finishing import Made
 from voxboost.scans.large.journal import Journal, step_of
 from voxboost.scans.large.measuring import Keeper
 from voxboost.scans.large.pyramid import Pyramid
@@ -57,12 +55,6 @@ class _Plan(NamedTuple):
     chunks: Sequence[int]
 
 
-class Made(NamedTuple):
-    result: Path
-    descriptions: dict[str, Path]  # by their roles
-    record: Record
-
-
 @dataclass
 class Work:
     case: Case
@@ -85,7 +77,7 @@ class Work:
             self.journal.keep("scan", None)
             self.journal.drop("survey*")
             self.journal.drop("level*")
-            if not self.journal.recall("plan"):
+            if not self.journal.recall("plan"):  # so there are no blocks to compare first
                 self.journal.keep("scan", self.scan.stamp)
         try:
             keeper, blocks = self._by_blocks(self._framing())
@@ -101,7 +93,7 @@ class Work:
             method["settings"] += " as an image"
         orientation = dict.fromkeys(("stored", "given to the model", "basis"))
         record = Record(self.case.name, method, (), list(map(str, self.case.sources)), orientation, notes)
-        finish = functools.partial(_finish, keeper, blocks, self.case, self._recipe.names, record)
+        finish = functools.partial(finishing.finish, keeper, blocks, self.case, self._recipe.names, record)
         with self.listener.stage(self.case.name, "writing") as report:
             return workers.result(self.team, finish, report, "the last step")
 
@@ -129,24 +121,13 @@ class Work:
         recipe, as_image = self._recipe, self.wishes.as_image
         windows = recipe.patch, self._pipeline.predictor.chosen_overlap, recipe.mirror, recipe.regions
         job = Job(self.model, framing, *windows, as_image, keeps_records=True)
-        grid = [*framing.volume.shape, *(end for part in framing.crop for end in (part.start, part.stop))]
-        stored = self.journal.recall("plan")
-        plan = (
-            _Plan(Traits(**stored["traits"]), stored["block"], stored["chunks"])
-            if stored and stored["grid"] == grid
-            else None
-        )
-        if not plan or not (keeper := self._keeper(job.channels(plan.traits), plan.chunks)).pyramid.is_there():
-            plan = self._planned(job)
-            keeper = self._keeper(job.channels(plan.traits), plan.chunks)
-            self._create(keeper.pyramid, job.largest_label(plan.traits))
-            self.journal.keep("plan", {**plan._asdict(), "traits": plan.traits._asdict(), "grid": grid})
+        plan = self._earlier_plan(job) or self._new_plan(job)
+        keeper = self._keeper(job.channels(plan.traits), plan.chunks)
         recipe.margin = plan.traits.margin
         blocks = Division(job, plan.traits).blocks(plan.block)
         if self._has_changed and (doubtful := list(filter(keeper.has, blocks))):
-            self._each(
-                "comparing its changed files", functools.partial(keeper.drop_if_outdated, framing.volume), doubtful
-            )
+            compare = functools.partial(keeper.drop_if_outdated, framing.volume)
+            self._each("comparing its changed files", compare, doubtful)
         self.journal.keep("scan", self.scan.stamp)
         missing = [box for box in blocks if not keeper.has(box)]
         done = f", of which {len(blocks) - len(missing):,} are done" if len(missing) < len(blocks) else ""
@@ -157,6 +138,19 @@ class Work:
         with self.listener.stage(self.case.name, counted(len(missing), "block")) as report:
             tasks.compute(job, plan.traits, missing, keeper, self.team, lambda share, _: report(share))
         return keeper, blocks
+
+    def _earlier_plan(self, job: Job) -> _Plan | None:
+        """Unless a change to the scan has moved the network's grid, or the arrays are gone."""
+        if not (kept := self.journal.recall("plan")) or kept["grid"] != _grid_of(job.framing):
+            return None
+        plan = _Plan(Traits(**kept["traits"]), kept["block"], kept["chunks"])
+        return plan if self._keeper(job.channels(plan.traits), plan.chunks).pyramid.is_there() else None
+
+    def _new_plan(self, job: Job) -> _Plan:
+        plan = self._planned(job)
+        self._create(self._keeper(job.channels(plan.traits), plan.chunks).pyramid, job.largest_label(plan.traits))
+        self.journal.keep("plan", {**plan._asdict(), "traits": plan.traits._asdict(), "grid": _grid_of(job.framing)})
+        return plan
 
     def _planned(self, job: Job) -> _Plan:
         try:
@@ -199,11 +193,14 @@ class Work:
             self.journal.keep("plan", _WHOLE)
         self.journal.keep("scan", self.scan.stamp)
         if not all(map(keeper.has, blocks)):
+            label = functools.partial(_label_whole, self.model, keeper, blocks)
             with self.listener.stage(self.case.name, "the whole scan") as report:
-                workers.result(
-                    self.team, functools.partial(_label_whole, self.model, keeper, blocks), report, "the scan"
-                )
+                workers.result(self.team, label, report, "the scan")
         return keeper, blocks
+
+
+def _grid_of(framing: Framing) -> list[int]:
+    return [*framing.volume.shape, *(end for part in framing.crop for end in (part.start, part.stop))]
 
 
 def _summarise(journal: Journal, kind: str, volume: Volume, axis: int, box: Box, report: Report) -> Summary:
@@ -227,29 +224,3 @@ def _label_whole(model: Resident[Model], keeper: Keeper, blocks: Sequence[Box], 
     for box in blocks:
         with tasks.blaming(tasks.name_of([box])):
             keeper.put(Finished(box, labels[box], confidence))
-
-
-def _finish(
-    keeper: Keeper, blocks: Sequence[Box], case: Case, label_names: dict[int, str], record: Record, report: Report
-) -> Made:
-    keeper.journal.check_wanted()
-    if keeper.journal.drop_damaged() or not all(map(keeper.has, blocks)):
-        raise OSError("some of its finished blocks have gone from the disk: the same command makes them again")
-    folder, measured = keeper.journal.folder, keeper.measured(blocks, label_names)
-    notes = [f"{case.title}: {each}" for each in measured.notes()]
-    confidence = measured.confidence and round(measured.confidence, 4)
-    record = record._replace(structures=measured.structures, confidence=confidence, notes=[*record.notes, *notes])
-    paths = {"volumes": folder / "volumes.csv", "preview": folder / "preview.png", "record": folder / "record.json"}
-    with tasks.blaming(f"cannot write {case.labels}"):
-        tables.write_volumes(paths["volumes"], record.structures)
-        keeper.write_preview(paths["preview"], case.name, measured)
-        records.write(paths["record"], record)
-        if case.labels.name.lower().endswith(names.ZARR):
-            keeper.pyramid.clear_partial()
-            ome_output.write(keeper.pyramid, keeper.scan, case.name, record.structures)
-            return Made(keeper.pyramid.folder, paths, record)
-        largest = max((each.label for each in record.structures), default=0)
-        flat_output.write(
-            result := folder / f"result{case.labels.suffix.lower()}", keeper.pyramid, keeper.scan, largest, report
-        )
-        return Made(result, paths, record)
