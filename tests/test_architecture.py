@@ -68,7 +68,8 @@ NOT_TORCHS = {
     "MONAI": "_target_ _meta_ _mode_ _requires_ _loader",
     "nnU-Net": r"_internal_\w+ _kw_requires_import _best_ema _get_deep_supervision_scales _finish _warmup"
     r" _DASeg\w+ _MOSAIC\w+ _noDummy2DDA _onlyMirror\w+ _probabilistic\w+",
-    "other libraries": r"_reconstruct _core _configthreadlocale _load_virtual_frames _ALLOC\w+",
+    "other libraries": r"_reconstruct _core _configthreadlocale _load_virtual_frames _ALLOC\w+"
+    " _ARRAY_DIMENSIONS _store",
     "the ends of longer words": "_norm _LabelValue",
 }
 

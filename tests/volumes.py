@@ -9,6 +9,7 @@ import zarr
 # Its norm makes each voxel depend on the whole window, so a window in the wrong place shows.
 NETS = """
 import os
+from pathlib import Path
 import torch
 from torch import nn
 
@@ -34,6 +35,15 @@ class Logged(nn.Module):
         if os.path.exists(f"die-{number}") or os.path.exists("die-always") and number > 1:
             os.kill(os.getpid(), 9)
         return self.inner(x)
+
+def from_a_file():
+    model = build()
+    model[0].weight.data += int(Path("shift.txt").read_text())
+    return model
+
+def unseeded():
+    torch.seed()
+    return nn.Conv3d(1, 3, 1)
 
 def linear():
     torch.manual_seed(1)

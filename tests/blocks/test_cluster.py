@@ -44,8 +44,6 @@ def client(tmp_path_factory):
 @pytest.fixture
 def spread(segment, client):
     client.wait_for_workers(2)
-    with open("large_nets.py", "a") as file:  # so that no worker has this test's model already
-        print("#", os.getcwd(), file=file)
     write_ome("in.zarr", VOXELS, chunks=32)
     return lambda *arguments, **options: segment(*arguments, "--scheduler", client.scheduler.address, **options)
 
@@ -111,6 +109,14 @@ def test_what_workers_cannot_share_is_refused_and_left_whole(spread, client, exp
         with pytest.raises(ValueError, match=cause):
             voxboost.segment(network(), volume, 16, out=target, scheduler=client)
     assert numpy.array_equal(zarr.open(zarr.storage.ZipStore("in.zip"), mode="r")[:], VOXELS)
+
+
+def test_workers_have_the_commands_own_weights(spread, segment):
+    for shift in "01":
+        Path("shift.txt").write_text(shift)
+        assert spread(*COMMAND, "--overwrite", model="from_a_file")[0] == 0
+    assert numpy.array_equal(result(), voxboost.segment(network("from_a_file"), VOXELS, 16))
+    assert "a worker's copy of the model differs" in spread(*COMMAND, "--overwrite", model="unseeded")[1]
 
 
 def test_a_cohort_of_ordinary_scans(spread, segment):

@@ -161,6 +161,14 @@ def test_work_that_has_gone_from_the_disk_is_done_again(lost, kept, segment, exp
     assert status == 0 and (f"of which {kept} are" in text) == bool(kept) and numpy.array_equal(result(), expected)
 
 
+def test_weights_that_a_factory_reads_are_not_mixed(segment):
+    write_ome("in.zarr", voxels(160, 16, 16), chunks=32)
+    Path("in.zarr/s0/c/4/0/0").write_bytes(b"damaged")
+    for shift, cause in (("0", "cannot read"), ("1", "unfinished work from another")):
+        Path("shift.txt").write_text(shift)
+        assert cause in segment(*COMMAND, model="from_a_file")[1]
+
+
 def test_another_array_of_the_same_store_is_other_work(segment):
     group = zarr.create_group("in.zarr")
     group["first"], group["second"] = VOXELS, VOXELS[::-1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import json
 import os
 import queue
@@ -16,7 +17,6 @@ import cloudpickle
 import distributed
 import torch
 
-import voxboost
 from voxboost.blocks.workers import Report, Resident, Result, Task, Value
 from voxboost.core import files
 from voxboost.core.messages import cause
@@ -95,11 +95,16 @@ def _unpickled(name: str) -> Any:
     return cloudpickle.loads(_Model.arrived[name])
 
 
+@functools.cache
+def _release() -> str:
+    return importlib.metadata.version("voxboost")
+
+
 class _Parcel(distributed.WorkerPlugin):
     """The function that all tasks share. Taking it back stops any that is still running."""
 
     def __init__(self, function: Callable[[Any, Report], Any]) -> None:
-        self.pickled, self.folder, self.release = cloudpickle.dumps(function), os.getcwd(), voxboost.__version__
+        self.pickled, self.folder, self.release = cloudpickle.dumps(function), os.getcwd(), _release()
         self.is_withdrawn = False
 
     async def setup(self, worker: Any) -> None:
@@ -110,8 +115,8 @@ class _Parcel(distributed.WorkerPlugin):
 
     @functools.cached_property
     def function(self) -> Callable[[Any, Report], Any]:
-        if self.release != voxboost.__version__:
-            raise ValueError(f"a worker has voxboost {voxboost.__version__}, and the client {self.release}")
+        if self.release != _release():
+            raise ValueError(f"a worker has voxboost {_release()}, and the client {self.release}")
         return cloudpickle.loads(self.pickled)
 
 

@@ -238,7 +238,7 @@ def collisions(cases: Sequence[Case], protected: Sequence[Path]) -> dict[int, st
     for place, case in enumerate(cases):
         if case.beside("").name.casefold() == COHORT:
             reasons[place] = f"{case.sources[0]}: the name {COHORT} is kept for the table of all scans"
-        if case.labels.is_dir() and any(case.labels.resolve() in each.resolve().parents for each in given):
+        if os.path.isdir(case.labels) and any(case.labels.resolve() in each.resolve().parents for each in given):
             reasons[place] = f"{case.labels} holds an input, which would be overwritten"
         for path in case.outputs.values():
             if os.path.exists(path) and identity(path) in inputs:

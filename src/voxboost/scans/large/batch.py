@@ -60,7 +60,7 @@ class LargeBatch:
         job = {
             "origin": publication.origin._asdict(),
             "place": receipts.scan_of(case),
-            "layout": digest((scan.layout, self.wishes.as_image)),
+            "layout": digest((scan.layout, self.wishes.as_image, self.model.get().identity)),
             "block": self.wishes.block and list(self.wishes.block),
         }
 

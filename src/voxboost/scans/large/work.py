@@ -37,6 +37,7 @@ _WHOLE, _WHOLE_BLOCK = {"grid": None}, (128, 1024, 1024)  # the plan and blocks 
 
 class Model(Networks, Protocol):
     pipeline: Pipeline
+    identity: str  # of its weights
 
 
 class Listener(Protocol):
