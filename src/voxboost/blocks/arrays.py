@@ -9,6 +9,7 @@ import torch
 
 from voxboost.blocks import boxes, places, tasks
 from voxboost.blocks.boxes import Box
+from voxboost.blocks.raw_files import slowest_axis
 from voxboost.blocks.sweeping import Finished
 
 _MOST_VOXELS = 10**15
@@ -28,7 +29,7 @@ def _release(mapping: numpy.memmap) -> None:
 
 
 def _copy_mapped(source: numpy.ndarray, target: numpy.ndarray, mapped: numpy.ndarray, mapping: numpy.memmap) -> None:
-    slowest = max(range(mapped.ndim), key=lambda axis: abs(mapped.strides[axis]) * (mapped.shape[axis] > 1))
+    slowest = slowest_axis(mapped)
     for one, other in zip(numpy.moveaxis(source, slowest, 0), numpy.moveaxis(target, slowest, 0), strict=True):
         other[...] = one
         _release(mapping)

@@ -100,9 +100,8 @@ class Division:
             """The windows of the busiest worker. It starts and ends within a column, and so repeats two rows."""
             first, second = pair
             columns = first.blocks * second.blocks
-            own_rows = math.ceil(columns * rows / count) * len(self._tiling.starts[self._sweep]) / rows + 2 * (
-                count > 1
-            )
+            own_blocks, repeated = math.ceil(columns * rows / count), 2 if count > 1 else 0
+            own_rows = own_blocks * len(self._tiling.starts[self._sweep]) / rows + repeated
             return round(own_rows * first.windows * second.windows / columns, 3), -first.length * second.length
 
         best = min(fitting or options[:1], key=cost)

@@ -7,6 +7,11 @@ from typing import Any
 import numpy
 
 
+def slowest_axis(array: numpy.ndarray) -> int:
+    """The one whose neighbours lie furthest apart."""
+    return max(range(array.ndim), key=lambda axis: abs(array.strides[axis]) * (array.shape[axis] > 1))
+
+
 @dataclass(frozen=True)
 class RawFile:
     """It is mapped anew for each plane, since pages that have been touched count as the process's memory."""
@@ -24,9 +29,7 @@ class RawFile:
     def __getitem__(self, index: Any) -> numpy.ndarray:
         view = self._mapped()[index]
         result = numpy.empty(view.shape, self.dtype)
-        slowest = int(
-            numpy.argmax([abs(stride) * (length > 1) for stride, length in zip(view.strides, view.shape, strict=True)])
-        )
+        slowest = slowest_axis(view)
         for number, plane in enumerate(numpy.moveaxis(result, slowest, 0)):
             plane[...] = numpy.moveaxis(self._mapped()[index], slowest, 0)[number]
         return result

@@ -20,9 +20,8 @@ class Summary(NamedTuple):
     """Each array has a row for each channel."""
 
     box: numpy.ndarray  # [axis, start and stop] of the part that it describes
-    filled: (
-        numpy.ndarray
-    )  # the same, around the voxels where some channel is not 0. Starts pass stops if there is none.
+    # The same, around the voxels where some channel is not 0. Starts pass stops if there is none.
+    filled: numpy.ndarray
     filled_voxels: numpy.ndarray  # their count
     voxels: numpy.ndarray
     nonzero: numpy.ndarray

@@ -15,7 +15,6 @@ from voxboost.scans.search import Search, identity, is_picture
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's way to name a scan's channels
 _KINDS = "NIfTI, NRRD, MetaImage, MGH, Analyze, TIFF, OME-Zarr, HDF5, MRC or DICOM"
 _PLAIN_IMAGES = (*names.TIFF, *names.PICTURES)
-_WRITABLE = tuple(dict.fromkeys((*names.LABELS, *names.LARGE_LABELS)))
 COHORT = "voxboost-cohort"  # the name of a folder's own table and page
 OPTIONAL = ("probabilities", "npz", "pkl", "masks", "for_itk")  # outputs that not every result has
 
@@ -94,8 +93,8 @@ def plan(
     and they and stacks get labels with that ending. `large_ending` is for scans that go block by block.
     """
     trained_on = _plain_ending(trained_on)
-    if is_one_file(output) and not output.name.lower().endswith(_WRITABLE):
-        raise ValueError(f"cannot write {output}: labels can be {', '.join(_WRITABLE)}, or go in a folder")
+    if is_one_file(output) and not output.name.lower().endswith(names.ANY_LABELS):
+        raise ValueError(f"cannot write {output}: labels can be {', '.join(names.ANY_LABELS)}, or go in a folder")
     place = output.resolve()
     if store := next(
         filter(names.has_zarr_metadata, place.parents if is_one_file(output) else (place, *place.parents)), None

@@ -11,7 +11,7 @@ import numpy
 
 from voxboost.scans import receipts, records, stored_labels, structures, tables
 from voxboost.scans.cases import Case
-from voxboost.scans.formats.names import LABELS, LARGE_LABELS, UNFINISHED, WRITABLE, ZARR
+from voxboost.scans.formats.names import ANY_LABELS, UNFINISHED, WRITABLE, ZARR
 from voxboost.scans.receipts import Receipt
 from voxboost.scans.records import Record
 from voxboost.scans.structures import Structure
@@ -152,7 +152,7 @@ def _is_anothers_place(case: Case) -> bool:
 
 def _labels_of(stem: Path) -> Path | None:
     """A run that was killed may have left a record without them. Of several formats, the latest counts."""
-    cases = [Case("", [], stem.with_name(stem.name + ending)) for ending in dict.fromkeys((*LABELS, *LARGE_LABELS))]
+    cases = [Case("", [], stem.with_name(stem.name + ending)) for ending in ANY_LABELS]
     present = [case for case in cases if case.labels.exists()]
     vouched = [case for case in present if receipts.path_of(case).is_file()]
     latest = max(vouched, key=lambda case: receipts.path_of(case).stat().st_mtime_ns, default=None)

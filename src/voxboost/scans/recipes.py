@@ -90,9 +90,8 @@ class Recipe:
     trained_on: str | None = None  # the ending of its training files
     may_have_margin: bool = False  # nothing says whether its network has valid padding
     margin: Sequence[int] = (0, 0, 0)  # as far as it is known
-    frame: Callable[[Volume, Grid, Survey], Framing] | None = (
-        None  # `prepare`, for a scan [k, j, i] that is read lazily
-    )
+    # `prepare`, for a scan [k, j, i] that is read lazily.
+    frame: Callable[[Volume, Grid, Survey], Framing] | None = None
     why_whole: str = ""  # if no scan can go block by block
     # The rest are for a library of its network.
     batch: int = 1

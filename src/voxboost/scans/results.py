@@ -29,6 +29,10 @@ class Maker(NamedTuple):
     # Whether an earlier release made this case from the same scan, model and options, with or without probabilities.
     made_earlier: Callable[[Case, EarlierOrigin, bool], bool]
 
+    def has_options_of(self, origin: Origin) -> bool:
+        """As the user gave them, or by what they came to."""
+        return origin.options == self.options or origin.settings == self.settings
+
 
 class Request(NamedTuple):
     """What the user asked to have written."""
@@ -95,7 +99,7 @@ class Results:
         if isinstance(origin, EarlierOrigin):
             is_same = any(maker.made_earlier(self.case, origin, each) for each in (False, True))
             return is_same and receipt.scan == self._place and self._names is None and self._scan.given is None
-        if origin.names != self._names or (origin.options != maker.options and origin.settings != maker.settings):
+        if origin.names != self._names or not maker.has_options_of(origin):
             return False
         return self._scan.have(origin.scan) and maker.model.have(origin.model)
 

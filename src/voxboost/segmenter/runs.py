@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from voxboost.blocks.workers import Workers
 from voxboost.core import files
-from voxboost.core.messages import counted
+from voxboost.core.messages import abridged, counted
 from voxboost.scans import batch, cases, set_aside, shared_files, upkeep
 from voxboost.scans.cases import Case
 from voxboost.scans.formats import names
@@ -104,9 +104,8 @@ class Run:
     def _keep(self, finished: Sequence[Results]) -> dict[str, str]:
         """Gives the errors, by their cases' names."""
         warn, kept = self._watcher.warn, [results.case.name for results in finished]
-        more = f" and {len(kept) - _MOST_NAMED:,} more" if len(kept) > _MOST_NAMED else ""
         counts = f"{len(kept)} finished of {len(self._plan.cases)}"
-        self._watcher.inform(f"skipping {counts}: kept {', '.join(kept[:_MOST_NAMED])}{more}. --overwrite redoes them.")
+        self._watcher.inform(f"skipping {counts}: kept {abridged(kept, _MOST_NAMED)}. --overwrite redoes them.")
         differences = Differences(self._method, self._pipeline, self._witnesses)
         errors, differing = {}, defaultdict[str, list[str]](list)
         for results in finished:

@@ -90,11 +90,7 @@ class Ensemble:
             (each for each in kinds.weights(graphs.leave(models[0])) if each.is_floating_point()), torch.empty(0)
         )
         self.device, self._dtype = first.device, strict_dtype or first.dtype
-        self.margin: Sequence[int] = (
-            0,
-            0,
-            0,
-        )  # by which valid padding leaves a result short of its patch, on each side
+        self.margin: Sequence[int] = (0, 0, 0)  # that valid padding takes off each side of a patch
         self.feature_count = self._classes = self._head_width = 0
         self._heads: dict[int, _Head] = {}
         if any(graphs.accepts(each) and each.was_saved_in_training() for each, _ in self._models):

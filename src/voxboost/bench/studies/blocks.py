@@ -5,7 +5,7 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch import nn
 
 from voxboost.bench import networks
 from voxboost.bench.studies.findings import Findings, Inputs
-from voxboost.bench.studies.processes import measure, temporary_folder
+from voxboost.bench.studies.processes import measure, seconds_of, temporary_folder
 from voxboost.blocks import arrays, boxes, tasks, workers
 from voxboost.blocks.cluster import Cluster
 from voxboost.blocks.division import Division
@@ -47,12 +47,6 @@ def _noise(path: Path, size: Sequence[int], dtype: str) -> Any:
 
 def _labels(path: Path, size: Sequence[int], chunks: Sequence[int] = _CHUNKS) -> Any:
     return zarr.create_array(path, shape=tuple(size), chunks=tuple(chunks), dtype="u1", overwrite=True)
-
-
-def _seconds(function: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
 
 
 def _under_dask(model: nn.Module, source: Any, path: Path) -> None:
@@ -92,11 +86,11 @@ def speed(inputs: Inputs) -> Findings:
             "in memory": lambda: made.append(segment(model, volume, _PATCH)),
             "Zarr to Zarr": lambda: segment(model, source, _PATCH, out=out),
         }
-        turns = [{name: _seconds(side) for name, side in sides.items()} for _ in range(_TURNS)]
+        turns = [{name: seconds_of(side) for name, side in sides.items()} for _ in range(_TURNS)]
         seconds = {name: statistics.median(turn[name] for turn in turns) for name in sides}
         stock: Any = model
         stock = stock.to(memory_format=torch.channels_last_3d)
-        seconds["stock under map_overlap"] = _seconds(functools.partial(_under_dask, stock, source, root / "stock"))
+        seconds["stock under map_overlap"] = seconds_of(functools.partial(_under_dask, stock, source, root / "stock"))
         for name, time_taken in seconds.items():
             found.rows[name] = {"seconds": time_taken, "million voxels a second": math.prod(size) / time_taken / 1e6}
         for name, path in (("Zarr to Zarr", "out"), ("stock under map_overlap", "stock")):
@@ -145,7 +139,7 @@ def cluster(inputs: Inputs) -> Findings:
             with distributed.LocalCluster(n_workers=count, **options) as local, distributed.Client(local) as client:
                 run = functools.partial(segment, model, patch=_PATCH, scheduler=client)
                 run(warming, out=_labels(root / "warm", warming.shape))
-                row = {"seconds": _seconds(functools.partial(run, source, out=_labels(root / str(count), size)))}
+                row = {"seconds": seconds_of(functools.partial(run, source, out=_labels(root / str(count), size)))}
                 empty, start = [[boxes.whole(size)]] * _EMPTY_TASKS, time.process_time()
                 workers.results(
                     Cluster(client, print), _nothing, empty, [1] * len(empty), lambda _: None, tasks.name_of

@@ -19,7 +19,7 @@ import torch
 from voxboost.accelerate import accelerate
 from voxboost.bench import networks, peers
 from voxboost.bench.studies.findings import Findings, Inputs
-from voxboost.bench.studies.processes import temporary_folder
+from voxboost.bench.studies.processes import seconds_of, temporary_folder
 from voxboost.exporting.api import export
 from voxboost.integrations import model_files
 
@@ -63,12 +63,6 @@ def _started(folder: Path, *output: str) -> Iterator[Callable[[], None]]:
         yield again
 
 
-def _seconds(function: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
-
-
 def _extra_for_first(folder: Path, pause: float) -> float:
     """From the start of the process to its first result, less a later run."""
     extras = []
@@ -76,7 +70,7 @@ def _extra_for_first(folder: Path, pause: float) -> float:
         time.sleep(pause)
         start = time.perf_counter()
         with _started(folder) as again:
-            extras.append(time.perf_counter() - start - statistics.median(_seconds(again) for _ in range(3)))
+            extras.append(time.perf_counter() - start - statistics.median(seconds_of(again) for _ in range(3)))
     return statistics.median(extras[1:])
 
 
@@ -123,7 +117,7 @@ def run(inputs: Inputs) -> Findings:
                     if turn < _SLOW_TURNS or name not in slow
                 ):
                     sides[name]()
-                    seconds[name].append(_seconds(sides[name]))
+                    seconds[name].append(seconds_of(sides[name]))
         results |= {name: torch.from_numpy(numpy.fromfile(root / name / "out.raw", "float32")) for name in libraries}
     for name, times in seconds.items():
         error = float((results[name].flatten() - expected.flatten()).abs().max() / expected.abs().max())

@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,12 @@ FIGURE = "figure: "  # a measured program may print lines of `figure: name=numbe
 def temporary_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="voxboost-") as folder:
         yield Path(folder)
+
+
+def seconds_of(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
 
 
 def _own_share(process: psutil.Process) -> int:

@@ -59,16 +59,20 @@ def _relabelling(grid: Grid) -> list[str]:
     return [f"it calls its {grid.size[2]} images {_NOT_SLICES[axis]}, and they are taken as slices"]
 
 
+def zero_non_finite(voxels: numpy.ndarray) -> int:
+    """In place. Gives how many were NaN or infinite."""
+    if numpy.isfinite([voxels.min(), voxels.max()]).all():
+        return 0
+    is_missing = ~numpy.isfinite(voxels)
+    voxels[is_missing] = 0
+    return int(numpy.count_nonzero(is_missing))
+
+
 def _zero_what_is_no_number(source: object, voxels: numpy.ndarray) -> int:
-    count = 0
-    for channel in voxels:
-        if not numpy.isfinite([channel.min(), channel.max()]).all():
-            is_missing = ~numpy.isfinite(channel)
-            if is_missing.all():
-                raise BadScan(source, f"all {channel.size:,} voxels are NaN or infinite")
-            channel[is_missing] = 0
-            count += int(numpy.count_nonzero(is_missing))
-    return count
+    counts = list(map(zero_non_finite, voxels))
+    if voxels[0].size in counts:
+        raise BadScan(source, f"all {voxels[0].size:,} voxels are NaN or infinite")
+    return sum(counts)
 
 
 def joined(sources: Sequence[object], scans: Iterable[Scan]) -> Scan:

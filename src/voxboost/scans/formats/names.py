@@ -31,6 +31,7 @@ LABELS = (*WRITABLE, ".png")  # all that they can have
 ZARR, HDF5, MRC = (".ome.zarr", ".zarr"), (".h5", ".hdf5", ".hdf"), (".mrc", ".rec", ".map")
 ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray", ".zattrs")
 LARGE_LABELS = (*ZARR, *TIFF, *MRC)  # which are written block by block
+ANY_LABELS = tuple(dict.fromkeys((*LABELS, *LARGE_LABELS)))
 UNFINISHED = ".unfinished"  # ends the name of the folder in which that is done
 # Volumes, and archives of them, that we neither read nor write.
 OTHER_SCANS = (
@@ -64,9 +65,9 @@ def any_ending(path: Path) -> str | None:
 
 def store_endings(path: Path) -> tuple[str, ...] | None:
     """`ZARR`, `HDF5` or `MRC`."""
-    if has_zarr_metadata(path):
-        return ZARR
-    return next((each for each in (HDF5, MRC) if path.name.lower().endswith(each) and not os.path.isdir(path)), None)
+    if os.path.isdir(path):
+        return ZARR if has_zarr_metadata(path) else None
+    return next((each for each in (HDF5, MRC) if path.name.lower().endswith(each)), None)
 
 
 def has_zarr_metadata(folder: Path) -> bool:

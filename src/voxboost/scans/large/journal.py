@@ -130,18 +130,21 @@ def _subfolder(root: Path, job: Mapping[str, Any], is_same: Callable[[Any], bool
                 "or pass --overwrite to start again"
             )
         (root / _JOB).unlink()
-    for each in filter(Path.is_dir, root.iterdir()):
-        shutil.rmtree(each, ignore_errors=True)
+    _remove_work(root)
     name = secrets.token_hex(4)
     files.write_text(root / _JOB, json.dumps({"format": _VERSION, "folder": name, "job": job}))
     return root / name
 
 
+def _remove_work(root: Path) -> None:
+    for each in filter(Path.is_dir, root.iterdir()):
+        shutil.rmtree(each, ignore_errors=True)
+
+
 def _remove(root: Path) -> None:
     """In an order that leaves it plainly ours, and plainly of no use, wherever this stops."""
     (root / _JOB).unlink(missing_ok=True)
-    for each in filter(Path.is_dir, root.iterdir()):
-        shutil.rmtree(each, ignore_errors=True)
+    _remove_work(root)
     files.clear_partial(root)
     shutil.rmtree(root, ignore_errors=True)
 

@@ -26,8 +26,7 @@ class Publication:
 
     def has_same_method(self, other: Origin) -> bool:
         """Whether that origin has this model and these options."""
-        is_alike = other.options == self.origin.options or other.settings == self.origin.settings
-        return is_alike and self._maker.model.have(other.model)
+        return self._maker.has_options_of(other) and self._maker.model.have(other.model)
 
     def _has_same_voxels(self, receipt: Receipt | None) -> bool:
         if not receipt or LARGE not in receipt.outputs or not isinstance(other := receipt.origin, Origin):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from voxboost.core.given import listed
+from voxboost.core.messages import abridged
 from voxboost.scans.formats import units
 from voxboost.scans.scan import Calibration
 
@@ -58,8 +59,7 @@ def letters_for(names: Any, rank: int) -> str | None:
 
 
 def named(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+    return abridged(names, _MOST_NAMED)
 
 
 class Length(NamedTuple):

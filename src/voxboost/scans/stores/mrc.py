@@ -43,7 +43,8 @@ def describe(path: Path, selection: Selection) -> Description:
         is_mrc = header.map == b"MAP "
         cause = f"its voxels are of mode {header.mode}, which mrcfile does not read"
         raise BadScan(path, cause if is_mrc else "it is not an MRC file") from None
-    shape, notes = (1, *utils.data_shape_from_header(header))[-max(3, len(utils.data_shape_from_header(header))) :], []
+    stated, notes = utils.data_shape_from_header(header), []
+    shape = stated if len(stated) > 2 else (1, *stated)
     offset, length = header.nbytes + int(header.nsymbt), path.stat().st_size
     needed = offset + math.prod(shape) * dtype.itemsize
     if header.map != b"MAP " and needed != length:

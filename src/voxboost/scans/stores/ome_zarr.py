@@ -61,7 +61,7 @@ def _has_level(image: Path, array: Path) -> bool:
     if not names.has_zarr_metadata(image):
         return False
     pyramids = _metadata(_opened(image)).get("multiscales", ())
-    return any(image / level["path"] == Path(os.path.abspath(array)) for each in pyramids for level in each["datasets"])
+    return any(_names_level(image, each, array) for each in pyramids)
 
 
 def _of_array(place: Path, array: Any) -> Description:

@@ -116,9 +116,8 @@ class Stored:
                 own[:] = self._readers[number].read(box)
             if self._calibration and part.description.calibration:
                 calibrations.apply(part.description.calibration, own)
-            if part.description.dtype.kind == "f" and not numpy.isfinite([own.min(), own.max()]).all():
-                is_missing = ~numpy.isfinite(own)
-                own[is_missing], count = 0, count + int(numpy.count_nonzero(is_missing))
+            if part.description.dtype.kind == "f":
+                count += assembly.zero_non_finite(own)
         return voxels, count
 
 
